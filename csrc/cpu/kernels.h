@@ -1,0 +1,96 @@
+// What the inner loops take. They trust all of it, unless a comment says otherwise.
+#pragma once
+
+#include "cpu/types.h"
+
+namespace fp {
+
+// Kernels prefetch by reading `rows` up to this far past the last entry.
+constexpr int kLookahead = 64;
+
+// Some rows of a CSR matrix. Segment s is entries offsets[s] to offsets[s + 1].
+struct Segments {
+  int64_t count = 0;
+  const uint32_t* offsets = nullptr;
+  const uint32_t* rows = nullptr;
+  const void* weights = nullptr;       // in the table's sum type
+  const int32_t* positions = nullptr;  // where each entry stands among the caller's ids
+
+  // A reducer also takes the caller's ids in place, unchecked: then entry e's row is
+  // rows[e * step], and is bad if it is past `last_row` or, with step 2, the next word is not 0.
+  int64_t step = 1;
+  uint32_t last_row = UINT32_MAX;
+};
+
+enum class Combine {
+  kSum,
+  kWeightedSum,
+  kMax,
+  kArgMax,      // kMax that also writes the winning positions
+  kWinnersSum,  // sums the elements whose winner is the entry's position: the adjoint of kArgMax
+};
+
+// out[s] = combine(table[rows[e]] for e in segment s) / divisors[s]
+struct Reduction {
+  Combine combine = Combine::kSum;
+  Segments segments;
+  Matrix table;
+  Matrix out;                          // of the table's type or its sum type; any from float32
+  const uint32_t* out_rows = nullptr;  // if set, segment s goes to out[out_rows[s]]
+  const double* divisors = nullptr;    // if set; a zero divisor gives zeros
+  int32_t* winners = nullptr;          // [segments, dim] for kArgMax, [table rows, dim] to read
+};
+
+// out[positions[e]] = <grad[s], table[rows[e]]>, with grad and out in the table's sum type
+struct Dots {
+  Segments segments;
+  Matrix table;
+  Matrix grad;
+  void* out = nullptr;
+};
+
+// An optimizer's step on rows `begin` to `end` of `grad`, which is in the table's sum type.
+struct Update {
+  Matrix weight;
+  void* states[3] = {};  // contiguous, in the sum type
+  Matrix grad;
+  const int64_t* rows = nullptr;  // the table's row for each of grad's; null if they are the same
+  int64_t begin = 0;
+  int64_t end = 0;
+  double numbers[8] = {};
+  // The rule sees sign * grad + weight_decay * weight.
+  double sign = 1;
+  double weight_decay = 0;
+  uint64_t seed = 0;  // for rounding half types
+};
+
+struct UpdateRule {
+  const char* name;
+  int numbers;
+  int states;
+  bool rowwise;  // a state has one number a row, not one an element
+  void (*apply)(const Update&);
+};
+
+// Sets table[rows[i]] to normal values that depend only on the seed and ids[i].
+struct Draw {
+  Matrix table;
+  const int64_t* rows;
+  const int64_t* ids;
+  int64_t count;
+  uint64_t seed;
+  double deviation;
+};
+
+// Returns false, with `out` unfinished, if it met a bad row.
+using Reducer = bool (*)(const Reduction&);
+
+struct Kernels {
+  const char* name;
+  Reducer reduce;
+  void (*dots)(const Dots&);
+  void (*draw)(const Draw&);
+  const UpdateRule* rules;  // ends with a null name
+};
+
+}  // namespace fp

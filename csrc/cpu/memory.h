@@ -1,0 +1,54 @@
+// Reused buffers. The first touch of fresh memory costs about ten times as much as writing it
+// again, which is more than the kernels themselves take.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <utility>
+
+namespace fp {
+
+// Smaller buffers are left to malloc, which reuses them itself.
+constexpr size_t kSmallestCached = size_t{64} << 10;
+
+// Uninitialised memory, aligned to a cache line, that goes back to the cache when destroyed.
+class Buffer {
+ public:
+  Buffer() = default;
+  explicit Buffer(size_t bytes);
+  Buffer(Buffer&& other) noexcept { *this = std::move(other); }
+  Buffer& operator=(Buffer&& other) noexcept {
+    std::swap(data_, other.data_);
+    std::swap(bytes_, other.bytes_);
+    return *this;
+  }
+  ~Buffer();
+
+  void* data() const { return data_; }
+
+ private:
+  void* data_ = nullptr;
+  size_t bytes_ = 0;
+};
+
+template <class T>
+class Array {
+ public:
+  Array() = default;
+  explicit Array(int64_t count) : buffer_(count * sizeof(T)) {}
+  T* data() const { return static_cast<T*>(buffer_.data()); }
+  T& operator[](int64_t i) const { return data()[i]; }
+
+ private:
+  Buffer buffer_;
+};
+
+// The cache holds idle buffers only, and drops the longest idle to stay within its limit.
+void set_cache_limit(size_t bytes);
+size_t cached_bytes();
+void empty_cache();
+
+// Asks the system to back the range with huge pages. Only a hint; it changes no contents.
+void advise_huge_pages(void* data, size_t bytes);
+
+}  // namespace fp

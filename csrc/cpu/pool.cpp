@@ -1,0 +1,93 @@
+#include "cpu/pool.h"
+
+#include "cpu/isa.h"
+#include "cpu/matrix.h"
+#include "cpu/threads.h"
+
+namespace fp {
+
+Pooling::Pooling(const Bags& bags, Mode mode, const Matrix& table, const Matrix& out,
+                 int32_t* winners)
+    : bags_(bags), mode_(mode), plan_(bags.offsets(), bags.count(), row_bytes(table)) {
+  if (mode == Mode::kMax) {
+    whole_.combine = winners ? Combine::kArgMax : Combine::kMax;
+    whole_.winners = winners;
+  } else if (bags.weighted()) {
+    whole_.combine = Combine::kWeightedSum;
+  }
+  whole_.table = table;
+  whole_.out = out;
+  if (plan_.pieces == 0) return;
+  pieces_.resize(plan_.pieces);
+  sums_ = scratch_matrix(sums_buffer_, sum_type(table.dtype), plan_.pieces, table.dim);
+  if (whole_.winners) piece_winners_ = Array<int32_t>(plan_.pieces * table.dim);
+}
+
+void Pooling::run_task(const Task& task, Reducer reduce) {
+  Chunk chunk;
+  double masses[kPiece];
+  whole_.winners ? bags_.read(task, true, chunk) : bags_.read_unchecked(task, chunk);
+  if (is_scaled(mode_)) bags_.masses(chunk, mode_, masses);
+
+  Reduction r = whole_;
+  r.segments = chunk.segments;
+  if (task.piece < 0) {
+    r.out = slice_rows(r.out, task.first, task.count);
+    if (r.winners) r.winners += task.first * r.table.dim;
+    if (is_scaled(mode_)) {
+      masses_to_divisors(mode_, masses, task.count);
+      r.divisors = masses;
+    }
+  } else {
+    r.out = slice_rows(sums_, task.piece, 1);
+    if (r.winners) r.winners = &piece_winners_[task.piece * r.table.dim];
+    pieces_[task.piece] = {is_scaled(mode_) ? masses[0] : 0, chunk.offsets[1] == chunk.offsets[0]};
+  }
+  if (!reduce(r)) throw_bad_id();
+}
+
+void Pooling::join_pieces(const LongSegment& bag, Reducer reduce) {
+  std::vector<uint32_t> filled;
+  double mass = 0;
+  for (int64_t p = bag.first_piece; p < bag.first_piece + bag.pieces; ++p) {
+    if (!pieces_[p].empty) filled.push_back(static_cast<uint32_t>(p));
+    mass += pieces_[p].mass;
+  }
+  masses_to_divisors(mode_, &mass, 1);
+
+  Reduction r = whole_;
+  const int64_t dim = r.table.dim;
+  if (mode_ != Mode::kMax) r.combine = Combine::kSum;
+  r.table = sums_;
+  r.out = slice_rows(r.out, bag.segment, 1);
+  if (is_scaled(mode_)) r.divisors = &mass;
+  if (r.winners) r.winners += bag.segment * dim;
+  reduce_pieces(reduce, r, filled);
+  if (!r.winners || filled.empty()) return;
+  for (int64_t d = 0; d < dim; ++d) r.winners[d] = piece_winners_[r.winners[d] * dim + d];
+}
+
+void Pooling::run(Pooling* poolings, int64_t count, Reducer reduce) {
+  std::vector<std::pair<Pooling*, const Task*>> tasks;
+  for (Pooling* p = poolings; p < poolings + count; ++p) {
+    for (const Task& task : p->plan_.tasks) tasks.emplace_back(p, &task);
+  }
+  for_each_task(tasks.size(),
+                [&](int64_t i) { tasks[i].first->run_task(*tasks[i].second, reduce); });
+  for (Pooling* p = poolings; p < poolings + count; ++p) {
+    for (const LongSegment& bag : p->plan_.long_segments) p->join_pieces(bag, reduce);
+  }
+}
+
+void pool_dots(const Bags& bags, const Matrix& table, const Matrix& grad, void* out) {
+  const Plan plan(bags.offsets(), bags.count(), row_bytes(table));
+  const auto dots = active_kernels().dots;
+  for_each_task(plan.tasks.size(), [&](int64_t i) {
+    const Task& task = plan.tasks[i];
+    Chunk chunk;
+    bags.read(task, true, chunk);
+    dots({chunk.segments, table, slice_rows(grad, task.first, task.count), out});
+  });
+}
+
+}  // namespace fp

@@ -1,0 +1,169 @@
+// Applies a rule to the listed rows of a table.
+#pragma once
+
+#include "cpu/kernels.h"
+#include "cpu/simd/rules.h"
+
+namespace fp {
+namespace {
+
+template <int L>
+struct Lanes {
+  static constexpr int kCount = L;
+};
+
+// Calls f(column, Lanes<n>) on vectors that cover each column once: an update cannot overlap.
+template <int L, class F>
+FP_INLINE void for_columns(int64_t dim, F f, int64_t column = 0) {
+  for (; column + L <= dim; column += L) f(column, Lanes<L>{});
+  if constexpr (L > 1) {
+    if (column < dim) for_columns<(L > 4 ? L / 2 : 1)>(dim, f, column);
+  }
+}
+
+// SplitMix64's output function.
+FP_INLINE uint64_t mix(uint64_t x) {
+  x = (x ^ x >> 30) * 0xbf58476d1ce4e5b9;
+  x = (x ^ x >> 27) * 0x94d049bb133111eb;
+  return x ^ x >> 31;
+}
+
+// 16 random bits a lane, which depend on the row's key and the column alone.
+template <int L>
+FP_INLINE Vec<uint32_t, L> random_bits(uint64_t key, int64_t column) {
+  constexpr uint32_t kCounting[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+  auto x = load_raw<Vec<uint32_t, L>>(kCounting) + static_cast<uint32_t>(key + column);
+  x = (x ^ x >> 16) * 0x85ebca6b;
+  x = (x ^ x >> 13 ^ static_cast<uint32_t>(key >> 32)) * 0xc2b2ae35;
+  return x >> 16;
+}
+
+// Rounds to one of the two nearest values of W, with the odds that keep the mean exact.
+template <class W, int L>
+FP_INLINE Vec<float, L> round_at_random(Vec<float, L> x, Vec<uint32_t, L> random) {
+  using F = Vec<float, L>;
+  using U = Vec<uint32_t, L>;
+  if constexpr (kSame<W, BFloat>) {
+    return x == x ? (F)(((U)x + random) & 0xffff0000) : x;
+  } else {
+    // Subnormal halves are lifted into the lowest normal range, which has the same spacing.
+    const F size = (F)((U)x & 0x7fffffff);
+    const F lift = size < 0x1p-14f ? splat<F>(0x1p-14f) : F{};
+    const F rounded = (F)(((U)(size + lift) + (random >> 3)) & 0xffffe000) - lift;
+    return x == x ? (F)((U)rounded | ((U)x & 0x80000000)) : x;
+  }
+}
+
+template <class Rule>
+constexpr bool kIsRowwise = requires { Rule::kRowwise; };
+
+// A kDim other than 0 is the width, which lets the compiler unroll the short loops of one row.
+template <class W, class Rule, int64_t kDim>
+void update_rows(const Update& task) {
+  using T = SumOf<W>;
+  constexpr int kWide = kLanes<W>;
+  const Update u = task;  // a local copy, because the stores below could alias the caller's
+  const int64_t dim = kDim ? kDim : u.weight.dim, state_dim = kIsRowwise<Rule> ? 1 : dim;
+  const T sign = static_cast<T>(u.sign), decay = static_cast<T>(u.weight_decay);
+  [[maybe_unused]] const T share = T{1} / dim;
+  T numbers[sizeof(Rule) / sizeof(T)];
+  for (unsigned i = 0; i < sizeof(Rule) / sizeof(T); ++i) numbers[i] = static_cast<T>(u.numbers[i]);
+  const auto rule = load_raw<Rule>(numbers);
+
+  const auto row_of = [&](int64_t i) { return u.rows ? u.rows[i] : i; };
+  const auto weights_of = [&](int64_t row) {
+    return static_cast<W*>(u.weight.data) + row * u.weight.stride;
+  };
+  const auto state_of = [&](int s, int64_t row) {
+    return static_cast<T*>(u.states[s]) + row * state_dim;
+  };
+  // The processor follows a long row by itself.
+  const auto at_most_512 = [](int64_t bytes) { return bytes < 512 ? bytes : 512; };
+  const int64_t weight_bytes = at_most_512(dim * sizeof(W));
+  const int64_t state_bytes = at_most_512(state_dim * sizeof(T));
+  const int64_t grad_bytes = at_most_512(dim * sizeof(T));
+  const auto fetch = [&](int64_t i) __attribute__((always_inline)) {
+    if (i >= u.grad.rows) return;
+    prefetch(static_cast<const T*>(u.grad.data) + i * u.grad.stride, grad_bytes);
+    prefetch(weights_of(row_of(i)), weight_bytes);
+    for (int s = 0; s < Rule::kStates; ++s) {
+      const T* state = state_of(s, row_of(i));
+      kIsRowwise<Rule> ? __builtin_prefetch(state) : prefetch(state, state_bytes);
+    }
+  };
+  const int64_t bytes = weight_bytes + Rule::kStates * state_bytes;
+  const int ahead = bytes <= 128 ? 24 : bytes <= 400 ? 16 : 8;
+  for (int i = 0; i < ahead; ++i) fetch(u.begin + i);
+
+  for (int64_t i = u.begin; i < u.end; ++i) {
+    fetch(i + ahead);
+    const int64_t row = row_of(i);
+    W* weights = weights_of(row);
+    const T* grad = static_cast<const T*>(u.grad.data) + i * u.grad.stride;
+    const uint64_t key = kSame<W, T> ? 0 : mix(u.seed + row * 0x9e3779b97f4a7c15);
+
+    const auto gradient = [&]<int L>(int64_t at, Lanes<L>) __attribute__((always_inline)) {
+      const auto g = sign * load<L>(grad + at);
+      return decay == 0 ? g : g + decay * load<L>(weights + at);
+    };
+    const auto apply = [&]<class R>(const R& row_rule) __attribute__((always_inline)) {
+      for_columns<kWide>(dim,
+                         [&]<int L>(int64_t at, Lanes<L> lanes) __attribute__((always_inline)) {
+                           Vec<T, L> state[R::kStates + 1];
+                           for (int s = 0; s < R::kStates; ++s)
+                             state[s] = load<L>(state_of(s, row) + at);
+                           auto w = row_rule(load<L>(weights + at), gradient(at, lanes), state);
+                           for (int s = 0; s < R::kStates; ++s)
+                             store<L>(state_of(s, row) + at, state[s]);
+                           if constexpr (!kSame<W, T>)
+                             w = round_at_random<W, L>(w, random_bits<L>(key, at));
+                           store<L>(weights + at, w);
+                         });
+    };
+
+    if constexpr (kIsRowwise<Rule>) {
+      Vec<T, kWide> squares{};
+      T rest = 0;
+      for_columns<kWide>(dim,
+                         [&]<int L>(int64_t at, Lanes<L> lanes) __attribute__((always_inline)) {
+                           const auto g = gradient(at, lanes);
+                           if constexpr (L == kWide) {
+                             squares += g * g;
+                           } else {
+                             rest += sum_lanes<L>(g * g);
+                           }
+                         });
+      apply(rule.for_row((sum_lanes<kWide>(squares) + rest) * share, *state_of(0, row)));
+    } else {
+      apply(rule);
+    }
+  }
+}
+
+template <class W, class Rule>
+void update_any_width(const Update& u) {
+  if constexpr (kSame<W, float>) {
+    if (u.weight.dim == 16) return update_rows<W, Rule, 16>(u);
+    if (u.weight.dim == 32) return update_rows<W, Rule, 32>(u);
+    if (u.weight.dim == 64) return update_rows<W, Rule, 64>(u);
+  }
+  update_rows<W, Rule, 0>(u);
+}
+
+template <template <class> class Rule>
+constexpr UpdateRule entry(const char* name) {
+  using R = Rule<float>;
+  return {name, sizeof(R) / sizeof(float), R::kStates, kIsRowwise<R>, [](const Update& u) {
+            with_type(u.weight.dtype, [&]<class W>(W) { update_any_width<W, Rule<SumOf<W>>>(u); });
+          }};
+}
+
+constexpr UpdateRule kRules[] = {
+    entry<Sgd>("sgd"),         entry<Momentum>("momentum"),
+    entry<Adagrad>("adagrad"), entry<RowwiseAdagrad>("rowwise_adagrad"),
+    entry<Adam>("adam"),       entry<AmsGrad>("amsgrad"),
+    entry<Ftrl>("ftrl"),       {},
+};
+
+}  // namespace
+}  // namespace fp

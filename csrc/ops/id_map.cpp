@@ -1,0 +1,194 @@
+// Id maps as operators. Python holds a number for each, so no call can reach a freed or forged one.
+#include "cpu/id_map.h"
+
+#include <pthread.h>
+
+#include <memory>
+#include <mutex>
+#include <shared_mutex>
+#include <unordered_map>
+
+#include "cpu/isa.h"
+#include "cpu/threads.h"
+#include "ops/tensors.h"
+
+namespace fp {
+namespace {
+
+struct Guarded {
+  Guarded(int64_t capacity, int64_t threshold) : map(capacity, threshold) {}
+  IdMap map;
+  std::shared_mutex mutex;
+};
+
+struct Registry {
+  static Registry& get() {
+    static Registry* const registry = [] {
+      pthread_atfork([] { get().mutex.lock(); }, [] { get().mutex.unlock(); },
+                     [] { get().mutex.unlock(); });
+      return new Registry;
+    }();
+    return *registry;
+  }
+
+  std::mutex mutex;
+  std::unordered_map<int64_t, std::shared_ptr<Guarded>> maps;
+  int64_t next = 0;
+};
+
+template <class Lock>
+struct Access {
+  explicit Access(int64_t handle) : guarded(find(handle)), lock(guarded->mutex) {}
+  IdMap* operator->() const { return &guarded->map; }
+
+  static std::shared_ptr<Guarded> find(int64_t handle) {
+    Registry& registry = Registry::get();
+    const std::lock_guard<std::mutex> held(registry.mutex);
+    const auto found = registry.maps.find(handle);
+    require(found != registry.maps.end(), "there is no such map");
+    return found->second;
+  }
+
+  std::shared_ptr<Guarded> guarded;
+  Lock lock;
+};
+using Reader = Access<std::shared_lock<std::shared_mutex>>;
+using Writer = Access<std::unique_lock<std::shared_mutex>>;
+
+IdMap::Ids longs(Tensor& tensor) {
+  require(tensor.scalar_type() == ScalarType::Long, "expected int64");
+  const View view = read_flat(tensor);
+  return {static_cast<const int64_t*>(view.data), static_cast<size_t>(view.size())};
+}
+
+// With no ids, candidates or counts, an empty map.
+int64_t create(int64_t capacity, int64_t threshold, Tensor ids, Tensor ranks, Tensor candidates,
+               int64_t hits, int64_t insertions, int64_t evictions) {
+  auto guarded = std::make_shared<Guarded>(capacity, threshold);
+  guarded->map.load(longs(ids), longs(ranks), longs(candidates), {hits, insertions, evictions});
+  Registry& registry = Registry::get();
+  const std::lock_guard<std::mutex> held(registry.mutex);
+  registry.maps[++registry.next] = std::move(guarded);
+  return registry.next;
+}
+
+void destroy(int64_t handle) {
+  Registry& registry = Registry::get();
+  std::unique_lock<std::mutex> held(registry.mutex);
+  const auto node = registry.maps.extract(handle);
+  held.unlock();  // before the map is freed, which takes the buffer cache's lock
+}
+
+// Returns the rows, how many of them are absent, and the ids' fingerprint.
+std::tuple<Tensor, int64_t, int64_t> find(int64_t handle, Tensor ids, IdMap::Padding padding) {
+  require(ids.numel() <= kMaxIds, "too many ids");
+  Tensor rows = empty_reused({ids.numel()}, ScalarType::Int);
+  const auto summary = Reader(handle)->find(longs(ids), padding, rows.mutable_data_ptr<int32_t>());
+  return {std::move(rows), summary.absent, static_cast<int64_t>(summary.fingerprint)};
+}
+
+// Returns what `find` does, and then the rows that were taken and their new owners.
+std::tuple<Tensor, int64_t, int64_t, Tensor, Tensor> assign(int64_t handle, Tensor ids,
+                                                            IdMap::Padding padding) {
+  require(ids.numel() <= kMaxIds, "too many ids");
+  Tensor rows = empty_reused({ids.numel()}, ScalarType::Int);
+  std::vector<int64_t> taken;
+  const Writer map(handle);
+  const auto summary = map->assign(longs(ids), padding, rows.mutable_data_ptr<int32_t>(), taken);
+  const auto count = static_cast<int64_t>(taken.size());
+  Tensor new_rows = empty({count}, ScalarType::Long), owners = empty({count}, ScalarType::Long);
+  std::copy_n(taken.data(), count, new_rows.mutable_data_ptr<int64_t>());
+  std::transform(taken.begin(), taken.end(), owners.mutable_data_ptr<int64_t>(),
+                 [&](int64_t row) { return map->owner(row); });
+  return {std::move(rows), summary.absent, static_cast<int64_t>(summary.fingerprint),
+          std::move(new_rows), std::move(owners)};
+}
+
+void check_room(int64_t handle, Tensor ids, IdMap::Padding padding) {
+  require(ids.numel() <= kMaxIds, "too many ids");
+  Reader(handle)->check_room(longs(ids), padding);
+}
+
+// Whether each row has been taken since the given batch.
+Tensor taken_since(int64_t handle, Tensor rows_tensor, int64_t clock) {
+  const IdMap::Ids rows = longs(rows_tensor);
+  Tensor result = empty({rows_tensor.numel()}, ScalarType::Bool);
+  bool* out = static_cast<bool*>(result.mutable_data_ptr());
+  const Reader map(handle);
+  for (const int64_t row : rows) *out++ = row >= 0 && row < map->size() && map->birth(row) > clock;
+  return result;
+}
+
+// The size, hits, insertions and evictions.
+std::vector<int64_t> counts(int64_t handle) {
+  const Reader map(handle);
+  return {map->size(), map->counts().hits, map->counts().insertions, map->counts().evictions};
+}
+
+// Each row's owner and rank, 0 and -1 if it is free, and the candidates.
+std::tuple<Tensor, Tensor, Tensor> save(int64_t handle) {
+  const Reader map(handle);
+  Tensor ids = empty({map->capacity()}, ScalarType::Long);
+  Tensor ranks = empty({map->capacity()}, ScalarType::Long);
+  Tensor candidates = empty({map->candidates().room(), 2}, ScalarType::Long);
+  int64_t *id = ids.mutable_data_ptr<int64_t>(), *rank = ranks.mutable_data_ptr<int64_t>();
+  for (int64_t row = 0; row < map->capacity(); ++row) {
+    id[row] = row < map->size() ? map->owner(row) : 0;
+    rank[row] = -1;
+  }
+  map->save_recency(rank);
+  map->candidates().save(candidates.mutable_data_ptr<int64_t>());
+  return {std::move(ids), std::move(ranks), std::move(candidates)};
+}
+
+// Overwrites each of the rows with normal values that depend only on the seed and its id.
+void draw_rows(Tensor weight, Tensor rows_tensor, Tensor ids_tensor, int64_t seed,
+               double deviation) {
+  const Matrix table = output_matrix(weight);
+  const IdMap::Ids given = longs(rows_tensor), ids = longs(ids_tensor);
+  const std::vector<int64_t> rows(given.begin(), given.end());
+  require(rows.size() == ids.size(), "expected one id a row");
+  for (const int64_t row : rows) require(row >= 0 && row < table.rows, "a row is out of range");
+  const auto draw = active_kernels().draw;
+  for_each_block(rows.size(), std::max<int64_t>(32768 / table.dim, 1), [&](int64_t at, int64_t n) {
+    draw({table, &rows[at], &ids[at], n, static_cast<uint64_t>(seed), deviation});
+  });
+}
+
+// Checks the offsets or lengths of a batch, which must be done before its ids are mapped.
+void check_bounds(Tensor ids, OptionalTensor offsets, OptionalTensor lengths, bool open_end) {
+  OptionalTensor no_weights;
+  Bags(read_bags(ids, offsets, lengths, open_end, -1, no_weights, 0, Dtype::kFloat32));
+}
+
+}  // namespace
+
+STABLE_TORCH_LIBRARY_FRAGMENT(fused_pool, m) {
+  m.def(
+      "_map_create(int capacity, int threshold, Tensor ids, Tensor ranks, Tensor candidates, "
+      "int hits, int insertions, int evictions) -> int");
+  m.def("_map_destroy(int map) -> ()");
+  m.def("_map_find(int map, Tensor ids, int? padding) -> (Tensor, int, int)");
+  m.def("_map_assign(int map, Tensor ids, int? padding) -> (Tensor, int, int, Tensor, Tensor)");
+  m.def("_map_check_room(int map, Tensor ids, int? padding) -> ()");
+  m.def("_map_taken_since(int map, Tensor rows, int clock) -> Tensor");
+  m.def("_map_counts(int map) -> int[]");
+  m.def("_map_save(int map) -> (Tensor, Tensor, Tensor)");
+  m.def("_cpu_draw_rows(Tensor(a!) weight, Tensor rows, Tensor ids, int seed, float std) -> ()");
+  m.def("_cpu_check_bounds(Tensor ids, Tensor? offsets, Tensor? lengths, bool open_end) -> ()");
+}
+
+STABLE_TORCH_LIBRARY_IMPL(fused_pool, CompositeExplicitAutograd, m) {
+  m.impl("_map_create", TORCH_BOX(&create));
+  m.impl("_map_destroy", TORCH_BOX(&destroy));
+  m.impl("_map_find", TORCH_BOX(&find));
+  m.impl("_map_assign", TORCH_BOX(&assign));
+  m.impl("_map_check_room", TORCH_BOX(&check_room));
+  m.impl("_map_taken_since", TORCH_BOX(&taken_since));
+  m.impl("_map_counts", TORCH_BOX(&counts));
+  m.impl("_map_save", TORCH_BOX(&save));
+  m.impl("_cpu_draw_rows", TORCH_BOX(&draw_rows));
+  m.impl("_cpu_check_bounds", TORCH_BOX(&check_bounds));
+}
+
+}  // namespace fp

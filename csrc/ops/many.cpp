@@ -1,0 +1,175 @@
+// Both directions for many features in one call. Their results lie side by side in one matrix.
+#include "cpu/accumulate.h"
+#include "cpu/isa.h"
+#include "cpu/matrix.h"
+#include "cpu/pool.h"
+#include "cpu/threads.h"
+#include "ops/tensors.h"
+
+namespace fp {
+namespace {
+
+// A list of jobs, flattened into two lists that are each read in order. An optional tensor has an
+// integer that says whether it is there.
+class Arguments {
+ public:
+  Arguments(const std::vector<Tensor>& tensors, const std::vector<int64_t>& integers)
+      : tensors_(tensors), integers_(integers) {}
+
+  bool done() const { return next_tensor_ == tensors_.size(); }
+  Tensor tensor() { return tensors_.at(next_tensor_++); }
+  int64_t integer() { return integers_.at(next_integer_++); }
+  OptionalTensor optional_tensor() { return integer() ? OptionalTensor(tensor()) : std::nullopt; }
+
+ private:
+  const std::vector<Tensor>& tensors_;
+  const std::vector<int64_t>& integers_;
+  size_t next_tensor_ = 0, next_integer_ = 0;
+};
+
+// A feature with more ids than this is worth all the threads; smaller ones get one each.
+constexpr int64_t kLargeFeature = 32768;
+
+// The bags of one feature: ids, offsets?, lengths?, weights?, padding and mode.
+struct Feature {
+  Feature(Arguments& in, int64_t table_rows, Dtype dtype)
+      : ids(in.tensor()),
+        offsets(in.optional_tensor()),
+        lengths(in.optional_tensor()),
+        weights(in.optional_tensor()),
+        input(read_bags(ids, offsets, lengths, false, in.integer(), weights, table_rows, dtype)),
+        mode(mode_of(in.integer(), weights.has_value())) {}
+
+  Tensor ids;
+  OptionalTensor offsets, lengths, weights;
+  BagsInput input;
+  Mode mode;
+  std::optional<Bags> bags;
+};
+
+template <class Job>
+void check_bags(std::vector<Job>& jobs) {
+  require(!jobs.empty(), "there are no features");
+  for (Job& job : jobs) {
+    job.feature.bags.emplace(job.feature.input);
+    require(job.feature.bags->count() == jobs[0].feature.bags->count(), "the batch sizes differ");
+  }
+}
+
+Matrix slice_columns(Matrix m, int64_t first, int64_t count) {
+  require(first >= 0 && count > 0 && count <= m.dim - first, "the columns are outside the matrix");
+  if (m.rows > 0) m.data = static_cast<char*>(m.data) + first * size_of(m.dtype);
+  m.dim = count;
+  return m;
+}
+
+// Each job is a table, a feature, and whether it wants winners. Returns the result and those.
+std::tuple<Tensor, std::vector<Tensor>> pool_many(std::vector<Tensor> tensors,
+                                                  std::vector<int64_t> integers) {
+  struct Job {
+    explicit Job(Arguments& in)
+        : weight(in.tensor()),
+          table(read_matrix(weight)),
+          feature(in, table.rows, table.dtype),
+          with_winners(in.integer()) {}
+    Tensor weight;
+    Matrix table;
+    Feature feature;
+    bool with_winners;
+  };
+  std::vector<Job> jobs;
+  int64_t width = 0;
+  for (Arguments in(tensors, integers); !in.done();) {
+    const Matrix& table = jobs.emplace_back(in).table;
+    require(table.dtype == jobs[0].table.dtype, "the tables differ in dtype");
+    require(table.dim <= kMaxElements - width, "the result is too large");
+    width += table.dim;
+  }
+  check_bags(jobs);
+
+  Tensor result = empty({jobs[0].feature.bags->count(), width}, jobs[0].weight.scalar_type());
+  const Matrix out = output_matrix(result);
+  std::vector<Tensor> all_winners;
+  std::vector<Pooling> poolings;
+  poolings.reserve(jobs.size());
+  int64_t column = 0;
+  for (const Job& job : jobs) {
+    int32_t* winners = nullptr;
+    if (job.with_winners) {
+      all_winners.push_back(empty_reused({out.rows, job.table.dim}, ScalarType::Int));
+      winners = all_winners.back().mutable_data_ptr<int32_t>();
+    }
+    poolings.emplace_back(*job.feature.bags, job.feature.mode, job.table,
+                          slice_columns(out, column, job.table.dim), winners);
+    column += job.table.dim;
+  }
+  Pooling::run(poolings.data(), poolings.size(), active_kernels().reduce);
+  return {std::move(result), std::move(all_winners)};
+}
+
+// Each job is: rows, first column, dim, a feature, winners?, by_frequency, and whether the result
+// is in the sum type. Returns each one's row-sparse gradient, as indices and then values.
+std::vector<Tensor> accumulate_many(Tensor grad_tensor, std::vector<Tensor> tensors,
+                                    std::vector<int64_t> integers) {
+  struct Job {
+    Job(Arguments& in, const Matrix& all)
+        : rows(in.integer()),
+          column(in.integer()),
+          grad(slice_columns(all, column, in.integer())),
+          feature(in, rows, grad.dtype),
+          winners_tensor(in.optional_tensor()),
+          winners(read_winners(winners_tensor, feature.mode, grad)),
+          by_frequency(in.integer()),
+          is_wide(in.integer()) {}
+    int64_t rows, column;
+    Matrix grad;
+    Feature feature;
+    OptionalTensor winners_tensor;
+    const int32_t* winners;
+    bool by_frequency, is_wide;
+    std::optional<Transpose> transpose;
+    Matrix out;
+  };
+  const Matrix grad = read_matrix(grad_tensor);
+  std::vector<Job> jobs;
+  for (Arguments in(tensors, integers); !in.done();) jobs.emplace_back(in, grad);
+  check_bags(jobs);
+  require(grad.rows == jobs[0].feature.bags->count(), "the gradient must have one row a bag");
+
+  const auto for_each_job = [&](const auto& f) {
+    std::vector<Job*> small;
+    for (Job& job : jobs)
+      job.feature.input.ids.size > kLargeFeature ? f(job) : small.push_back(&job);
+    for_each_task(small.size(), [&](int64_t i) { f(*small[i]); });
+  };
+  for_each_job([](Job& job) {
+    job.transpose.emplace(*job.feature.bags, job.feature.mode, job.grad, job.winners);
+  });
+  std::vector<Tensor> results;
+  for (Job& job : jobs) {
+    const Groups& groups = job.transpose->groups();
+    const bool widens = job.is_wide && grad.dtype != sum_type(grad.dtype);
+    results.push_back(indices_of(groups));
+    results.push_back(empty_reused({groups.count, job.grad.dim},
+                                   widens ? ScalarType::Float : grad_tensor.scalar_type()));
+    job.out = output_matrix(results.back());
+  }
+  const Reducer reduce = active_kernels().reduce;
+  for_each_job(
+      [&](Job& job) { job.transpose->accumulate(job.out, false, job.by_frequency, reduce); });
+  return results;
+}
+
+}  // namespace
+
+STABLE_TORCH_LIBRARY_FRAGMENT(fused_pool, m) {
+  m.def("_cpu_pool_many(Tensor[] tensors, int[] integers) -> (Tensor, Tensor[])");
+  m.def("_cpu_accumulate_many(Tensor grad, Tensor[] tensors, int[] integers) -> Tensor[]");
+}
+
+STABLE_TORCH_LIBRARY_IMPL(fused_pool, CPU, m) {
+  m.impl("_cpu_pool_many", TORCH_BOX(&pool_many));
+  m.impl("_cpu_accumulate_many", TORCH_BOX(&accumulate_many));
+}
+
+}  // namespace fp

@@ -1,0 +1,75 @@
+// The module itself, torch's threads, and the settings that Python reads and writes.
+#include <Python.h>
+
+#include "cpu/isa.h"
+#include "cpu/threads.h"
+#include "mkl/mkl.h"
+#include "ops/direct.h"
+#include "ops/tensors.h"
+
+namespace fp {
+
+int host_thread_count() { return static_cast<int>(torch::stable::get_num_threads()); }
+
+void host_run(int count, void (*body)(int, void*), void* context) {
+  torch::stable::parallel_for(0, count, 1, [&](int64_t begin, int64_t end) {
+    for (int64_t i = begin; i < end; ++i) body(static_cast<int>(i), context);
+  });
+}
+
+namespace {
+
+std::string supported_isas() {
+  std::string names;
+  for (const Kernels* kernels : supported_kernels()) names += std::string(kernels->name) + " ";
+  return names;
+}
+
+std::string active_isa() { return active_kernels().name; }
+
+int64_t cache_size() { return static_cast<int64_t>(cached_bytes()); }
+
+void limit_cache(int64_t bytes) { set_cache_limit(static_cast<size_t>(bytes)); }
+
+void use_huge_pages(Tensor tensor) {
+  require(tensor.is_cpu() && tensor.is_contiguous(), "expected a contiguous CPU tensor");
+  advise_huge_pages(const_cast<void*>(tensor.const_data_ptr()),
+                    tensor.numel() * tensor.element_size());
+}
+
+}  // namespace
+
+STABLE_TORCH_LIBRARY_FRAGMENT(fused_pool, m) {
+  m.def("_supported_isas() -> str");
+  m.def("_active_isa() -> str");
+  m.def("_use_isa(str name) -> ()");
+  m.def("_load_mkl(str path) -> str");
+  m.def("_cached_bytes() -> int");
+  m.def("_limit_cache(int bytes) -> ()");
+  m.def("_empty_cache() -> ()");
+  m.def("_use_huge_pages(Tensor tensor) -> ()");
+}
+
+STABLE_TORCH_LIBRARY_IMPL(fused_pool, CompositeExplicitAutograd, m) {
+  m.impl("_supported_isas", TORCH_BOX(&supported_isas));
+  m.impl("_active_isa", TORCH_BOX(&active_isa));
+  m.impl("_use_isa", TORCH_BOX(&use_kernels));
+  m.impl("_load_mkl", TORCH_BOX(&mkl::load));
+  m.impl("_cached_bytes", TORCH_BOX(&cache_size));
+  m.impl("_limit_cache", TORCH_BOX(&limit_cache));
+  m.impl("_empty_cache", TORCH_BOX(&empty_cache));
+  m.impl("_use_huge_pages", TORCH_BOX(&use_huge_pages));
+}
+
+}  // namespace fp
+
+// Importing the module also runs the registrations of this folder.
+PyMODINIT_FUNC PyInit__C() {
+  static PyMethodDef methods[] = {
+      {"pool", reinterpret_cast<PyCFunction>(reinterpret_cast<void*>(fp::direct_pool)),
+       METH_FASTCALL, nullptr},
+      {"update", fp::direct_update, METH_O, nullptr},
+      {}};
+  static PyModuleDef module = {PyModuleDef_HEAD_INIT, "_C", nullptr, -1, methods};
+  return fp::set_up_direct_calls() ? PyModule_Create(&module) : nullptr;
+}

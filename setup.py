@@ -1,0 +1,89 @@
+"""Builds the extension. The package's metadata is in pyproject.toml."""
+
+import importlib.util
+import os
+import platform
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from setuptools import Extension, setup
+from setuptools.command.build_ext import build_ext
+
+SIMD_SOURCE = "csrc/cpu/simd/target.cpp"
+AVX2 = ["-mavx2", "-mfma", "-mf16c"]
+AVX512 = [*AVX2, "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl"]
+FLAGS = [
+    *("-std=c++20", "-O3", "-g0", "-fvisibility=hidden", "-fno-math-errno", "-Wno-psabi"),
+    "-DPy_LIMITED_API=0x030A0000",
+    "-DTORCH_TARGET_VERSION=0x020B000000000000",  # 2.11: one build serves every later torch
+]
+
+# For tests: ASan and UBSan, and the 64-byte kernels built from AVX2 instructions.
+SANITIZE = os.environ.get("FUSED_POOL_SANITIZE") == "1"
+SANITIZERS = ["-fsanitize=address,undefined", "-fno-sanitize-recover=all"] if SANITIZE else []
+if SANITIZE:
+    FLAGS += [*SANITIZERS, "-O1", "-g1", "-fno-wrapv", "-DFP_EMULATE_AVX512"]
+
+
+def instruction_sets() -> dict[str, list[str]]:
+    """The flags of each build of the SIMD source. csrc/cpu/isa.cpp chooses among them."""
+    sets = {"baseline": ["-DFP_VECTOR_BYTES=16"]}
+    machine = platform.machine().lower()
+    if machine in ("x86_64", "amd64"):
+        sets["avx2"] = ["-DFP_VECTOR_BYTES=32", *AVX2]
+        sets["avx512"] = ["-DFP_VECTOR_BYTES=64", *(AVX2 if SANITIZE else AVX512)]
+    elif machine in ("aarch64", "arm64"):
+        sets["neon"] = ["-DFP_VECTOR_BYTES=16", "-DFP_NEON"]
+    return sets
+
+
+def files(pattern: str) -> list[str]:
+    return sorted(path.as_posix() for path in Path("csrc").rglob(pattern))
+
+
+class BuildExtension(build_ext):
+    """Compiles in parallel, and the SIMD source once for each instruction set."""
+
+    def build_extension(self, ext: Extension) -> None:
+        spec = importlib.util.find_spec("torch")
+        if spec is None or spec.origin is None:
+            sys.exit("Building fused_pool needs torch 2.11 or later: install it first.")
+        torch = Path(spec.origin).parent
+
+        def compile_one(source: str, folder: str, flags: list[str]) -> list[str]:
+            return self.compiler.compile(
+                [source],
+                output_dir=os.path.join(self.build_temp, folder),
+                include_dirs=["csrc", str(torch / "include")],
+                extra_postargs=FLAGS + flags,
+            )
+
+        jobs = [
+            (SIMD_SOURCE, name, [f"-DFP_TARGET={name}", *flags])
+            for name, flags in instruction_sets().items()
+        ]
+        jobs += [(source, "", []) for source in ext.sources if source != SIMD_SOURCE]
+        with ThreadPoolExecutor(os.cpu_count()) as pool:
+            objects = [
+                path for paths in pool.map(lambda j: compile_one(*j), jobs) for path in paths
+            ]
+        # No run path is recorded: torch is imported first, and has loaded its libraries by then.
+        self.compiler.link_shared_object(
+            objects,
+            self.get_ext_fullpath(ext.name),
+            libraries=["torch_cpu", "dl"],
+            library_dirs=[str(torch / "lib")],
+            extra_postargs=SANITIZERS
+            + (["-undefined", "dynamic_lookup"] if sys.platform == "darwin" else []),
+            target_lang="c++",
+        )
+
+
+setup(
+    ext_modules=[
+        Extension("fused_pool._C", files("*.cpp"), depends=files("*.h"), py_limited_api=True)
+    ],
+    cmdclass={"build_ext": BuildExtension},
+    options={"bdist_wheel": {"py_limited_api": "cp310"}},
+)
