@@ -1,0 +1,18 @@
+from typing import Any
+
+from torch import Tensor
+
+def pool(
+    table: Tensor,
+    weights: Any,
+    ids: Tensor,
+    offsets: Any,
+    lengths: Any,
+    open_end: bool,
+    padding: int,
+    mode: int,
+    bits: int = ...,  # of a packed table
+    like: Tensor = ...,  # its result, with no rows
+    /,
+) -> Tensor | None: ...
+def update(updates: tuple[tuple[Any, ...], ...], /) -> bool | None: ...

@@ -1,0 +1,179 @@
+"""Plain tensor operations, for any device."""
+
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from .._bags import SCALED_MODES, Bags, Entries, Options, sum_dtype
+from .._checks import checked_entries
+from .._packed import Packed, unpack
+from .._rules import RULES, Update, round_at_random
+from .base import Backend, row_sparse
+
+_BLOCK_ELEMENTS = 1 << 20
+
+
+def widest_float(device: torch.device) -> torch.dtype:
+    return torch.float32 if device.type == "mps" else torch.float64
+
+
+def _blocks(count: int, dim: int) -> Iterator[slice]:
+    """Runs of entries short enough that no ids × dim temporary is ever made."""
+    step = max(_BLOCK_ELEMENTS // dim, 1)
+    return (slice(start, start + step) for start in range(0, count, step))
+
+
+def _entries(bags: Bags, rows: int, dim: int) -> Entries:
+    return checked_entries(bags, rows, dim).without(bags.padding)
+
+
+def _scaled(sums: Tensor, entries: Entries, weights: Tensor | None, mode: str) -> Tensor:
+    if mode not in SCALED_MODES:
+        return sums
+    dtype = widest_float(sums.device)
+    mass = torch.ones_like(entries.bag, dtype=dtype) if weights is None else weights.to(dtype)
+    masses = mass.new_zeros(len(sums))
+    masses.index_add_(0, entries.bag, mass if mode == "mean" else mass * mass)
+    return divided(sums, masses, mode)
+
+
+def divided(sums: Tensor, masses: Tensor, mode: str) -> Tensor:
+    """Each bag's row over the mode's divisor, or zeros where that is zero."""
+    divisors = (masses if mode == "mean" else masses.sqrt()).to(sums.dtype)[:, None]
+    return torch.where(divisors == 0, 0, sums / divisors)
+
+
+def table_gradient(touched: Tensor, values: Tensor, rows: int, sparse: bool) -> Tensor:
+    if sparse:
+        return row_sparse(touched[None], values, (rows, values.shape[1]))
+    return values.new_zeros((rows, values.shape[1])).index_copy_(0, touched, values)
+
+
+def _maxima(
+    table: Tensor, entries: Entries, count: int, with_winners: bool
+) -> tuple[Tensor, Tensor | None]:
+    dim = table.shape[1]
+    blocks = list(_blocks(len(entries.bag), dim))
+    out = table.new_full((count, dim), -torch.inf)
+    for block in blocks:
+        bag = entries.bag[block, None].expand(-1, dim)
+        out.scatter_reduce_(0, bag, table.index_select(0, entries.row[block]), "amax")
+    empty = (torch.bincount(entries.bag, minlength=count) == 0)[:, None]
+    out.masked_fill_(empty, 0)
+    if not with_winners:
+        return out, None
+
+    never = torch.iinfo(torch.int32).max
+    winners = torch.full_like(out, never, dtype=torch.int32)
+    for block in blocks:
+        values = table.index_select(0, entries.row[block])
+        ties = (values == out.index_select(0, entries.bag[block])) | values.isnan()
+        positions = torch.where(ties, entries.position[block, None].int(), never)
+        winners.scatter_reduce_(0, entries.bag[block, None].expand(-1, dim), positions, "amin")
+    return out, winners.masked_fill_(empty, -1)
+
+
+class TensorOps(Backend):
+    name = "torch"
+
+    def pool(
+        self, table: Tensor, weights: Tensor | None, bags: Bags, mode: str, with_winners: bool
+    ) -> tuple[Tensor, Tensor | None]:
+        rows, dim = table.shape
+        entries = _entries(bags, rows, dim)
+        if mode == "max":
+            return _maxima(table, entries, bags.size(), with_winners)
+        if weights is not None:
+            weights = weights.reshape(-1)[entries.position]
+        sums = table.new_zeros((bags.size(), dim), dtype=sum_dtype(table.dtype))
+        for block in _blocks(len(entries.bag), dim):
+            values = table.index_select(0, entries.row[block]).to(sums.dtype)
+            if weights is not None:
+                values *= weights[block, None]
+            sums.index_add_(0, entries.bag[block], values)
+        return _scaled(sums, entries, weights, mode).to(table.dtype), None
+
+    def pool_packed(self, table: Packed, weights: Tensor | None, bags: Bags, mode: str) -> Tensor:
+        entries = _entries(bags, *table.shape)
+        rows, places = entries.row.unique(return_inverse=True)
+        ids = places.new_full((bags.ids.numel(),), len(rows)).index_copy_(
+            0, entries.position, places
+        )
+        bags = bags._replace(ids=ids.view(bags.ids.shape), padding=len(rows))
+        return self.pool(unpack(table, rows), weights, bags, mode, False)[0]
+
+    def accumulate(
+        self,
+        grad: Tensor,
+        weights: Tensor | None,
+        winners: Tensor | None,
+        bags: Bags,
+        options: Options,
+        rows: int,
+        dtype: torch.dtype,
+    ) -> Tensor:
+        dim = grad.shape[1]
+        entries = _entries(bags, rows, dim)
+        if weights is not None:
+            weights = weights.reshape(-1)[entries.position]
+        grad = _scaled(grad.to(sum_dtype(dtype)), entries, weights, options.mode)
+        touched, group, counts = entries.row.unique(return_inverse=True, return_counts=True)
+        sums = grad.new_zeros((len(touched), dim))
+        for block in _blocks(len(entries.bag), dim):
+            values = grad.index_select(0, entries.bag[block])
+            if weights is not None:
+                values *= weights[block, None]
+            if winners is not None:
+                lost = winners.index_select(0, entries.bag[block]) != entries.position[block, None]
+                values.masked_fill_(lost, 0)
+            sums.index_add_(0, group[block], values)
+        if options.by_frequency:
+            sums /= counts[:, None]
+        return table_gradient(touched, sums.to(dtype), rows, options.sparse)
+
+    def dots(self, grad: Tensor, table: Tensor, bags: Bags) -> Tensor:
+        rows, dim = table.shape
+        entries = _entries(bags, rows, dim)
+        out = grad.new_zeros(bags.ids.shape)
+        for block in _blocks(len(entries.bag), dim):
+            values = table.index_select(0, entries.row[block])
+            products = grad.index_select(0, entries.bag[block]) * values
+            out.view(-1)[entries.position[block]] = products.sum(1)
+        return out
+
+    def coalesce(self, indices: Tensor, values: Tensor, rows: int) -> tuple[Tensor, Tensor]:
+        faults = ((indices < 0) | (indices >= rows)).any(), (indices.diff() <= 0).any()
+        is_outside, is_unsorted = torch.stack(faults).tolist()
+        if is_outside:
+            raise IndexError("a row is outside the table")
+        return self._sum_repeats(indices, values, rows) if is_unsorted else (indices, values)
+
+    def _sum_repeats(self, indices: Tensor, values: Tensor, rows: int) -> tuple[Tensor, Tensor]:
+        touched, group = indices[0].unique(return_inverse=True)
+        sums = values.new_zeros((len(touched), *values.shape[1:]))
+        return touched[None], sums.index_add_(0, group, values)
+
+    def update(self, update: Update) -> None:
+        parameter, states, indices, values = update[:4]
+        if values.numel() == 0 or self.update_at_once((update,)):
+            return
+        if parameter.dim() == 0:
+            parameter, values, states = (
+                parameter[None],
+                values[None],
+                tuple(x[None] for x in states),
+            )
+        dtype, generator = sum_dtype(parameter.dtype), None
+        if dtype is not parameter.dtype:
+            generator = torch.Generator(parameter.device).manual_seed(update.seed)
+        for block in _blocks(len(values), values[0].numel()):
+            rows = block if indices is None else indices[0, block]
+            w, g = parameter[rows].to(dtype), update.sign * values[block]
+            if update.weight_decay:
+                g += update.weight_decay * w
+            own = [state[rows].clone() for state in states]
+            w = RULES[update.rule](w, g, *own, *map(float, update.numbers))
+            parameter[rows] = round_at_random(w, parameter.dtype, generator) if generator else w
+            for state, new in zip(states, own, strict=True):
+                state[rows] = new

@@ -1,0 +1,183 @@
+"""Fused GPU kernels. This file does not import Triton; the others are imported on first use."""
+
+import functools
+import importlib
+import os
+from collections.abc import Sequence
+from typing import Any, cast
+
+import torch
+from torch import Tensor
+
+from ..._bags import SCALED_MODES, Bags, Lookup, Options, Part, sum_dtype
+from ..._checks import check_sizes
+from ..._faults import explain, flags_for, new_flags, raise_if_set
+from ..._packed import Packed
+from ..._rules import Update
+from ..tensor_ops import TensorOps, divided, table_gradient
+
+_OLDEST = (3, 6)
+
+
+@functools.cache
+def _is_interpreted() -> bool:
+    return os.environ.get("TRITON_INTERPRET") == "1"
+
+
+@functools.cache
+def _problem() -> str | None:
+    if not (_is_interpreted() or torch.cuda.is_available()):
+        return "torch sees no CUDA device"
+    try:
+        version = importlib.import_module("triton").__version__
+    except ImportError as error:
+        return f"Triton did not load ({error}): run `pip install triton`"
+    if tuple(map(int, version.split(".")[:2])) < _OLDEST:
+        return f"it needs Triton 3.6 or later, not {version}"
+    return None
+
+
+@functools.cache
+def _capability(device: torch.device) -> tuple[int, int]:
+    return torch.cuda.get_device_capability(device)
+
+
+@functools.cache
+def _kernels(name: str) -> Any:
+    return importlib.import_module(f"{__name__}.{name}")
+
+
+def _scaled(grad: Tensor, part: Part) -> Tensor:
+    """Each bag's gradient over its divisor, which comes from pooling a column of ones."""
+    grad, mode = grad.to(sum_dtype(part.dtype)), part.options.mode
+    if mode not in SCALED_MODES:
+        return grad
+    weights = None if part.weights is None else part.weights.double()
+    if weights is not None and mode == "sqrtn":
+        weights = weights * weights
+    ones = grad.new_ones((1, 1), dtype=torch.float64).expand(part.rows, 1)
+    lookup = Lookup(ones, weights, part.bags, part.options._replace(mode="sum"))
+    masses, _ = _kernels("pool").pool([lookup], False, new_flags(grad.device))
+    return divided(grad, masses[:, 0], mode)
+
+
+class Triton(TensorOps):
+    """Calls with no bags or no ids, and oddly laid out parameters, take tensor operations."""
+
+    name = "triton"
+
+    def unavailable(self) -> str | None:
+        return _problem()
+
+    def refusal(self, table: Tensor, mode: str) -> str | None:
+        if _is_interpreted():
+            return None if table.is_cpu else "with TRITON_INTERPRET=1 it takes only CPU tensors"
+        if not table.is_cuda:
+            return f"it runs on CUDA, and the table is on {table.device}"
+        if torch.version.hip or _capability(table.device) < (8, 0):
+            return "it needs an NVIDIA GPU of compute capability 8.0 or more"
+        return None
+
+    def pool(
+        self, table: Tensor, weights: Tensor | None, bags: Bags, mode: str, with_winners: bool
+    ) -> tuple[Tensor, Tensor | None]:
+        if bags.size() <= 0:
+            return super().pool(table, weights, bags, mode, with_winners)
+        lookup = Lookup(table, weights, bags, Options(mode, False, False, None))
+        out, (winners,) = self.pool_many([lookup], with_winners)
+        return out, winners
+
+    def pool_packed(self, table: Packed, weights: Tensor | None, bags: Bags, mode: str) -> Tensor:
+        if bags.size() <= 0:
+            return super().pool_packed(table, weights, bags, mode)
+        return self.pool(cast(Tensor, table), weights, bags, mode, False)[0]
+
+    def pool_many(
+        self, lookups: Sequence[Lookup], with_winners: bool
+    ) -> tuple[Tensor, list[Tensor | None]]:
+        if lookups[0].bags.size() <= 0:
+            return super().pool_many(lookups, with_winners)
+        calls = [(x.bags, x.table.shape[0], x.table.shape[1]) for x in lookups]
+        for call in calls:
+            check_sizes(*call)
+        flags, is_deferred = flags_for(calls, lookups[0].table.device)
+        results = _kernels("pool").pool(lookups, with_winners, flags)
+        if not is_deferred:
+            raise_if_set(flags, calls)
+        return results
+
+    def accumulate(
+        self,
+        grad: Tensor,
+        weights: Tensor | None,
+        winners: Tensor | None,
+        bags: Bags,
+        options: Options,
+        rows: int,
+        dtype: torch.dtype,
+    ) -> Tensor:
+        if bags.is_empty():
+            return super().accumulate(grad, weights, winners, bags, options, rows, dtype)
+        part = Part(slice(0, grad.shape[1]), weights, winners, rows, dtype, bags, options)
+        return self.accumulate_many(grad, [part])[0]
+
+    def accumulate_many(self, grad: Tensor, parts: Sequence[Part]) -> list[Tensor]:
+        filled = [part for part in parts if not part.bags.is_empty()]
+        results = iter(self._accumulate_filled(grad, filled) if filled else ())
+        return [
+            super(Triton, self).accumulate_many(grad, [part])[0]
+            if part.bags.is_empty()
+            else next(results)
+            for part in parts
+        ]
+
+    def _accumulate_filled(self, grad: Tensor, parts: Sequence[Part]) -> list[Tensor]:
+        calls = [(x.bags, x.rows, x.columns.stop - x.columns.start) for x in parts]
+        # For each part, its two flags and then its number of groups.
+        status, all_groups = grad.new_zeros((len(parts), 3), dtype=torch.int32), []
+        for i, call in enumerate(calls):
+            check_sizes(*call)
+            row, bag = _kernels("bags").spread(*call[:2], status[i])
+            all_groups.append(_kernels("group").by_row(row, bag, call[1], status[i, 2]))
+
+        results = []
+        for part, groups, (*flags, count) in zip(parts, all_groups, status.tolist(), strict=True):
+            explain(flags[0], flags[1], calls)
+            source = _scaled(grad[:, part.columns], part)
+            sums = _kernels("accumulate").sum_groups(source, groups, count, *part[1:3])
+            if part.options.by_frequency:
+                sums /= groups.offsets[: count + 1].diff()[:, None]
+            values, touched = sums.to(part.dtype), groups.rows[:count]
+            results.append(table_gradient(touched, values, part.rows, part.options.sparse))
+        return results
+
+    def dots(self, grad: Tensor, table: Tensor, bags: Bags) -> Tensor:
+        if bags.is_empty():
+            return super().dots(grad, table, bags)
+        flags = new_flags(table.device)
+        out = _kernels("dots").dots(grad, table, *_kernels("bags").spread(bags, len(table), flags))
+        # The forward pass has checked these ids, and a second wait is not worth a better message.
+        return out.masked_fill_(flags.any(), torch.nan).view(bags.ids.shape)
+
+    def _sum_repeats(self, indices: Tensor, values: Tensor, rows: int) -> tuple[Tensor, Tensor]:
+        if values.numel() == 0:
+            return super()._sum_repeats(indices, values, rows)
+        count = indices.new_empty((), dtype=torch.int32)
+        keys = indices[0].int() if rows < 2**31 else indices[0]  # half the radix passes
+        groups = _kernels("group").by_row(keys, None, rows, count)
+        sums = _kernels("accumulate").sum_groups(values.reshape(len(keys), -1), groups, int(count))
+        return groups.rows[None, : len(sums)], sums.view(-1, *values.shape[1:])
+
+    def update_at_once(self, updates: tuple[Update, ...]) -> bool:
+        kernels, first = _kernels("update"), updates[0].parameter
+        if not all(kernels.can_update(update, first.device) for update in updates):
+            return False
+        sparse, flag = [x for x in updates if x.indices is not None], new_flags(first.device)
+        for update in sparse:
+            _kernels("group").check_rows(update.indices, update.parameter.shape[0], flag)
+        if sparse and any(flag.tolist()):
+            return False
+        for update in updates:
+            kernels.update(update)
+        torch.autograd.graph.increment_version([update.parameter for update in updates])
+        return True

@@ -1,0 +1,64 @@
+"""Loads the compiled operators and holds their process-wide settings."""
+
+import os
+
+import torch
+from torch import Tensor
+
+try:
+    from ._C import pool as direct_pool
+    from ._C import update as direct_update
+except ImportError as error:
+    raise ImportError(
+        f"fused_pool's compiled extension did not load under torch {torch.__version__} ({error}). "
+        "It needs torch 2.11 or later. In a checkout, build it with `make` or `pip install -e .`."
+    ) from error
+
+__all__ = ["direct_pool", "direct_update"]
+
+ops = torch.ops.fused_pool
+
+
+def supported_isas() -> list[str]:
+    """The instruction sets that this processor runs, best first."""
+    return ops._supported_isas().split()
+
+
+def active_isa() -> str:
+    return ops._active_isa()
+
+
+def use_isa(name: str) -> None:
+    ops._use_isa(name)
+
+
+def cached_bytes() -> int:
+    return ops._cached_bytes()
+
+
+def empty_cache() -> None:
+    """Return the idle buffers that are kept for reuse to the system. Live tensors are untouched."""
+    ops._empty_cache()
+
+
+def use_huge_pages(table: Tensor) -> None:
+    """Hint that a table should lie on huge pages. It works at once on memory not yet written."""
+    is_plain = type(table) in (Tensor, torch.nn.Parameter) and table.is_cpu
+    # Not a mapped file, of which every lookup would then read 2 MiB.
+    if is_plain and table.is_contiguous() and table.untyped_storage().resizable():
+        ops._use_huge_pages(table.detach())
+
+
+def _apply_environment() -> None:
+    if isa := os.environ.get("FUSED_POOL_ISA"):
+        try:
+            use_isa(isa)
+        except ValueError as error:
+            raise ValueError(f"FUSED_POOL_ISA: {error}") from None
+    if limit := os.environ.get("FUSED_POOL_CACHE_MB"):
+        if not limit.isdecimal():
+            raise ValueError(f"FUSED_POOL_CACHE_MB is {limit!r}; expected a whole number of MiB")
+        ops._limit_cache(min(int(limit) << 20, 2**62))
+
+
+_apply_environment()

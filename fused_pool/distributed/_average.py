@@ -1,0 +1,113 @@
+"""The mean of replicated tables' gradients."""
+
+import zlib
+from collections.abc import Iterable
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from .. import _owners, _ranks
+from .._backends import default
+from .._backends.base import row_sparse
+from .._bags import sum_dtype
+from .._gradients import Rows, checked_gradient
+
+_NONE, _DENSE = -1, -2  # in place of a number of rows
+
+
+def _checked(parameter: Tensor) -> Tensor | Rows | None:
+    if _owners.is_hashed(parameter) and id(parameter) not in _ranks.groups:
+        raise ValueError(
+            "a hashed table's replicas give one id different rows; use fused_pool.distributed.shard"
+        )
+    if id(parameter) in _ranks.groups:
+        raise ValueError("a sharded table's gradient is already the mean; leave it out")
+    return None if parameter.grad is None else checked_gradient(parameter)
+
+
+def _padded_bytes(tensor: Tensor) -> Tensor:
+    """A multiple of 8 of them, so that whatever follows is aligned."""
+    data = tensor.new_empty(0) if tensor.numel() == 0 else tensor.contiguous().view(-1)
+    data = data.view(torch.uint8)
+    return torch.cat([data, data.new_zeros(4)]) if len(data) % 8 else data
+
+
+def _row_bytes(parameter: Tensor) -> int:
+    return parameter.shape[1:].numel() * sum_dtype(parameter.dtype).itemsize
+
+
+def _mean_rows(
+    sparse: list[tuple[Tensor, Rows | None, list[int]]], group: _ranks.Group
+) -> list[Rows]:
+    """Each item is a parameter, its rows here, and their number on each rank."""
+    world = dist.get_world_size(group)
+    sizes = [
+        [size for p, _, n in sparse for size in (8 * n[rank], -(-n[rank] * _row_bytes(p) // 8) * 8)]
+        for rank in range(world)
+    ]
+    parts = [_padded_bytes(x) for _, rows, _ in sparse for x in rows or ()]
+    spare = max(*map(sum, sizes), 8) - sum(map(len, parts))
+    parts.append(sparse[0][0].new_zeros(spare, dtype=torch.uint8))
+    buffers = _ranks.gather(torch.cat(parts), group)
+    fields = [x[: sum(own)].split(own) for x, own in zip(buffers, sizes, strict=True)]
+
+    means = []
+    for i, (parameter, _, counts) in enumerate(sparse):
+        indices = torch.cat([own[2 * i] for own in fields]).view(torch.int64)
+        data = [
+            own[2 * i + 1][: n * _row_bytes(parameter)]
+            for own, n in zip(fields, counts, strict=True)
+        ]
+        values = torch.cat(data).view(sum_dtype(parameter.dtype))
+        values = values.view(len(indices), *parameter.shape[1:])
+        # Every rank adds the same rows in the same order.
+        indices, values = default(values).coalesce(indices[None], values, len(parameter))
+        means.append(Rows(indices, values.div_(world)))
+    return means
+
+
+@torch.no_grad()
+def average_gradients(parameters: Tensor | Iterable[Tensor], group: _ranks.Group = None) -> None:
+    """Replace each gradient by its mean over the ranks, sending only the rows that were touched.
+
+    Every rank gets the same bits, as sorted, distinct rows. A missing gradient counts as zero, and
+    stays missing only if no rank has one. One that is dense on any rank is all-reduced.
+
+    Raises:
+        ValueError: on every rank, with no gradient changed, for a hashed or sharded table, or if
+            the ranks list different parameters. A malformed gradient raises everywhere too.
+    """
+    world, device = dist.get_world_size(group), _ranks.device_of(group)
+    with _ranks.together(group):
+        listed = list(dict.fromkeys([parameters] if isinstance(parameters, Tensor) else parameters))
+        grads = list(map(_checked, listed))
+    kinds = repr([(p.shape, p.dtype) for p in listed]).encode()
+    summary = torch.tensor([len(listed), zlib.crc32(kinds)], device=device)
+    if any(not torch.equal(other, summary) for other in _ranks.gather(summary, group)):
+        raise ValueError(
+            "the ranks must list parameters of the same shapes and dtypes, in one order"
+        )
+    if not listed:
+        return
+    own = [_NONE if g is None else len(g.values) if isinstance(g, Rows) else _DENSE for g in grads]
+    counts = torch.stack(_ranks.gather(torch.tensor(own, device=device), group), 1).tolist()
+
+    sparse, results = [], {}
+    for parameter, grad, numbers in zip(listed, grads, counts, strict=True):
+        if _DENSE in numbers:
+            dense = torch.zeros_like(parameter) if grad is None else parameter.grad
+            assert dense is not None
+            dense = dense.to_dense().to(parameter.grad_dtype or parameter.dtype)
+            results[parameter] = (dense / world).contiguous()
+            dist.all_reduce(results[parameter], group=group)
+        elif max(numbers) > _NONE:
+            assert not isinstance(grad, Tensor)
+            sparse.append((parameter, grad, [max(n, 0) for n in numbers]))
+    for (parameter, _, _), rows in zip(
+        sparse, _mean_rows(sparse, group) if sparse else [], strict=True
+    ):
+        values = rows.values.to(parameter.grad_dtype or parameter.dtype)
+        results[parameter] = row_sparse(rows.indices, values, parameter.shape)
+    for parameter, mean in results.items():
+        parameter.grad = mean

@@ -1,0 +1,21 @@
+"""Optimizers and clipping for models with row-sparse gradients.
+
+One optimizer takes all of a model's parameters. A sparse gradient changes only the rows that it
+lists, and their state, so a step's cost does not depend on the size of the table.
+"""
+
+from .._owners import track_evictions
+from ._clip import clip_grad_norm_, clip_grad_value_
+from ._optimizers import FTRL, SGD, Adagrad, Adam, AdamW, RowwiseAdagrad
+
+__all__ = [
+    "FTRL",
+    "SGD",
+    "Adagrad",
+    "Adam",
+    "AdamW",
+    "RowwiseAdagrad",
+    "clip_grad_norm_",
+    "clip_grad_value_",
+    "track_evictions",
+]

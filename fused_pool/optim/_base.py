@@ -1,0 +1,333 @@
+"""The step, the state and the checkpoints that all the optimizers share."""
+
+import hashlib
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, ClassVar, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.autograd import profiler
+from torch.optim.optimizer import ParamsT, _global_optimizer_post_hooks, _global_optimizer_pre_hooks
+
+from .. import _owners
+from .._backends import default
+from .._bags import HALF_DTYPES, TABLE_DTYPES, sum_dtype
+from .._extension import use_huge_pages
+from .._gradients import Rows, checked_gradient
+from .._rules import Update
+
+FORMAT_VERSION = 1  # of state dicts; each parameter group carries it
+
+Group = dict[str, Any]
+
+
+class Dense(NamedTuple):
+    """A group's dense parameters, laid out as torch's functional optimizers take them."""
+
+    parameters: list[Tensor]
+    grads: list[Tensor]
+    states: list[list[Tensor]]  # by name, and then by parameter
+    steps: list[int]  # taken so far
+
+    def has_complex(self) -> bool:
+        return any(parameter.is_complex() for parameter in self.parameters)
+
+    def step_tensors(self, group: Group) -> list[Tensor]:
+        return [
+            torch.full((), step, dtype=torch.float32, device=p.device if group["fused"] else "cpu")
+            for p, step in zip(self.parameters, self.steps, strict=True)
+        ]
+
+
+class _Job(NamedTuple):
+    parameter: Tensor
+    states: tuple[Tensor, ...]
+    step: int  # taken so far
+    number: int  # among all the optimizer's parameters
+
+
+@dataclass
+class _Loaded:
+    """Carries a tensor through torch's loading, which would cast it to the parameter's dtype."""
+
+    tensor: Tensor
+
+
+def check_number(name: str, value: Any, below: float = math.inf) -> None:
+    if not isinstance(value, int | float) and (
+        not hasattr(value, "__float__") or math.prod(getattr(value, "shape", ())) != 1
+    ):
+        raise TypeError(f"{name} must be a number, not {value!r}")
+    if not 0 <= value < below:
+        raise ValueError(f"{name} = {value}; expected at least 0 and less than {below}")
+
+
+class RowOptimizer(torch.optim.Optimizer):
+    """A subclass names its state, picks a rule of `_rules`, and may hand dense work to torch."""
+
+    _numbers: ClassVar[tuple[str, ...]]  # the settings that must be finite and not negative
+    _all_states: ClassVar[tuple[str, ...]]
+
+    def __init__(self, params: ParamsT, defaults: Group) -> None:
+        defaults = {**defaults, "format_version": FORMAT_VERSION}
+        self._check(defaults)
+        super().__init__(params, defaults)
+        _owners.optimizers.add(self)
+
+    def _state_names(self, group: Group) -> tuple[str, ...]:
+        return self._all_states
+
+    def _state_shape(self, parameter: Tensor) -> torch.Size:
+        return parameter.shape
+
+    def _rule(self, group: Group, parameter: Tensor, step: int) -> tuple[str, tuple[float, ...]]:
+        """The rule and its numbers for a parameter's step, counted from 1."""
+        raise NotImplementedError
+
+    def _weight_decay(self, group: Group) -> float:
+        """How much of the weights is added to the gradient."""
+        return float(group.get("weight_decay", 0))
+
+    def _has_torch_rule(self, parameter: Tensor) -> bool:
+        return True
+
+    def _torch_step(self, group: Group, dense: Dense) -> None:
+        raise NotImplementedError
+
+    def _check(self, group: Group) -> None:
+        for name in self._numbers:
+            if not (type(value := group[name]) in (float, int) and 0 <= value < math.inf):
+                check_number(name, value)
+        if type(group["seed"]) is not int:
+            raise TypeError(f"seed must be an integer, not {group['seed']!r}")
+        for name in ("capturable", "differentiable"):
+            if group.get(name):
+                raise ValueError(f"{name}=True is not supported")
+        if group.get("fused") and group.get("foreach"):
+            raise ValueError("fused and foreach cannot both be True")
+
+    def add_param_group(self, param_group: Group) -> None:
+        if isinstance(param_group, dict):
+            self._check({**self.defaults, **param_group})
+        super().add_param_group(param_group)
+
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        """Update every parameter that has a gradient, and return the closure's result.
+
+        A bad setting or a malformed gradient raises before any parameter has changed.
+        """
+        # A subclass's own step is wrapped by torch, which has then run the hooks.
+        if _is_watched(self) and type(self).step is RowOptimizer.step:
+            return _watched_step(self) if closure is None else _watched_step(self, closure)
+        return _step(self, closure)
+
+    # torch's wrapper for hooks and the profiler takes longer than a small step, so it is
+    # applied above, and only when one of them is there.
+    step.hooked = True  # type: ignore[attr-defined]
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        if not set_to_none or _is_watched(self):
+            return super().zero_grad(set_to_none)
+        for group in self.param_groups:
+            for parameter in group["params"]:
+                parameter.grad = None
+
+    def _plan(self) -> list[tuple[Group, list[_Job]]]:
+        """Check the settings and the states, and allocate those that are missing."""
+        plan, number = [], -1
+        for group in self.param_groups:
+            self._check(group)
+            names, jobs = self._state_names(group), []
+            for parameter in group["params"]:
+                number += 1
+                if parameter.grad is not None:
+                    state = self.state.get(parameter, {})
+                    states = tuple([self._state(group, parameter, n, state.get(n)) for n in names])
+                    jobs.append(_Job(parameter, states, int(state.get("step", 0)), number))
+            plan.append((group, jobs))
+        return plan
+
+    def _update(self, group: Group, job: _Job, indices: Tensor | None, values: Tensor) -> Update:
+        parameter, states, step, number = job
+        rule, numbers = self._rule(group, parameter, step + 1)
+        sign = -1.0 if group["maximize"] else 1.0
+        seed = _seed(group["seed"], number, step) if parameter.dtype in HALF_DTYPES else 0
+        decay = self._weight_decay(group)
+        return Update(parameter, states, indices, values, rule, numbers, sign, decay, seed)
+
+    def _sort_out(
+        self, plan: list[tuple[Group, list[_Job]]], trusting: bool
+    ) -> tuple[list[Update], list[tuple[Group, Dense]]]:
+        """Divide the work between our rules and torch's, checking the gradients on the way.
+
+        When ``trusting``, row-sparse gradients are passed on as they are, for the kernel to check.
+        """
+        updates, for_torch = [], []
+        for group, jobs in plan:
+            dense = []
+            for job in jobs:
+                parameter, grad = job.parameter, job.parameter.grad
+                assert grad is not None
+                if (
+                    trusting
+                    and grad.is_sparse
+                    and grad.sparse_dim() == 1
+                    and grad.shape == parameter.shape
+                ):
+                    updates.append(self._update(group, job, grad._indices(), grad._values()))
+                elif isinstance(checked := checked_gradient(parameter), Rows):
+                    updates.append(self._update(group, job, *checked))
+                elif self._has_torch_rule(parameter) and parameter.dtype not in HALF_DTYPES:
+                    if group["fused"] and parameter.is_complex():
+                        raise ValueError("fused=True cannot update complex parameters")
+                    dense.append((parameter, checked.to(parameter.dtype), job.states, job.step))
+                elif parameter.dtype in TABLE_DTYPES:
+                    values = checked.to(sum_dtype(parameter.dtype)).resolve_neg()
+                    updates.append(self._update(group, job, None, values))
+                else:
+                    raise TypeError(f"{type(self).__name__} cannot update {parameter.dtype}")
+            if dense:
+                parameters, grads, states, steps = map(list, zip(*dense, strict=True))
+                by_name = list(map(list, zip(*states, strict=True)))
+                for_torch.append((group, Dense(parameters, grads, by_name, steps)))
+        return updates, for_torch
+
+    def _update_parameters(self) -> None:
+        plan = self._plan()
+        updates, for_torch = self._sort_out(plan, trusting=True)
+        if updates and not default(updates[0].parameter).update_at_once(tuple(updates)):
+            updates, for_torch = self._sort_out(plan, trusting=False)
+            for update in updates:
+                default(update.parameter).update(update)
+        for group, dense in for_torch:
+            self._torch_step(group, dense)
+        for group, jobs in plan:
+            names = self._state_names(group)
+            for parameter, states, step, _ in jobs:
+                self.state[parameter].update(zip(names, states, strict=True), step=step + 1)
+
+    def _state(self, group: Group, parameter: Tensor, name: str, old: Tensor | None) -> Tensor:
+        """``old`` if the kernels can use it as it is; else a copy of it, or a new state."""
+        if old is None:
+            value = float(group.get("initial_accumulator_value", 0))
+            state = self._new_state(parameter)
+            return state.fill_(complex(value, value) if state.is_complex() else value)
+        self._check_state(parameter, name, old)
+        if old.dtype is _state_dtype(parameter) and old.device == parameter.device:
+            return old
+        return self._new_state(parameter).copy_(old)
+
+    def _check_state(self, parameter: Tensor, name: str, state: Any) -> None:
+        shape = self._state_shape(parameter)
+        if not isinstance(state, Tensor) or state.shape != shape:
+            raise ValueError(
+                f"the state {name!r} of a parameter of shape {list(parameter.shape)} must be a "
+                f"tensor of shape {list(shape)}, not {getattr(state, 'shape', state)}"
+            )
+
+    def _new_state(self, parameter: Tensor) -> Tensor:
+        shape, dtype = self._state_shape(parameter), _state_dtype(parameter)
+        if shape == parameter.shape:
+            state = torch.empty_like(parameter, dtype=dtype)  # torch's fused steps need its strides
+        else:
+            state = parameter.new_empty(shape, dtype=dtype)
+        use_huge_pages(state)
+        return state
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Load a copy of our state, or of torch's optimizer of the same name.
+
+        One that does not fit raises `ValueError`, and changes nothing.
+        """
+        handle = self.register_load_state_dict_pre_hook(lambda _, saved: self._prepare(saved))
+        try:
+            super().load_state_dict(state_dict)
+        finally:
+            handle.remove()
+
+    def _prepare(self, saved: dict[str, Any]) -> dict[str, Any]:
+        sizes = [
+            [len(g["params"]) for g in gs] for gs in (saved["param_groups"], self.param_groups)
+        ]
+        if sizes[0] != sizes[1]:
+            raise ValueError(f"the saved groups have {sizes[0]} parameters, but these {sizes[1]}")
+        groups, states = [], dict(saved["state"])
+        for old, current in zip(saved["param_groups"], self.param_groups, strict=True):
+            group = {**self.defaults, **old}
+            if group["format_version"] != FORMAT_VERSION:
+                raise ValueError(
+                    f"the state has format version {group['format_version']}, and this release "
+                    f"reads version {FORMAT_VERSION}: upgrade fused_pool"
+                )
+            self._check(group)
+            groups.append(group)
+            for key, parameter in zip(old["params"], current["params"], strict=True):
+                if states.get(key):
+                    states[key] = self._copy_state(group, parameter, states[key])
+        return {**saved, "param_groups": groups, "state": states}
+
+    def _copy_state(self, group: Group, parameter: Tensor, saved: dict[str, Any]) -> dict[str, Any]:
+        tensors = {name: x for name, x in saved.items() if name != "step" and x is not None}
+        if not set(self._state_names(group)) <= set(tensors) <= set(self._all_states):
+            raise ValueError(
+                f"the saved state has {sorted(tensors)}, but {type(self).__name__} keeps "
+                f"{sorted(self._state_names(group))}"
+            )
+        # torch's SGD counts no steps, but has state only once it has taken one.
+        state: dict[str, Any] = {"step": int(saved.get("step", 1))}
+        check_number("step", state["step"])
+        for name, tensor in tensors.items():
+            if _owners.is_hashed(parameter) and isinstance(tensor, Tensor) and tensor.dim():
+                # A hashed table may have been loaded into a larger capacity; rows keep their place.
+                growth = max(len(parameter) - len(tensor), 0), *tensor.shape[1:]
+                tensor = torch.cat([tensor, tensor.new_zeros(growth)]) if growth[0] else tensor
+            self._check_state(parameter, name, tensor)
+            state[name] = _Loaded(self._new_state(parameter).copy_(tensor.detach().to_dense()))
+        return state
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        _owners.optimizers.add(self)
+        for values in self.state.values():
+            values.update({name: x.tensor for name, x in values.items() if isinstance(x, _Loaded)})
+
+
+def _is_watched(optimizer: RowOptimizer) -> bool:
+    return bool(
+        torch.compiler.is_compiling()
+        or profiler._is_profiler_enabled
+        or optimizer._optimizer_step_pre_hooks
+        or optimizer._optimizer_step_post_hooks
+        or _global_optimizer_pre_hooks
+        or _global_optimizer_post_hooks
+    )
+
+
+def _step(optimizer: RowOptimizer, closure: Callable[[], Any] | None = None) -> Any:
+    loss = None
+    if closure is not None:
+        with torch.enable_grad():
+            loss = closure()
+    was_enabled = torch.is_grad_enabled()
+    try:
+        torch._C._set_grad_enabled(False)
+        optimizer._update_parameters()
+    finally:
+        torch._C._set_grad_enabled(was_enabled)
+    return loss
+
+
+_watched_step = torch._disable_dynamo(torch.optim.Optimizer.profile_hook_step(_step))
+
+
+def _state_dtype(parameter: Tensor) -> torch.dtype:
+    return torch.float32 if parameter.dtype in HALF_DTYPES else parameter.dtype
+
+
+def _seed(*numbers: int) -> int:
+    """63 well-mixed bits. Not `hash`, which may change between Pythons and so between restarts."""
+    return (
+        int.from_bytes(hashlib.blake2b(repr(numbers).encode(), digest_size=8).digest(), "big") >> 1
+    )

@@ -1,0 +1,119 @@
+"""Gradient clipping over sparse and dense gradients."""
+
+import contextlib
+import functools
+import math
+from collections import Counter
+from collections.abc import Iterable
+
+import torch
+from torch import Tensor
+
+from .. import _ranks
+from .._backends.base import row_sparse
+from .._bags import HALF_DTYPES
+from .._gradients import Rows, checked_gradient
+
+
+def _gradients(parameters: Tensor | Iterable[Tensor]) -> dict[Tensor, Tensor | Rows]:
+    listed = [parameters] if isinstance(parameters, Tensor) else parameters
+    return {p: checked_gradient(p) for p in listed if p.grad is not None}
+
+
+def _values(grad: Tensor | Rows) -> Tensor:
+    return grad.values if isinstance(grad, Rows) else grad
+
+
+def _writable(grads: dict[Tensor, Tensor | Rows]) -> list[tuple[Tensor, Tensor | Rows, Tensor]]:
+    """Each parameter, its gradient, and values that may be changed in place."""
+    # Autograd may give the sparse gradients of a sum's terms the same values.
+    users = Counter(_values(grad).untyped_storage().data_ptr() for grad in grads.values())
+
+    def own(rows: Rows) -> Tensor:
+        is_shared = users[rows.values.untyped_storage().data_ptr()] > 1
+        return rows.values.clone().contiguous() if is_shared else rows.values.contiguous()
+
+    return [(p, grad, own(grad) if isinstance(grad, Rows) else grad) for p, grad in grads.items()]
+
+
+def _store(parameter: Tensor, grad: Tensor | Rows, values: Tensor) -> None:
+    """Make ``values`` the gradient, unless they were changed where it holds them."""
+    old = parameter.grad
+    assert old is not None
+    if old.is_sparse and values.data_ptr() != old._values().data_ptr():
+        values = values.to(old.dtype)
+        is_rows = isinstance(grad, Rows)
+        parameter.grad = row_sparse(grad[0], values, old.shape) if is_rows else values
+
+
+def _norm(values: Tensor, norm_type: float) -> Tensor:
+    dtype = torch.float32 if values.dtype in HALF_DTYPES else None
+    if values.dim() > 1:  # row by row first, which is parallel and loses less to rounding
+        values = torch.linalg.vector_norm(values.flatten(1), norm_type, 1, dtype=dtype)
+        dtype = None
+    return torch.linalg.vector_norm(values, norm_type, dtype=dtype)
+
+
+@torch.no_grad()
+def clip_grad_norm_(
+    parameters: Tensor | Iterable[Tensor],
+    max_norm: float,
+    norm_type: float = 2.0,
+    error_if_nonfinite: bool = False,
+    foreach: bool | None = None,
+) -> Tensor:
+    """Scale all gradients, sparse and dense, so that their joint norm is at most ``max_norm``.
+
+    As `torch.nn.utils.clip_grad_norm_`, it returns the norm before clipping. Repeated rows of a
+    sparse gradient are summed first. ``foreach`` has no effect. A malformed gradient or, with
+    ``error_if_nonfinite``, a norm that is not finite raises before any gradient has changed.
+
+    With sharded tables among the parameters it is a collective, and the norm covers all ranks.
+    """
+    listed = [parameters] if isinstance(parameters, Tensor) else list(parameters)
+    shards: dict[_ranks.Group, list[Tensor]] = {}
+    for parameter in (p for p in listed if id(p) in _ranks.groups):
+        shards.setdefault(_ranks.groups[id(parameter)], []).append(parameter)
+    with contextlib.ExitStack() as stack:
+        for group in shards:
+            stack.enter_context(_ranks.together(group))
+        max_norm, norm_type = float(max_norm), float(norm_type)
+        if not (max_norm >= 0 and norm_type > 0):
+            raise ValueError(f"max_norm = {max_norm} and norm_type = {norm_type} must be positive")
+        grads = _gradients(listed)
+    filled = {p: values for p, grad in grads.items() if (values := _values(grad)).numel()}
+    by_parameter = {p: _norm(values, norm_type) for p, values in filled.items()}
+    norms = [norm for p, norm in by_parameter.items() if id(p) not in _ranks.groups]
+    for group, own in shards.items():
+        dtype = functools.reduce(torch.promote_types, (p.dtype for p in own), torch.float32)
+        zero = own[0].new_zeros((), dtype=dtype)
+        local = torch.stack([by_parameter.get(p, zero).to(zero) for p in dict.fromkeys(own)])
+        norms += torch.cat(_ranks.gather(local, group)).unbind()
+    if not norms:
+        return next((_values(grad).new_zeros(()) for grad in grads.values()), torch.tensor(0.0))
+    total = torch.linalg.vector_norm(torch.stack([n.to(norms[0].device) for n in norms]), norm_type)
+    if error_if_nonfinite and not total.isfinite():
+        raise RuntimeError(f"the gradients' norm is {float(total)}, which is non-finite")
+    scale = (max_norm / (total + 1e-6)).clamp(max=1)
+    # On another device, looking at the scale would make the host wait.
+    if math.isinf(max_norm) or (scale.is_cpu and scale == 1):
+        return total
+    for parameter, grad, values in _writable(grads):
+        _store(parameter, grad, values.mul_(scale.to(parameter.device)))
+    return total
+
+
+@torch.no_grad()
+def clip_grad_value_(
+    parameters: Tensor | Iterable[Tensor], clip_value: float, foreach: bool | None = None
+) -> None:
+    """Clamp every element of all gradients, sparse and dense, to ``±clip_value``.
+
+    Repeated rows of a sparse gradient are summed first. ``foreach`` has no effect. A malformed
+    gradient raises before any gradient has changed.
+    """
+    limit = float(clip_value)
+    if not limit >= 0:
+        raise ValueError(f"clip_value = {clip_value} must not be negative")
+    for parameter, grad, values in _writable(_gradients(parameters)):
+        _store(parameter, grad, values.clamp_(-limit, limit))

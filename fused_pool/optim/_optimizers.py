@@ -1,0 +1,253 @@
+"""Each optimizer's arguments, state and numbers."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim.adagrad import adagrad
+from torch.optim.adam import adam
+from torch.optim.optimizer import ParamsT
+from torch.optim.sgd import sgd
+
+from ._base import Dense, Group, RowOptimizer, check_number
+
+_Rule = tuple[str, tuple[float, ...]]
+
+
+def _arguments(constructor_locals: Group) -> Group:
+    """A constructor's arguments after ``params``, which are the optimizer's defaults."""
+    return {k: v for k, v in constructor_locals.items() if k not in ("self", "params", "__class__")}
+
+
+def _settings(group: Group, *names: str) -> Group:
+    """With plain numbers, since torch refuses some mixes of tensors and options only midway."""
+    chosen = {x: group[x] for x in (*names, "lr", "weight_decay", "maximize", "foreach", "fused")}
+    return {name: float(x) if isinstance(x, Tensor) else x for name, x in chosen.items()}
+
+
+class SGD(RowOptimizer):
+    """`torch.optim.SGD`, lazy on sparse gradients: a row moves only in the steps that touch it.
+
+    ``seed`` is for the stochastic rounding of half-precision parameters.
+    """
+
+    _numbers = ("lr", "momentum", "dampening", "weight_decay")
+    _all_states = ("momentum_buffer",)
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float | Tensor = 1e-3,
+        momentum: float = 0,
+        dampening: float = 0,
+        weight_decay: float | Tensor = 0,
+        nesterov: bool = False,
+        *,
+        maximize: bool = False,
+        foreach: bool | None = None,
+        differentiable: bool = False,
+        fused: bool | None = None,
+        seed: int = 0,
+    ) -> None:
+        super().__init__(params, _arguments(locals()))
+
+    def _check(self, group: Group) -> None:
+        super()._check(group)
+        if group["nesterov"] and (group["momentum"] == 0 or group["dampening"] != 0):
+            raise ValueError("nesterov needs a momentum above 0 and no dampening")
+
+    def _state_names(self, group: Group) -> tuple[str, ...]:
+        return self._all_states if group["momentum"] else ()
+
+    def _gain(self, group: Group, parameter: Tensor) -> float:
+        # As in torch, the gradient that starts a buffer is not dampened.
+        return 1 - group["dampening"] if "momentum_buffer" in self.state.get(parameter, ()) else 1
+
+    def _rule(self, group: Group, parameter: Tensor, step: int) -> _Rule:
+        if not group["momentum"]:
+            return "sgd", (group["lr"],)
+        gain = self._gain(group, parameter)
+        return "momentum", (group["lr"], group["momentum"], gain, bool(group["nesterov"]))
+
+    def _torch_step(self, group: Group, dense: Dense) -> None:
+        gains = [self._gain(group, parameter) for parameter in dense.parameters]
+        buffers = dense.states[0] if dense.states else [None] * len(gains)
+        for gain in set(gains):
+            chosen = [i for i in range(len(gains)) if gains[i] == gain]
+            lists: list[Any] = [[x[i] for i in chosen] for x in (*dense[:2], buffers)]
+            dampening = 0 if gain == 1 else group["dampening"]
+            sgd(*lists, dampening=dampening, **_settings(group, "momentum", "nesterov"))
+
+
+class Adagrad(RowOptimizer):
+    """`torch.optim.Adagrad`, lazy on sparse gradients, where it also allows ``weight_decay``.
+
+    ``seed`` is for the stochastic rounding of half-precision parameters.
+    """
+
+    _numbers = ("lr", "lr_decay", "weight_decay", "initial_accumulator_value", "eps")
+    _all_states = ("sum",)
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float | Tensor = 1e-2,
+        lr_decay: float = 0,
+        weight_decay: float = 0,
+        initial_accumulator_value: float = 0,
+        eps: float = 1e-10,
+        foreach: bool | None = None,
+        *,
+        maximize: bool = False,
+        differentiable: bool = False,
+        fused: bool | None = None,
+        seed: int = 0,
+    ) -> None:
+        super().__init__(params, _arguments(locals()))
+
+    def _rule(self, group: Group, parameter: Tensor, step: int) -> _Rule:
+        return "adagrad", (group["lr"] / (1 + (step - 1) * group["lr_decay"]), group["eps"])
+
+    def _torch_step(self, group: Group, dense: Dense) -> None:
+        lists = dense.parameters, dense.grads, dense.states[0], dense.step_tensors(group)
+        adagrad(*lists, has_complex=dense.has_complex(), **_settings(group, "lr_decay", "eps"))
+
+
+class RowwiseAdagrad(Adagrad):
+    """Adagrad with one number a row: ``s += mean(g²)``, then ``w -= lr·g / (√s + eps)``.
+
+    A row is axis 0, in dense parameters too. Parameters of fewer than two axes get plain Adagrad.
+    The arguments are `Adagrad`'s.
+    """
+
+    def _state_shape(self, parameter: Tensor) -> torch.Size:
+        return parameter.shape[:1]
+
+    def _has_torch_rule(self, parameter: Tensor) -> bool:
+        return parameter.dim() < 2
+
+    def _rule(self, group: Group, parameter: Tensor, step: int) -> _Rule:
+        name, numbers = super()._rule(group, parameter, step)
+        return name if parameter.dim() < 2 else "rowwise_adagrad", numbers
+
+
+class Adam(RowOptimizer):
+    """`torch.optim.Adam`, lazy on sparse gradients. Bias correction counts the parameter's steps.
+
+    ``seed`` is for the stochastic rounding of half-precision parameters.
+    """
+
+    _numbers = ("lr", "eps", "weight_decay")
+    _all_states = ("exp_avg", "exp_avg_sq", "max_exp_avg_sq")
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float | Tensor = 1e-3,
+        betas: tuple[float | Tensor, float | Tensor] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 0,
+        amsgrad: bool = False,
+        *,
+        foreach: bool | None = None,
+        maximize: bool = False,
+        capturable: bool = False,
+        differentiable: bool = False,
+        fused: bool | None = None,
+        decoupled_weight_decay: bool = False,
+        seed: int = 0,
+    ) -> None:
+        super().__init__(params, _arguments(locals()))
+
+    def _check(self, group: Group) -> None:
+        super()._check(group)
+        if not hasattr(group["betas"], "__len__") or len(group["betas"]) != 2:
+            raise ValueError(f"betas must be two numbers, not {group['betas']!r}")
+        check_number("betas[0]", group["betas"][0], below=1)
+        check_number("betas[1]", group["betas"][1], below=1)
+
+    def _state_names(self, group: Group) -> tuple[str, ...]:
+        return self._all_states if group["amsgrad"] else self._all_states[:2]
+
+    def _weight_decay(self, group: Group) -> float:
+        return 0.0 if group["decoupled_weight_decay"] else super()._weight_decay(group)
+
+    def _rule(self, group: Group, parameter: Tensor, step: int) -> _Rule:
+        lr, beta1, beta2 = map(float, (group["lr"], *group["betas"]))
+        step_size, correction = lr / (1 - beta1**step), 1 / math.sqrt(1 - beta2**step)
+        keep = 1 - lr * group["weight_decay"] if group["decoupled_weight_decay"] else 1
+        numbers = step_size, 1 - beta1, beta2, 1 - beta2, correction, group["eps"], keep
+        return "amsgrad" if group["amsgrad"] else "adam", numbers
+
+    def _torch_step(self, group: Group, dense: Dense) -> None:
+        means, squares, most = [*dense.states, []][:3]
+        lists = dense.parameters, dense.grads, means, squares, most, dense.step_tensors(group)
+        settings = _settings(group, "amsgrad", "eps", "decoupled_weight_decay")
+        beta1, beta2 = map(float, group["betas"])
+        adam(*lists, beta1=beta1, beta2=beta2, has_complex=dense.has_complex(), **settings)
+
+
+class AdamW(Adam):
+    """`torch.optim.AdamW`, lazy on sparse gradients: only touched rows decay.
+
+    ``seed`` is for the stochastic rounding of half-precision parameters.
+    """
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float | Tensor = 1e-3,
+        betas: tuple[float | Tensor, float | Tensor] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 1e-2,
+        amsgrad: bool = False,
+        *,
+        maximize: bool = False,
+        foreach: bool | None = None,
+        capturable: bool = False,
+        differentiable: bool = False,
+        fused: bool | None = None,
+        seed: int = 0,
+    ) -> None:
+        super().__init__(params, **_arguments(locals()), decoupled_weight_decay=True)
+
+
+class FTRL(RowOptimizer):
+    """FTRL-Proximal (McMahan et al., 2013), for each element::
+
+        z += g - w·(√(n + g²) - √n) / lr
+        n += g²
+        w = 0 if |z| ≤ l1 else (sign(z)·l1 - z) / ((beta + √n) / lr + l2)
+
+    A touched weight is computed from ``z`` and ``n`` alone, which start at 0. So the first step
+    shrinks an initial weight by ``|g| / (beta + |g|)``; ``beta=0`` keeps it. ``seed`` is for the
+    stochastic rounding of half-precision parameters.
+    """
+
+    _numbers = ("lr", "l1", "l2", "beta")
+    _all_states = ("z", "n")
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float | Tensor = 1e-2,
+        l1: float = 0,
+        l2: float = 0,
+        beta: float = 1,
+        *,
+        maximize: bool = False,
+        seed: int = 0,
+    ) -> None:
+        super().__init__(params, _arguments(locals()))
+
+    def _check(self, group: Group) -> None:
+        super()._check(group)
+        if group["lr"] == 0:
+            raise ValueError("lr = 0, but FTRL divides by it")
+
+    def _has_torch_rule(self, parameter: Tensor) -> bool:
+        return False
+
+    def _rule(self, group: Group, parameter: Tensor, step: int) -> _Rule:
+        return "ftrl", (1 / group["lr"], group["l1"], group["l2"], group["beta"])
