@@ -1,0 +1,74 @@
+import os
+import platform
+import sys
+
+import pytest
+import torch
+from devices import GPU_BACKENDS, HAS_GPU, enlarge_tiles, take_cpu_tensors
+from hypothesis import HealthCheck, settings
+
+import fused_pool as fp
+from fused_pool import _extension
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    max_examples=int(os.environ.get("FUSED_POOL_EXAMPLES", 200)),
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+# Where MKL can exist it must: a missing wheel fails the tests, and does not skip them.
+HAS_MKL = sys.platform == "linux" and platform.machine() == "x86_64"
+NATIVE = [f"native-{isa}" for isa in _extension.supported_isas()]
+ON_GPU = [pytest.param(name, marks=pytest.mark.gpu) for name in GPU_BACKENDS]
+
+
+def _use(request):
+    backend, _, isa = request.param.partition("-")
+    before = _extension.active_isa()
+    _extension.use_isa(isa or before)
+    is_gpu = backend in GPU_BACKENDS
+    with pytest.MonkeyPatch.context() as patch, torch.sparse.check_sparse_tensor_invariants(is_gpu):
+        if is_gpu:
+            take_cpu_tensors(backend, patch)
+        if backend == "triton" and not HAS_GPU and request.node.get_closest_marker("large"):
+            enlarge_tiles(patch)
+        yield backend
+    _extension.use_isa(before)
+
+
+@pytest.fixture(params=[*NATIVE, "torch", *["mkl"] * HAS_MKL, *ON_GPU])
+def backend(request):
+    """Every back end and instruction set."""
+    yield from _use(request)
+
+
+@pytest.fixture(params=[*NATIVE, "torch", *ON_GPU])
+def full_backend(request):
+    """Those that take every mode and dtype."""
+    yield from _use(request)
+
+
+@pytest.fixture(params=NATIVE)
+def isa(request):
+    yield from _use(request)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport():
+    report = yield
+    if report.skipped and os.environ.get("FUSED_POOL_NO_SKIPS"):
+        report.outcome, report.longrepr = "failed", f"skipped: {report.longrepr}"
+    return report
+
+
+@pytest.fixture(autouse=True)
+def _isolated():
+    threads = torch.get_num_threads()
+    torch.manual_seed(0)
+    yield
+    torch.set_num_threads(threads)
+    fp.empty_cache()

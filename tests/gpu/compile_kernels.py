@@ -1,0 +1,54 @@
+"""Compiles every variant of the Triton kernels for one architecture, and prints a report of each.
+
+It needs no GPU, and a process in which TRITON_INTERPRET is not set.
+"""
+
+import importlib
+import json
+import re
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import triton
+import triton.language as tl
+from triton.backends.compiler import GPUTarget
+from triton.compiler import ASTSource
+
+KINDS = {tl.int64: "i64", tl.float64: "fp64", tl.constexpr: "constexpr"}
+
+
+def report(kernel, settings, capability):
+    signature = {n: KINDS[kind] for n, kind in kernel.fn.__annotations__.items() if n != "return"}
+    constants = {name: value for name, value in settings.items() if name in signature}
+    compiled = triton.compile(
+        ASTSource(kernel, signature, constants),
+        target=GPUTarget("cuda", capability, 32),
+        options={name: value for name, value in settings.items() if name not in signature},
+    )
+    with tempfile.TemporaryDirectory() as folder:
+        cubin = Path(folder, "kernel.cubin")
+        cubin.write_bytes(compiled.asm["cubin"])
+        command = [triton.knobs.nvidia.cuobjdump.path, "--dump-resource-usage", cubin]
+        usage = dict(re.findall(r"(\w+):(\d+)", subprocess.check_output(command, text=True)))
+    ptx = compiled.asm["ptx"]
+    return {
+        "kernel": kernel.__name__,
+        **{name: x if isinstance(x, int) else str(x) for name, x in settings.items()},
+        "registers": int(usage["REG"]),
+        "spilled": int(usage["STACK"]) + int(usage["LOCAL"]),
+        "shared": compiled.metadata.shared,
+        "wide loads": len(re.findall(r"ld\.global\S*\.(?:v4\.b32|v2\.b64)", ptx)),
+        "wide stores": len(re.findall(r"st\.global\S*\.(?:v4\.b32|v2\.b64)", ptx)),
+        "atomics": len(re.findall(r"\b(?:atom|red)\.", ptx)),
+    }
+
+
+if __name__ == "__main__":
+    capability, *names = sys.argv[1:]
+    for name in names:
+        for variant in importlib.import_module(f"fused_pool._backends.triton.{name}").VARIANTS:
+            print(
+                json.dumps(report(variant.function, variant.settings, int(capability))), flush=True
+            )

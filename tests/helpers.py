@@ -1,0 +1,51 @@
+import subprocess
+import sys
+import tempfile
+import textwrap
+
+import torch
+
+DTYPES = [torch.float32, torch.float64, torch.float16, torch.bfloat16]
+HALVES = [torch.float16, torch.bfloat16]
+MODES = ["sum", "mean", "sqrtn", "max"]
+
+T = torch.tensor
+
+
+def powers(dtype=torch.float32):
+    """A table in which a sum shows which rows went into it."""
+    return T([[1.0], [10.0], [100.0], [1000.0]], dtype=dtype, requires_grad=True)
+
+
+def column(tensor):
+    return tensor.to_dense().flatten().tolist()
+
+
+def random_bags(lengths, rows):
+    """Flat ids and B+1 offsets."""
+    offsets = torch.cat([T([0]), torch.as_tensor(lengths).cumsum(0)])
+    return torch.randint(rows, (int(offsets[-1]),)), offsets
+
+
+def split(flat, offsets):
+    return [part.numpy() for part in flat.detach().split(offsets.diff().tolist())]
+
+
+def same_bits(a, b):
+    integers = {2: torch.int16, 4: torch.int32, 8: torch.int64}[a.element_size()]
+    return a.dtype == b.dtype and torch.equal(
+        *(x.detach().to_dense().view(integers) for x in (a, b))
+    )
+
+
+def run_python(*arguments, code=None, env=None, check=True):
+    """Run a fresh interpreter outside the checkout."""
+    command = [sys.executable, *map(str, arguments)]
+    if code is not None:
+        command += ["-c", textwrap.dedent(code)]
+    with tempfile.TemporaryDirectory() as folder:
+        result = subprocess.run(
+            command, capture_output=True, text=True, env=env, cwd=folder, timeout=600
+        )
+    assert not check or result.returncode == 0, result.stdout + result.stderr
+    return result

@@ -1,0 +1,148 @@
+"""The hashed table against a model made of plain dictionaries."""
+
+import copy
+import io
+from collections import Counter
+
+import pytest
+import torch
+from helpers import T
+from hypothesis import settings
+from hypothesis import strategies as st
+from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
+from torch.testing import assert_close
+
+import fused_pool as fp
+
+IDS = st.sampled_from([*range(-2, 7), 2**32, 2**63 - 1, -(2**63)])
+BATCHES = st.lists(st.lists(IDS, max_size=3), max_size=3)
+DIM, PADDING, LR, START = 3, -1, 0.5, 0.25
+
+
+def first_vector(raw_id):
+    table = fp.HashedEmbeddingBag(1, DIM, seed=7, dtype=torch.float64)
+    return table(T([[raw_id]]))[0].detach()
+
+
+class Tenancy:
+    """One stay of one id. Whatever is pending for it dies with it."""
+
+    def __init__(self, raw_id):
+        self.vector, self.squares, self.grad = first_vector(raw_id), START, None
+
+
+class Machine(RuleBasedStateMachine):
+    @initialize(
+        capacity=st.integers(1, 6),
+        admit_after=st.sampled_from([1, 1, 2, 3]),
+        sparse=st.booleans(),
+        ours=st.booleans(),
+    )
+    def start(self, capacity, admit_after, sparse, ours):
+        self.options, self.ours = {"admit_after": admit_after, "sparse": sparse}, ours
+        self.build(capacity)
+        self.residents = {}  # the least recently used first
+        self.waiting, self.counts, self.pending = Counter(), Counter(), []
+
+    def build(self, capacity, seed=7):
+        options = {"padding_idx": PADDING, "seed": seed, "dtype": torch.float64, **self.options}
+        self.table = fp.HashedEmbeddingBag(capacity, DIM, **options)
+        self.optimizer = (fp.optim if self.ours else torch.optim).Adagrad(
+            self.table.parameters(), LR, initial_accumulator_value=START, eps=0
+        )
+        if not self.ours:
+            fp.optim.track_evictions(self.optimizer)
+
+    def admit(self, seen):
+        for raw_id in [x for x in seen if x in self.residents]:
+            self.residents[raw_id] = self.residents.pop(raw_id)
+            self.counts["hits"] += seen.pop(raw_id)
+        self.waiting += seen
+        for raw_id in seen:
+            if self.waiting[raw_id] >= self.options["admit_after"]:
+                if len(self.residents) == self.table.capacity:
+                    del self.residents[next(iter(self.residents))]
+                    self.counts["evictions"] += 1
+                self.residents[raw_id] = Tenancy(raw_id)
+                self.counts["insertions"] += 1
+                del self.waiting[raw_id]
+
+    @rule(bags=BATCHES, training=st.sampled_from([True, True, False]), learnt=st.booleans())
+    def look_up(self, bags, training, learnt):
+        flat = [x for bag in bags for x in bag]
+        ids, lengths = (T(x, dtype=torch.long) for x in (flat, list(map(len, bags))))
+        weights = torch.ones(len(flat), dtype=torch.float64, requires_grad=True) if learnt else None
+        seen = Counter(x for x in flat if x != PADDING)
+        self.table.train(training)
+        if training and len(seen) > self.table.capacity:
+            with pytest.raises(ValueError, match=f"{len(seen)} distinct.* {self.table.capacity}"):
+                self.table(ids, None, weights, lengths=lengths)
+            return
+        out = self.table(ids, None, weights, lengths=lengths)
+        if training:
+            self.admit(seen)
+        known = [[self.residents[x] for x in bag if x in self.residents] for bag in bags]
+        for vector, bag in zip(out, known, strict=True):
+            assert_close(vector, sum((x.vector / len(bag) for x in bag), 0 * vector))
+        self.pending.append((out, known))
+
+    @precondition(lambda self: self.pending)
+    @rule(data=st.data())
+    def backward(self, data):
+        chosen = data.draw(st.sets(st.sampled_from(range(len(self.pending))), min_size=1))
+        calls = [self.pending.pop(i) for i in sorted(chosen, reverse=True)]
+        upstreams = [torch.randn_like(out) for out, _ in calls]
+        torch.autograd.backward([out for out, _ in calls], upstreams)
+        for (_, known), upstream in zip(calls, upstreams, strict=True):
+            for bag, grad in zip(known, upstream, strict=True):
+                for x in bag:
+                    x.grad = grad / len(bag) + (0 if x.grad is None else x.grad)
+
+    @rule(keep=st.booleans())
+    def step(self, keep):
+        with torch.sparse.check_sparse_tensor_invariants():
+            self.optimizer.step()
+        for x in self.residents.values():
+            if x.grad is not None:
+                x.squares = x.squares + x.grad**2
+                x.vector = x.vector - LR * x.grad / x.squares.sqrt()
+        if not keep:
+            self.optimizer.zero_grad()
+            self.drop_gradients()
+
+    def drop_gradients(self):
+        for x in self.residents.values():
+            x.grad = None
+
+    @rule(growth=st.integers(0, 1))
+    def save_and_load(self, growth):
+        file = io.BytesIO()
+        torch.save([self.table.state_dict(), self.optimizer.state_dict()], file)
+        file.seek(0)
+        states = torch.load(file, weights_only=True)
+        self.build(self.table.capacity + growth * self.ours, seed=8)
+        self.table.load_state_dict(states[0])
+        self.optimizer.load_state_dict(states[1])
+        self.pending.clear()
+        self.drop_gradients()
+
+    @precondition(lambda self: self.ours)
+    @rule()
+    def deep_copy(self):
+        self.optimizer.zero_grad()
+        self.table, self.optimizer = copy.deepcopy((self.table, self.optimizer))
+        self.pending.clear()
+        self.drop_gradients()
+
+    @invariant()
+    def agrees(self):
+        ids, vectors = self.table.resident()
+        expected = {raw_id: x.vector for raw_id, x in self.residents.items()}
+        assert_close(dict(zip(ids.tolist(), vectors, strict=True)), expected)
+        assert len(self.table) == len(expected)
+        assert all((x in self.table) == (x in expected) for x in (-1, 0, 3, 2**63 - 1))
+        assert +Counter(self.table.counts()) == +self.counts
+
+
+TestMachine = Machine.TestCase
+TestMachine.settings = settings(stateful_step_count=30)
