@@ -1,0 +1,1 @@
+"""Benchmarks. Run ``python -m perf --help`` from the repository's root."""

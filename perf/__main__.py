@@ -1,0 +1,112 @@
+"""Runs the benchmarks, prints their tables and writes JSON. Run nothing else meanwhile."""
+
+import argparse
+import importlib.metadata
+import json
+import os
+import platform
+import re
+import sys
+from pathlib import Path
+from typing import Any
+
+import torch
+from tqdm import tqdm
+
+from fused_pool import _extension
+
+from . import report, timing
+from .suites import SUITES, Suite
+from .workloads import Workload
+
+HERE = Path(__file__).parent
+MANUAL = HERE.parent / "docs"
+
+
+def machine() -> dict[str, Any]:
+    def setting(path: str, pattern: str, default: str) -> str:
+        found = Path(path).exists() and re.search(pattern, Path(path).read_text())
+        return found[1] if found else default
+
+    packages = ("torch", "scipy", "mkl", "fbgemm-gpu-cpu", "triton")
+    installed = {d.name.replace("_", "-"): d.version for d in importlib.metadata.distributions()}
+    return {
+        "processor": setting("/proc/cpuinfo", r"model name\s*: (.*)", platform.machine()),
+        "cores": os.cpu_count(),
+        "instruction set": _extension.active_isa(),
+        "huge pages": setting("/sys/kernel/mm/transparent_hugepage/enabled", r"\[(.*)\]", "none"),
+        **({"GPU": torch.cuda.get_device_name()} if torch.cuda.is_available() else {}),
+        "Python": platform.python_version(),
+        **{name: installed[name] for name in packages if name in installed},
+    }
+
+
+def measure(suite: Suite, threads: list[int], seconds: float, quick: bool) -> dict[str, Any]:
+    def sized(workload: Workload) -> Workload:
+        return workload.shrunk() if quick else workload
+
+    jobs = [(races, workload) for races, workloads in suite.races for workload in workloads]
+    results: dict[str, Any] = {"machine": machine(), "times": [], "memory": {}}
+    with tqdm(total=len(jobs) + len(suite.memory)) as progress:
+        for races, workload in jobs:
+            for race in races(sized(workload)):
+                progress.set_description(f"{workload.name}: {race.name}")
+                for count in [1] if race.measured else threads:
+                    torch.set_num_threads(count)
+                    record = {"workload": workload.name, "race": race.name, "threads": count}
+                    record |= {
+                        "bytes_gathered": race.bytes_gathered,
+                        "us": race.measured or timing.run(race, seconds),
+                    }
+                    results["times"].append(record)
+            progress.update()
+        for function, workload in suite.memory if sys.platform == "linux" else []:
+            title = f"{workload.name}: {function.__name__.replace('_', ' ')}"
+            progress.set_description(title)
+            results["memory"][title] = function(sized(workload))
+            progress.update()
+    return results
+
+
+def save(results: dict[str, Any], path: Path) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    # One measurement a line, so that diffs can be read.
+    path.write_text(
+        json.dumps(results, ensure_ascii=False).replace('{"workload"', '\n{"workload"') + "\n"
+    )
+
+
+def publish(name: str, tables: str) -> None:
+    for page in MANUAL.glob("*.md"):
+        before, marker, rest = page.read_text().partition(f"<!-- {name} -->\n")
+        if marker:
+            page.write_text(before + marker + tables + "\n" + rest[rest.index("<!-- end -->") :])
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser("python -m perf", description=__doc__)
+    on_cpu = [name for name in SUITES if name != "gpu"]
+    parser.add_argument("--suite", nargs="+", choices=list(SUITES), default=on_cpu)
+    parser.add_argument("--threads", nargs="+", type=int, default=[1, 2])
+    parser.add_argument("--seconds", type=float, default=0.6, help="for each contender in a race")
+    parser.add_argument(
+        "--output", type=Path, default=HERE.parent / "build" / "perf", metavar="DIR"
+    )
+    kind = parser.add_mutually_exclusive_group()
+    kind.add_argument("--quick", action="store_true", help="tiny sizes, only to see that it runs")
+    kind.add_argument("--publish", action="store_true", help="update perf/results and the manual")
+    args = parser.parse_args()
+    if "gpu" in args.suite and not (args.quick or torch.cuda.is_available()):
+        parser.error("torch sees no GPU")
+    for name in args.suite:
+        results = measure(SUITES[name], args.threads, 0 if args.quick else args.seconds, args.quick)
+        path = (HERE / "results" if args.publish else args.output) / f"{name}.json"
+        save(results, path)
+        tables = report.everything(SUITES[name], results)
+        if args.publish:
+            publish(name, tables)
+        print(f"{tables}\n\nWrote {path}")
+
+
+if __name__ == "__main__":
+    main()
