@@ -75,6 +75,18 @@ def times(results: Results) -> str:
     return _table([unit, "", *workloads], rows)
 
 
+def ratios(results: Results) -> str:
+    """torch's median over ours, one row for each workload; a cell holds each thread count's."""
+    cells: dict[str, dict[str, list[str]]] = {}
+    for record in results["times"]:
+        ratio = record["us"]["torch"]["p50"] / record["us"]["fused_pool"]["p50"]
+        text = f"**{ratio:.2f}**" if ratio < 0.995 else f"{ratio:.1f}"
+        cells.setdefault(record["workload"], {}).setdefault(record["race"], []).append(text)
+    races = list(dict.fromkeys(record["race"] for record in results["times"]))
+    rows = ([name, *(" / ".join(row.get(r, [])) for r in races)] for name, row in cells.items())
+    return _table([f"speed-up on {' / '.join(map(str, _threads(results)))} threads", *races], rows)
+
+
 def _unit(title: str) -> str:
     return (
         "µs, " if "latency" in title else "" if "bytes" in title or "mapped" in title else "MiB, "
@@ -92,5 +104,5 @@ def memory(results: Results) -> str:
 
 def everything(suite: Suite, results: Results) -> str:
     machine = ", ".join(f"{key} {value}" for key, value in results["machine"].items())
-    parts = [f"Measured with: {machine}.", targets(suite, results), times(results), memory(results)]
-    return "\n\n".join(filter(None, parts))
+    tables = [ratios(results)] if suite.as_ratios else [targets(suite, results), times(results)]
+    return "\n\n".join(filter(None, [f"Measured with: {machine}.", *tables, memory(results)]))

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from . import distributed, gpu, hashed, memory, pooling, serving, training
+from . import distributed, gpu, hashed, memory, pooling, serving, sweep, training
 from .timing import Race
 from .workloads import GPU_HISTORY, GPU_WIDE, HISTORY, LARGE, ONLINE, RAW, SKEWED, TABLES, Workload
 
@@ -27,6 +27,7 @@ class Suite:
     races: list[tuple[Callable[[Workload], Iterator[Race]], list[Workload]]]
     memory: list[tuple[Callable[[Workload], Any], Workload]]
     targets: list[Target]
+    as_ratios: bool = False  # a row of speed-ups for each workload, in place of its times
 
 
 _HALVES = [f"{mode} {dtype}" for mode in ("sum", "mean") for dtype in ("float16", "bfloat16")]
@@ -145,6 +146,7 @@ SUITES = {
             Target("4-bit, against the faster peer", ["4-bit"], LARGE, 1.5, None, _QUANTISED),
         ],
     ),
+    "sweep": Suite(races=[(sweep.races, sweep.CELLS)], memory=[], targets=[], as_ratios=True),
     "gpu": Suite(
         races=[(gpu.races, [GPU_WIDE, GPU_HISTORY])],
         memory=[],

@@ -36,12 +36,12 @@ class Ordinary:
 
 def upstream(workload: Workload, tables: int = 1) -> Tensor:
     generator = torch.Generator().manual_seed(1)
-    return torch.randn(workload.bags, tables * workload.dim, generator=generator)
+    return torch.randn(workload.bags, tables * workload.dim, generator=generator).to(workload.dtype)
 
 
 def _bag(kind: Any, workload: Workload) -> Any:
     # On the meta device first, only to spare a slow initialisation that `fill` would overwrite.
-    options = {"mode": "sum", "sparse": True, "include_last_offset": True}
+    options = {"mode": "sum", "sparse": True, "include_last_offset": True, "dtype": workload.dtype}
     bag = kind(workload.rows, workload.dim, device="meta", **options).to_empty(device="cpu")
     fill(bag.weight)
     return bag

@@ -28,17 +28,20 @@ class Workload:
     longest: int  # lengths are uniform from 1 to this
     zipf: bool  # else uniform ids
     skewed: bool = False  # log-normal lengths of median 10, and three of `longest`
+    distinct: int | None = None  # the uniform ids come from only this many rows
+    dtype: torch.dtype = torch.float32
 
     def shrunk(self) -> "Workload":
         return replace(self, rows=max(self.rows // 500, 50), bags=max(self.bags // 32, 8))
 
-    def table(self, dtype: torch.dtype = torch.float32) -> Tensor:
-        return fill(torch.empty(self.rows, self.dim, dtype=dtype))
+    def table(self, dtype: torch.dtype | None = None) -> Tensor:
+        return fill(torch.empty(self.rows, self.dim, dtype=dtype or self.dtype))
 
     def batches(self, seed: int = 0) -> list[Batch]:
         """Enough batches that a row has left the caches before its batch comes round again."""
         rng = np.random.default_rng(seed)
-        return [self._batch(rng) for _ in range(int(np.clip(2**17 // self.bags, 8, 2048)))]
+        count = min(2**17 // self.bags, 2**24 // (self.bags * self.longest))
+        return [self._batch(rng) for _ in range(int(np.clip(count, 8, 2048)))]
 
     def _batch(self, rng: np.random.Generator) -> Batch:
         if self.skewed:
@@ -51,7 +54,7 @@ class Workload:
             cumulative, permutation = _zipf(self.rows)
             ids = permutation[np.searchsorted(cumulative, rng.random(offsets[-1]))]
         else:
-            ids = rng.integers(0, self.rows, offsets[-1])
+            ids = rng.integers(0, min(self.distinct or self.rows, self.rows), offsets[-1])
         return Batch(torch.from_numpy(ids), torch.from_numpy(offsets))
 
 
