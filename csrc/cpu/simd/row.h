@@ -63,6 +63,7 @@ struct Row<Byte> : QuantisedRow<Row<Byte>> {
       if constexpr (L == 8) return (I)_mm256_cvtepu8_epi32(_mm_loadu_si64(from));
       if constexpr (L == 4) return (I)_mm_cvtepu8_epi32(_mm_cvtsi32_si128(load_raw<int>(from)));
 #endif
+      if constexpr (L == 1) return I{from->level};
       return __builtin_convertvector(load_raw<Vec<uint8_t, L>>(from), I);
     };
     return __builtin_convertvector(widened(), Vec<float, L>);
@@ -94,7 +95,7 @@ struct Row<Nibbles> : QuantisedRow<Row<Nibbles>> {
   FP_INLINE Vec<float, L> levels(int64_t column) const {
     using U = Vec<uint32_t, L>;
     using F = Vec<float, L>;
-    U lane;
+    U lane{};
     FP_UNROLL for (int i = 0; i < L; ++i) lane[i] = i;
     const auto to_floats = [](U x) { return __builtin_convertvector((Vec<int32_t, L>)x, F); };
     if constexpr (L < 8) {  // SSE2 has no shift by lanes

@@ -32,7 +32,7 @@ FP_INLINE uint64_t mix(uint64_t x) {
 template <int L>
 FP_INLINE Vec<uint32_t, L> random_bits(uint64_t key, int64_t column) {
   constexpr uint32_t kCounting[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
-  auto x = load_raw<Vec<uint32_t, L>>(kCounting) + static_cast<uint32_t>(key + column);
+  auto x = load_lanes<uint32_t, L>(kCounting) + static_cast<uint32_t>(key + column);
   x = (x ^ x >> 16) * 0x85ebca6b;
   x = (x ^ x >> 13 ^ static_cast<uint32_t>(key >> 32)) * 0xc2b2ae35;
   return x >> 16;

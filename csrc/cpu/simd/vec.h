@@ -50,9 +50,10 @@ using SumOf = typename Traits<T>::Sum;
 template <class T>
 using MaskOf = typename Traits<T>::Mask;
 
+// GCC keeps a vector of one lane in memory, so that one has three more, which mean nothing.
 template <class T, int L>
 struct VecType {
-  typedef T type __attribute__((vector_size(L * sizeof(T))));
+  typedef T type __attribute__((vector_size((L == 1 ? 4 : L) * sizeof(T))));
 };
 template <class T, int L>
 using Vec = typename VecType<T, L>::type;
@@ -87,6 +88,17 @@ FP_INLINE void store_raw(void* to, V v) {
   __builtin_memcpy(to, &v, sizeof v);
 }
 
+template <class T, int L>
+FP_INLINE Vec<T, L> load_lanes(const void* from) {
+  if constexpr (L == 1) return Vec<T, L>{load_raw<T>(from)};
+  return load_raw<Vec<T, L>>(from);
+}
+
+template <int L, class V>
+FP_INLINE void store_lanes(void* to, V v) {
+  L == 1 ? store_raw(to, v[0]) : store_raw(to, v);
+}
+
 template <class V, class T>
 FP_INLINE V splat(T value) {
   return value - V{};  // unlike an addition, folds away and keeps -0
@@ -94,22 +106,23 @@ FP_INLINE V splat(T value) {
 
 template <int L>
 FP_INLINE Vec<uint32_t, L> load_widened(const void* from) {
+  if constexpr (L == 1) return Vec<uint32_t, L>{load_raw<uint16_t>(from)};
   return __builtin_convertvector(load_raw<Vec<uint16_t, L>>(from), Vec<uint32_t, L>);
 }
 
 template <int L>
 FP_INLINE void store_narrowed(void* to, Vec<uint32_t, L> bits) {
-  store_raw(to, __builtin_convertvector(bits, Vec<uint16_t, L>));
+  store_lanes<L>(to, __builtin_convertvector(bits, Vec<uint16_t, L>));
 }
 
 template <int L>
 FP_INLINE Vec<float, L> load(const float* from) {
-  return load_raw<Vec<float, L>>(from);
+  return load_lanes<float, L>(from);
 }
 
 template <int L>
 FP_INLINE Vec<double, L> load(const double* from) {
-  return load_raw<Vec<double, L>>(from);
+  return load_lanes<double, L>(from);
 }
 
 template <int L>
@@ -143,7 +156,7 @@ FP_INLINE Vec<float, L> load(const Half* from) {
 #if defined(__AVX2__)
   if constexpr (L == 8) return (F)_mm256_cvtph_ps(load_raw<__m128i>(from));
   if constexpr (L == 4) return (F)_mm_cvtph_ps(_mm_loadu_si64(from));
-  if constexpr (L == 1) return F{_cvtsh_ss(from->bits)};
+  if constexpr (L == 1) return (F)_mm_cvtph_ps(_mm_cvtsi32_si128(from->bits));
 #elif defined(FP_NEON)
   if constexpr (L == 4) return (F)vcvt_f32_f16(load_raw<float16x4_t>(from));
 #endif
@@ -157,12 +170,12 @@ FP_INLINE Vec<float, L> load(const Half* from) {
 
 template <int L>
 FP_INLINE void store(float* to, Vec<float, L> v) {
-  store_raw(to, v);
+  store_lanes<L>(to, v);
 }
 
 template <int L>
 FP_INLINE void store(double* to, Vec<double, L> v) {
-  store_raw(to, v);
+  store_lanes<L>(to, v);
 }
 
 // Both half types round to nearest, ties to even.
@@ -186,6 +199,8 @@ FP_INLINE void store(Half* to, Vec<float, L> v) {
   if constexpr (L == 8) return store_raw(to, _mm256_cvtps_ph((__m256)v, _MM_FROUND_TO_NEAREST_INT));
   if constexpr (L == 4)
     return _mm_storeu_si64(to, _mm_cvtps_ph((__m128)v, _MM_FROUND_TO_NEAREST_INT));
+  if constexpr (L == 1)
+    return _mm_storeu_si16(to, _mm_cvtps_ph((__m128)v, _MM_FROUND_TO_NEAREST_INT));
 #elif defined(FP_NEON)
   if constexpr (L == 4) return store_raw(to, vcvt_f16_f32((float32x4_t)v));
 #endif
@@ -217,6 +232,7 @@ FP_INLINE V square_root(V v) {
 #endif
 #if defined(__AVX2__)
   if constexpr (sizeof(V) == 32 && kIsFloat) return (V)_mm256_sqrt_ps((__m256)v);
+  if constexpr (sizeof(V) == 16 && kIsFloat) return (V)_mm_sqrt_ps((__m128)v);
 #endif
   V root{};
   FP_UNROLL for (unsigned i = 0; i < sizeof(V) / sizeof(v[0]); ++i) {
@@ -227,6 +243,11 @@ FP_INLINE V square_root(V v) {
 
 FP_INLINE void prefetch_line(uintptr_t address) {
   __builtin_prefetch(reinterpret_cast<const void*>(address));
+}
+
+// Only as far as the second level of cache, which is faster for the rest of a long row.
+FP_INLINE void prefetch_outer_line(uintptr_t address) {
+  __builtin_prefetch(reinterpret_cast<const void*>(address), 0, 2);
 }
 
 // Touches every cache line of the range, wherever it starts.
