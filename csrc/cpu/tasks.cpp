@@ -2,11 +2,24 @@
 
 #include <algorithm>
 
+#include "cpu/threads.h"
+
 namespace fp {
+namespace {
+
+constexpr int64_t kLeastTaskBytes = int64_t{96} << 10, kMostTaskBytes = int64_t{1} << 20;
+
+}  // namespace
 
 Plan::Plan(const uint32_t* offsets, int64_t segments, int64_t row_bytes) {
-  // Wide rows make for shorter tasks, so that even a small batch reaches every thread.
-  const int64_t budget = std::clamp<int64_t>((int64_t{1} << 20) / row_bytes, 32, kPiece);
+  // A small batch is cut evenly among the threads, into as many shares as are worth waking one for.
+  const int64_t work = std::max<int64_t>(offsets[segments], segments);
+  const int64_t least = std::max<int64_t>(kLeastTaskBytes / (row_bytes + 64), 1);
+  const int64_t most = std::clamp<int64_t>(kMostTaskBytes / row_bytes, 32, kPiece);
+  const int64_t threads = work < 2 * least ? 1 : std::min<int64_t>(work / least, thread_count());
+  const int64_t shares =
+      std::max<int64_t>((work + threads * most - 1) / (threads * most), 1) * threads;
+  const int64_t budget = std::min(work / shares * 17 / 16 + 1, most);
   for (int64_t first = 0; first < segments;) {
     const int64_t begin = offsets[first], end = offsets[first + 1];
     if (end - begin > kPiece) {
