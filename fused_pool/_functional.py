@@ -8,7 +8,7 @@ from torch.autograd import profiler
 
 from . import _eager, _ops
 from ._backends import check_name
-from ._bags import MODES, NO_PADDING, Bags, Options
+from ._bags import HALF_DTYPES, MODES, NO_PADDING, Bags, Options
 from ._eager import is_eager, record
 from ._extension import direct_pool
 from ._forms import Array, Ids, check_mode, check_table, drop_in_offsets, padding_row, read_bags
@@ -136,6 +136,8 @@ def shortcut(
     learns = table.requires_grad and torch.is_grad_enabled()
     if learns and mode == "max":
         return None
+    if weights is not None and weights.dtype in HALF_DTYPES and weights.is_contiguous():
+        weights = weights.float()
     out = direct_pool(table, weights, ids, offsets, lengths, open_end, padding_idx, MODES[mode])
     if learns and out is not None:
         bags = Bags(ids, offsets, lengths, open_end, padding_idx)

@@ -1,6 +1,7 @@
 """Runs the benchmarks, prints their tables and writes JSON. Run nothing else meanwhile."""
 
 import argparse
+import gc
 import importlib.metadata
 import json
 import os
@@ -98,6 +99,7 @@ def main() -> None:
     args = parser.parse_args()
     if "gpu" in args.suite and not (args.quick or torch.cuda.is_available()):
         parser.error("torch sees no GPU")
+    gc.freeze()  # or collecting before each race would outlast the short ones
     for name in args.suite:
         results = measure(SUITES[name], args.threads, 0 if args.quick else args.seconds, args.quick)
         path = (HERE / "results" if args.publish else args.output) / f"{name}.json"

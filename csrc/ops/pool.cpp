@@ -57,8 +57,7 @@ std::tuple<Tensor, OptionalTensor> accumulate(Tensor grad_tensor, OptionalTensor
 
   const Transpose transpose(bags, mode, grad, read_winners(winners, mode, grad));
   const Groups& groups = transpose.groups();
-  Tensor values =
-      sparse ? empty_reused({groups.count, grad.dim}, type) : empty({table_rows, grad.dim}, type);
+  Tensor values = empty_reused({sparse ? groups.count : table_rows, grad.dim}, type);
   const Matrix out = output_matrix(values);
   if (!sparse) fill_zeros(out.data, out.rows * row_bytes(out));
   transpose.accumulate(out, !sparse, by_frequency, use_mkl ? mkl::axpy : active_kernels().reduce);
