@@ -94,7 +94,7 @@ class QuantizedEmbeddingBag(nn.Module):
         table, is_hashed = bag.weight.detach(), isinstance(bag, HashedEmbeddingBag)
         order = None
         if isinstance(bag, HashedEmbeddingBag):
-            ids, order = bag._sorted_ids()
+            ids, order = bag._sorted_ids(table.device)
         result = cls(
             _packed_rows(bag, bits, order),
             bits,

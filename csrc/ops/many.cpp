@@ -87,7 +87,8 @@ std::tuple<Tensor, std::vector<Tensor>> pool_many(std::vector<Tensor> tensors,
   }
   check_bags(jobs);
 
-  Tensor result = empty_reused({jobs[0].feature.bags->count(), width}, jobs[0].weight.scalar_type());
+  Tensor result =
+      empty_reused({jobs[0].feature.bags->count(), width}, jobs[0].weight.scalar_type());
   const Matrix out = output_matrix(result);
   std::vector<Tensor> all_winners;
   std::vector<Pooling> poolings;

@@ -11,7 +11,7 @@ from torch import Tensor
 from .._bags import SCALED_MODES, Bags, Options, sum_dtype
 from .._faults import explain
 from .grouping import Spread, offsets_of, run_starts, spread
-from .tensor_ops import TensorOps, divided, table_gradient
+from .tensor_ops import TensorOps, scaled, table_gradient
 
 
 class _Merged(NamedTuple):
@@ -78,10 +78,8 @@ def _scaled(sums: Tensor, entries: Spread, rows: int, weights: Tensor | None, mo
     if mode not in SCALED_MODES:
         return sums
     used = entries.row != rows
-    mass = used.double() if weights is None else weights.reshape(-1).double().where(used, 0)
-    masses = mass.new_zeros(len(sums))
-    masses.index_add_(0, entries.bag, mass if mode == "mean" else mass * mass)
-    return divided(sums, masses, mode)
+    masses = used if weights is None else weights.reshape(-1).where(used, 0)
+    return scaled(sums, entries.bag, masses, mode)
 
 
 class Cusparse(TensorOps):

@@ -28,13 +28,14 @@ def _entries(bags: Bags, rows: int, dim: int) -> Entries:
     return checked_entries(bags, rows, dim).without(bags.padding)
 
 
-def _scaled(sums: Tensor, entries: Entries, weights: Tensor | None, mode: str) -> Tensor:
+def scaled(sums: Tensor, bag: Tensor, weights: Tensor | None, mode: str) -> Tensor:
+    """`divided`, from each entry's bag and weight."""
     if mode not in SCALED_MODES:
         return sums
     dtype = widest_float(sums.device)
-    mass = torch.ones_like(entries.bag, dtype=dtype) if weights is None else weights.to(dtype)
+    mass = torch.ones_like(bag, dtype=dtype) if weights is None else weights.to(dtype)
     masses = mass.new_zeros(len(sums))
-    masses.index_add_(0, entries.bag, mass if mode == "mean" else mass * mass)
+    masses.index_add_(0, bag, mass if mode == "mean" else mass * mass)
     return divided(sums, masses, mode)
 
 
@@ -92,7 +93,7 @@ class TensorOps(Backend):
             if weights is not None:
                 values *= weights[block, None]
             sums.index_add_(0, entries.bag[block], values)
-        return _scaled(sums, entries, weights, mode).to(table.dtype), None
+        return scaled(sums, entries.bag, weights, mode).to(table.dtype), None
 
     def pool_packed(self, table: Packed, weights: Tensor | None, bags: Bags, mode: str) -> Tensor:
         entries = _entries(bags, *table.shape)
@@ -117,7 +118,7 @@ class TensorOps(Backend):
         entries = _entries(bags, rows, dim)
         if weights is not None:
             weights = weights.reshape(-1)[entries.position]
-        grad = _scaled(grad.to(sum_dtype(dtype)), entries, weights, options.mode)
+        grad = scaled(grad.to(sum_dtype(dtype)), entries.bag, weights, options.mode)
         touched, group, counts = entries.row.unique(return_inverse=True, return_counts=True)
         sums = grad.new_zeros((len(touched), dim))
         for block in _blocks(len(entries.bag), dim):

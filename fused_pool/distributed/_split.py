@@ -8,8 +8,9 @@ import torch
 from torch import nn
 
 from .._collection import EmbeddingBagCollection, check_member
-from .._extension import ops, use_huge_pages
+from .._extension import use_huge_pages
 from .._hashed import HashedEmbeddingBag
+from .._id_map import draw_rows
 from .._modules import EmbeddingBag
 from ._layout import Place, hashed_moves, moved
 
@@ -71,13 +72,8 @@ def _plain_share(bag: EmbeddingBag, place: Place, seed: int, device: torch.devic
     else:
         # By row number: the ranks' generators may all have the same seed.
         for start in range(0, len(weight), _DRAWN_AT_ONCE):
-            part = weight[start : start + _DRAWN_AT_ONCE]
-            values, rows = (
-                torch.empty_like(part, device="cpu"),
-                torch.arange(len(part), device="cpu"),
-            )
-            ops._cpu_draw_rows(values, rows, (rows + start) * place.world + place.rank, seed, 1.0)
-            part.copy_(values)
+            rows = torch.arange(start, min(start + _DRAWN_AT_ONCE, len(weight)), device="cpu")
+            draw_rows(weight, rows, rows * place.world + place.rank, seed, 1.0)
         if bag.padding_idx is not None and bag.padding_idx % place.world == place.rank:
             weight[bag.padding_idx // place.world] = 0
     share = copy.copy(bag)
