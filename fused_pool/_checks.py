@@ -26,15 +26,17 @@ def check_count(count: int, what: str, most: int = MAX_IDS) -> None:
 def check_sizes(bags: Bags, rows: int, dim: int) -> None:
     check_count(rows, "table rows", MAX_ROWS)
     check_count(bags.ids.numel(), "ids in one call")
-    check_count(bags.size(), "bags in one call")
-    check_count(bags.size() * dim, "elements in the result", MAX_ELEMENTS)
+    check_count(size := bags.size(), "bags in one call")
+    check_count(size * dim, "elements in the result", MAX_ELEMENTS)
     if bags.offsets is not None:
-        check_count(len(bags.offsets), "offsets", MAX_IDS + 1)
+        check_count(bags.offsets.shape[0], "offsets", MAX_IDS + 1)
 
 
 def check_bounds(bags: Bags, rows: int, dim: int) -> None:
     """Raise for a fault in anything but the ids' values."""
     check_sizes(bags, rows, dim)
+    if bags.offsets is None and bags.lengths is None:
+        return
     if bags.ids.is_cpu:
         with contextlib.suppress(ValueError):
             return ops._cpu_check_bounds(*bags[:4])

@@ -1,6 +1,7 @@
 """Loads the compiled operators and holds their process-wide settings."""
 
 import os
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -16,7 +17,16 @@ except ImportError as error:
 
 __all__ = ["direct_pool", "direct_update"]
 
-ops = torch.ops.fused_pool
+
+class _Operators:
+    """Our operators without torch's Python wrappers, which a small batch would notice."""
+
+    def __getattr__(self, name: str) -> Any:
+        operator = vars(self)[name] = getattr(torch.ops.fused_pool, name).default._op
+        return operator
+
+
+ops = _Operators()
 
 
 def supported_isas() -> list[str]:

@@ -14,9 +14,9 @@ from torch.utils._python_dispatch import _disable_current_modes
 from . import _eager, _owners, _ranks
 from ._bags import NO_PADDING, TABLE_DTYPES, Bags, Lookup, Options
 from ._checks import MAX_IDS, check_bounds
-from ._extension import ops, use_huge_pages
+from ._extension import use_huge_pages
 from ._forms import Array, Ids, check_mode, check_table, drop_in_offsets, read_bags
-from ._id_map import COUNTS, LAST_BATCH, IdMap, Mapped
+from ._id_map import COUNTS, LAST_BATCH, IdMap, Mapped, draw_rows
 from ._listing import listed_ids, with_ids, with_sorted_ids
 from ._modules import set_grad_dtype
 
@@ -31,6 +31,12 @@ def _integer(name: str, value: Any, least: int, most: int) -> int:
     if not least <= (number := operator.index(value)) <= most:
         raise ValueError(f"{name} = {number}; expected {least} to {most}")
     return number
+
+
+class _Calls(OrderedDict[int, tuple[int, int]]):
+    """The clock and the absent ids of each call since the last step, by its ids' fingerprint."""
+
+    weight_version = -1
 
 
 class HashedEmbeddingBag(nn.Module):
@@ -144,20 +150,19 @@ class HashedEmbeddingBag(nn.Module):
         assert self._id_map is not None
         return self._id_map
 
-    def _sorted_ids(self) -> tuple[Tensor, Tensor]:
+    def _sorted_ids(self, device: torch.device | str) -> tuple[Tensor, Tensor]:
         """The resident ids in order, and their rows. Both are filled up to the capacity."""
-        size, device = len(self), self.weight.device
         ids, rows = torch.zeros(2, self.capacity, dtype=torch.int64, device=device)
-        if size:
+        if size := len(self):
             ids[:size], rows[:size] = self._map().state()["ids"][:size].sort()
         return ids.clone(), rows.clone()
 
     def _exported(self, lookup: Lookup) -> Lookup:
         """The map as it is now becomes a constant of the graph."""
         with _disable_current_modes(), torch._C.DisableTorchFunction():
-            size, state = len(self), self._map().state()
-            ids, rows = state["ids"][: max(size, 1)].sort()
-            rows = torch.cat([rows, torch.tensor([self.capacity], device="cpu")])
+            size = len(self)
+            ids, rows = (x[: max(size, 1)].clone() for x in self._sorted_ids("cpu"))
+            rows = F.pad(rows, (0, 1), value=self.capacity)
         device = lookup.table.device
         bags = with_sorted_ids(lookup.bags, ids.to(device), size, self.padding_idx)
         return lookup._replace(
@@ -170,9 +175,7 @@ class HashedEmbeddingBag(nn.Module):
             self._id_map.is_retired = True
             self.weight.grad = None
         self._id_map = id_map
-        # The clock and the absent ids of each call since the last step, by its ids' fingerprint.
-        self._calls: OrderedDict[int, tuple[int, int]] = OrderedDict()
-        self._weight_version = -1
+        self._calls = _Calls()
         self._prepare_table()
 
     def _prepare_table(self) -> None:
@@ -189,7 +192,7 @@ class HashedEmbeddingBag(nn.Module):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
-        self._calls = OrderedDict()
+        self._calls = _Calls()
         self._prepare_table()
 
     # A call has stages, so that a collection can finish each for all its tables before the next.
@@ -221,13 +224,13 @@ class HashedEmbeddingBag(nn.Module):
     def _check_batch(self, ids: Tensor) -> None:
         if _is_recomputing():
             self._recomputed_rows(ids)
-        elif self.training and len(ids) > self.capacity:
+        elif self.training and ids.numel() > self.capacity:
             self._map().check_room(ids, self.padding_idx)
 
     def _map_lookups(self, lookups: Sequence[Lookup], ids: Tensor) -> list[Lookup]:
         """The same lookups with rows in place of their `listed_ids`."""
         mapped, results = self._rows(ids), []
-        rows = mapped.rows.to(self.weight.device)
+        rows = mapped.rows if lookups[0].table.is_cpu else mapped.rows.to(lookups[0].table.device)
         batches = with_ids([x.bags for x in lookups], rows, self.capacity, mapped.absent > 0)
         for (table, weights, _, options), bags in zip(lookups, batches, strict=True):
             lookup = Lookup(table, weights, bags, options)
@@ -235,30 +238,31 @@ class HashedEmbeddingBag(nn.Module):
         return results
 
     def _rows(self, ids: Tensor) -> Mapped:
-        id_map, table = self._map(), self.weight
+        id_map, table, calls = self._map(), self.weight, self._calls
         _owners.register(table, id_map)  # the Parameter may have been replaced
         if self.sparse:
             set_grad_dtype(table)
         if _is_recomputing():
             return self._recomputed_rows(ids)
-        if table.is_inference() or table._version != self._weight_version:
-            self._calls.clear()
-        mapped = self._assign(ids) if self.training else id_map.find(ids, self.padding_idx)
-        self._weight_version = -1 if table.is_inference() else table._version
-        self._calls.setdefault(mapped.fingerprint, (self._map().clock, mapped.absent))
-        if len(self._calls) > _REMEMBERED_CALLS:
-            self._calls.popitem(last=False)
+        if table.is_inference() or table._version != calls.weight_version:
+            calls.clear()
+        mapped = self._assign(table, ids) if self.training else id_map.find(ids, self.padding_idx)
+        calls = self._calls  # new, if the clock ran out
+        calls.weight_version = -1 if table.is_inference() else table._version
+        calls.setdefault(mapped.fingerprint, (self._map().clock, mapped.absent))
+        if len(calls) > _REMEMBERED_CALLS:
+            calls.popitem(last=False)
         return mapped
 
-    def _assign(self, ids: Tensor) -> Mapped:
-        id_map, table = self._map(), self.weight
+    def _assign(self, table: Tensor, ids: Tensor) -> Mapped:
+        id_map = self._map()
         if id_map.clock == LAST_BATCH:
             grad = table.grad
             self._adopt(id_map := IdMap(self.capacity, self.admit_after, id_map.state()))
             table.grad = grad
         mapped, taken, owners = id_map.assign(ids, self.padding_idx)
-        if len(taken):
-            self._draw(taken, owners)
+        if taken.numel():
+            draw_rows(table, taken, owners, self.seed, self.init_std)
             _owners.forget(table, taken, id_map)
         return mapped
 
@@ -272,17 +276,6 @@ class HashedEmbeddingBag(nn.Module):
                 "Call the table outside the checkpointed function, or raise its capacity"
             )
         return mapped
-
-    def _draw(self, rows: Tensor, ids: Tensor) -> None:
-        table = self.weight.detach()
-        if table.is_cpu and table.stride(1) == 1:
-            ops._cpu_draw_rows(table, rows, ids, self.seed, self.init_std)
-            torch.autograd.graph.increment_version(table)
-        else:
-            values = table.new_empty((len(rows), table.shape[1]), device="cpu")
-            places = torch.arange(len(rows), device="cpu")
-            ops._cpu_draw_rows(values, places, ids, self.seed, self.init_std)
-            table.index_copy_(0, rows.to(table.device), values.to(table.device))
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         # A copy, like the map's: live rows would soon belong to other ids than the saved ones.

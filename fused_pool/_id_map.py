@@ -66,7 +66,7 @@ class IdMap:
         """Map one batch. Also returns the rows that were taken, and their new owners."""
         *mapped, taken, owners = ops._map_assign(self._handle, ids, padding)
         self.clock += 1
-        if len(taken):
+        if taken.numel():
             self.last_change = self.clock
         return Mapped(*mapped), taken, owners
 
@@ -85,3 +85,14 @@ def _parts(state: Mapping[str, Tensor]) -> tuple[Any, ...]:
     if insertions - evictions != size:
         raise ValueError(f"{size} rows are taken, but the counts say {insertions - evictions}")
     return ids[:size], recency[:size], candidates, hits, insertions, evictions
+
+
+def draw_rows(table: Tensor, rows: Tensor, ids: Tensor, seed: int, deviation: float) -> None:
+    """Overwrite the rows with normal values that depend only on the seed and each one's id."""
+    if table.is_cpu and table.stride(1) == 1:
+        ops._cpu_draw_rows(table.detach(), rows, ids, seed, deviation)
+        torch._C._increment_version([table])
+    else:
+        values = table.new_empty((len(rows), table.shape[1]), device="cpu")
+        draw_rows(values, torch.arange(len(rows), device="cpu"), ids, seed, deviation)
+        table.detach().index_copy_(0, rows.to(table.device), values.to(table.device))

@@ -22,20 +22,22 @@ def listed_ids(batches: Sequence[Bags]) -> Tensor:
     parts = [
         x.ids.reshape(-1) if m is None else x.ids[m] for x, m in zip(batches, masks, strict=True)
     ]
-    check_count(sum(map(len, parts)), "ids in one call")
-    return (parts[0] if len(parts) == 1 else torch.cat(parts)).to("cpu", torch.int64)
+    check_count(sum(map(Tensor.numel, parts)), "ids in one call")
+    return (parts[0] if len(parts) == 1 else torch.cat(parts)).cpu().long()
 
 
 def with_ids(batches: Sequence[Bags], new: Tensor, rows: int, has_gaps: bool) -> Iterator[Bags]:
     """``new`` matches `listed_ids`. With ``has_gaps`` it may hold ``rows``, to leave an id out."""
     for bags in batches:
-        mask = _within_length(bags)
-        count = bags.ids.numel() if mask is None else int(mask.sum())
-        own, new = new[:count], new[count:]
+        mask, own = _within_length(bags), new
+        if len(batches) > 1:
+            count = bags.ids.numel() if mask is None else int(mask.sum())
+            own, new = new[:count], new[count:]
         if mask is not None:
             own = own.new_full(mask.shape, rows).masked_scatter_(mask, own)
-        padding = rows if has_gaps or mask is not None else NO_PADDING
-        yield bags._replace(ids=own.view(bags.ids.shape), padding=padding)
+        elif bags.ids.dim() > 1:
+            own = own.view_as(bags.ids)
+        yield Bags(own, *bags[1:4], rows if has_gaps or mask is not None else NO_PADDING)
 
 
 def with_sorted_ids(bags: Bags, known: Tensor, size: Any, padding: int | None) -> Bags:

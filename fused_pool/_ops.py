@@ -14,7 +14,6 @@ from torch import Tensor
 from ._backends import choose
 from ._bags import Bags, Options, sum_dtype
 from ._checks import checked_entries
-from ._extension import ops
 from ._packed import Packed, check_packed
 
 # Every operator ends with the fields of Bags and of Options. torch reserves the name "mode".
@@ -44,7 +43,7 @@ def _define(
     tags = torch.Tag.pt2_compliant_tag, torch.Tag.cudagraph_unsafe
     library.define(f"{name}({head}, {_TAIL}) -> {result}", tags=tags)
     library.impl(name, structured(kernel), "CompositeExplicitAutograd")
-    op = getattr(ops, name).default
+    op = getattr(torch.ops.fused_pool, name).default
     torch.library.register_fake(op, structured(fake), lib=library)
 
     def one_by_one(info: Any, axes: tuple[int | None, ...], *args: Any) -> tuple[Any, Any]:

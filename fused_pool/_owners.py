@@ -67,27 +67,33 @@ def _without(sparse: Tensor, dropped: Tensor) -> Tensor:
 
 
 def _cleared(x: Tensor, rows: Tensor, value: Any, id_map: IdMap) -> Tensor:
+    x = x.detach() if x.requires_grad else x
     if x.is_sparse:
         return _without(x, id_map.taken_since(x._indices()[0], id_map.clock - 1))
     return x.index_fill_(0, rows.to(x.device), value)
 
 
-@torch.inference_mode(False)
-@torch.no_grad()
 def forget(table: Tensor, rows: Tensor, id_map: IdMap) -> None:
     """Clear the gradient and the optimizers' state of the rows that the last batch took."""
+    if torch.is_inference_mode_enabled():
+        with torch.inference_mode(False):
+            return forget(table, rows, id_map)
     if table.grad is not None:
         table.grad = _cleared(table.grad, rows, 0, id_map)
     for optimizer in list(optimizers):
-        if not (state := optimizer.state.get(table)):
-            continue
-        groups = [g for g in optimizer.param_groups if any(p is table for p in g["params"])]
-        group = groups[0] if groups else optimizer.defaults
-        # Every other state of torch's optimizers, and of ours, starts at 0.
-        starts = {"sum": group.get("initial_accumulator_value", 0), "step_size": group.get("lr")}
+        state = optimizer.state.get(table, {})
         for name, x in state.items():
-            if isinstance(x, Tensor) and x.shape[:1] == table.shape[:1]:
-                state[name] = _cleared(x, rows, starts.get(name, 0), id_map)
+            if isinstance(x, Tensor) and x.dim() and x.shape[0] == table.shape[0]:
+                state[name] = _cleared(x, rows, _first_value(optimizer, table, name), id_map)
+
+
+def _first_value(optimizer: torch.optim.Optimizer, table: Tensor, name: str) -> Any:
+    # Every other state of torch's optimizers, and of ours, starts at 0.
+    if (setting := {"sum": "initial_accumulator_value", "step_size": "lr"}.get(name)) is None:
+        return 0
+    groups = optimizer.param_groups
+    own = (group for group in groups if len(groups) == 1 or id(table) in map(id, group["params"]))
+    return next(own, optimizer.defaults).get(setting, 0)
 
 
 def track_evictions(optimizer: torch.optim.Optimizer) -> None:

@@ -14,16 +14,6 @@ from .._rules import Update
 from .base import row_sparse
 from .tensor_ops import TensorOps
 
-# `_op` is the operator without its Python wrapper, which a small batch would notice.
-_pool = ops._cpu_pool.default._op
-_pool_packed = ops._cpu_pool_packed.default._op
-_accumulate = ops._cpu_accumulate.default._op
-_dots = ops._cpu_dots.default._op
-_pool_many = ops._cpu_pool_many.default._op
-_accumulate_many = ops._cpu_accumulate_many.default._op
-_coalesce = ops._cpu_coalesce.default._op
-_merge = ops._cpu_merge.default._op
-
 
 def _explain(error: Exception, bags: Bags, rows: int, dim: int) -> NoReturn:
     """Replace a kernel's brief refusal by one that names the culprit."""
@@ -47,13 +37,13 @@ class Native(TensorOps):
         self, table: Tensor, weights: Tensor | None, bags: Bags, mode: str, with_winners: bool
     ) -> tuple[Tensor, Tensor | None]:
         try:
-            return _pool(table, weights, *bags, MODES[mode], with_winners, self.use_mkl)
+            return ops._cpu_pool(table, weights, *bags, MODES[mode], with_winners, self.use_mkl)
         except (IndexError, ValueError) as error:
             _explain(error, bags, table.shape[0], table.shape[1])
 
     def pool_packed(self, table: Packed, weights: Tensor | None, bags: Bags, mode: str) -> Tensor:
         try:
-            return _pool_packed(*table, weights, *bags, MODES[mode])
+            return ops._cpu_pool_packed(*table, weights, *bags, MODES[mode])
         except (IndexError, ValueError) as error:
             _explain(error, bags, *table.shape)
 
@@ -69,14 +59,16 @@ class Native(TensorOps):
     ) -> Tensor:
         settings = MODES[options.mode], rows, dtype, options.sparse, options.by_frequency
         try:
-            values, indices = _accumulate(grad, weights, winners, *bags, *settings, self.use_mkl)
+            values, indices = ops._cpu_accumulate(
+                grad, weights, winners, *bags, *settings, self.use_mkl
+            )
         except (IndexError, ValueError) as error:
             _explain(error, bags, rows, grad.shape[1])
         return values if indices is None else row_sparse(indices, values, (rows, grad.shape[1]))
 
     def dots(self, grad: Tensor, table: Tensor, bags: Bags) -> Tensor:
         try:
-            return _dots(grad, table, *bags)
+            return ops._cpu_dots(grad, table, *bags)
         except (IndexError, ValueError) as error:
             _explain(error, bags, table.shape[0], table.shape[1])
 
@@ -92,7 +84,7 @@ class Native(TensorOps):
             tensors += table, ids, offsets, lengths, weights
             integers += offsets is not None, lengths is not None, weights is not None
             integers += padding, MODES[options.mode], wanted[-1]
-        out, winners = _pool_many([x for x in tensors if x is not None], integers)
+        out, winners = ops._cpu_pool_many([x for x in tensors if x is not None], integers)
         return out, [winners.pop(0) if wants else None for wants in wanted]
 
     def accumulate_many(self, grad: Tensor, parts: Sequence[Part]) -> list[Tensor]:
@@ -109,13 +101,13 @@ class Native(TensorOps):
             integers += offsets is not None, lengths is not None, weights is not None
             integers += padding, MODES[options.mode], winners is not None
             integers += options.by_frequency, dtype is torch.float32
-        results = _accumulate_many(grad, [x for x in tensors if x is not None], integers)
+        results = ops._cpu_accumulate_many(grad, [x for x in tensors if x is not None], integers)
         return list(map(row_sparse, results[::2], results[1::2], shapes))
 
     def coalesce(self, indices: Tensor, values: Tensor, rows: int) -> tuple[Tensor, Tensor]:
         if values.numel() == 0:
             return super().coalesce(indices, values, rows)
-        new_indices, sums = _coalesce(indices, values.reshape(len(values), -1), rows)
+        new_indices, sums = ops._cpu_coalesce(indices, values.reshape(len(values), -1), rows)
         if sums is None:
             return indices, values
         return new_indices, sums.view(-1, *values.shape[1:])
@@ -132,5 +124,7 @@ def merge(a: Tensor, b: Tensor) -> Tensor | None:
     for x in (a, b):
         if not (x.is_sparse and x.is_cpu and x.sparse_dim() == 1 and x.dtype is sum_dtype(b.dtype)):
             return None
-    indices, values = _merge(a._indices(), a._values(), b._indices(), b._values(), a.shape[0])
+    indices, values = ops._cpu_merge(
+        a._indices(), a._values(), b._indices(), b._values(), a.shape[0]
+    )
     return None if values is None else row_sparse(indices, values, a.shape)
