@@ -1,6 +1,5 @@
-"""The demo, its file reader, the benchmarks and the manual's code all run."""
+"""The examples, their file readers, the benchmarks and the manual's code all run."""
 
-import importlib.util
 import json
 import os
 import re
@@ -8,12 +7,10 @@ from pathlib import Path
 
 import pytest
 from helpers import run_python
+from support import criteo, interactions
+from support.files import DataError
 
 ROOT = Path(__file__).parent.parent
-spec = importlib.util.spec_from_file_location("interactions", ROOT / "examples/interactions.py")
-interactions = importlib.util.module_from_spec(spec)
-spec.loader.exec_module(interactions)
-
 PLAIN = "user,item\nann,x\nbob,NA\nann,é\n"
 
 
@@ -31,7 +28,7 @@ PLAIN = "user,item\nann,x\nbob,NA\nann,é\n"
 )
 def test_reads_files_as_people_save_them(tmp_path, data):
     (tmp_path / "data").write_bytes(data)
-    assert interactions.read(tmp_path / "data").tolist() == [[0, 0], [1, 1], [0, 2]]
+    assert interactions.read(tmp_path / "data")[0].tolist() == [[0, 0], [1, 1], [0, 2]]
 
 
 @pytest.mark.parametrize(
@@ -50,27 +47,93 @@ def test_reads_files_as_people_save_them(tmp_path, data):
 def test_unreadable_files_say_why(tmp_path, data, message):
     if data is not None:
         (tmp_path / "data").write_bytes(data)
-    with pytest.raises(interactions.DataError, match=message):
+    with pytest.raises(DataError, match=message):
         interactions.read(tmp_path / "data")
 
 
-def test_demo_beats_popularity_and_matches_torch(tmp_path):
+@pytest.mark.parametrize("bad", ["", "many", "-1", "inf", "1.234", '"1,234"'])
+def test_unclear_weights_name_their_line(tmp_path, bad):
+    (tmp_path / "data").write_text("user,item,plays\n1,2,70000\n\n1,3,0.125\n")
+    assert interactions.read(tmp_path / "data", weight="Plays")[1].tolist() == [70000, 0.125]
+    with (tmp_path / "data").open("a") as file:
+        file.write(f"2,3,{bad}\n")
+    with pytest.raises(DataError, match="line 5 has"):
+        interactions.read(tmp_path / "data", weight="Plays")
+
+
+CLICK = ["1", "", "-2", *["0"] * 10, "7", "", *["0e10"] * 24, "FFFFFFFF"]
+HEADER = ["Label", *(f"I{i}" for i in range(1, 14)), *(f"C{i}" for i in range(1, 27))]
+
+
+@pytest.mark.parametrize(
+    "lines",
+    [
+        ["\t".join(CLICK)],
+        ["Day 1", ",".join(["Id", *HEADER]), ",".join(["5", *CLICK]), ""],
+        [";".join(reversed(HEADER)), ";".join(reversed(CLICK))],
+    ],
+)
+def test_reads_click_logs(tmp_path, lines):
+    (tmp_path / "data").write_text("\n".join(lines))
+    log = criteo.read(tmp_path / "data")
+    assert log.clicks.tolist() == [1]
+    assert log.counts.exp().round().tolist() == [[1] * 12 + [8]]
+    assert log.ids.tolist() == [[-1, *[0xE10] * 24, 2**32 - 1]]
+
+
+@pytest.mark.parametrize(
+    ("cells", "message"),
+    [
+        (CLICK[1:], "no line has"),
+        (["0", *CLICK], "more than 40 columns"),
+        (["2", *CLICK[1:]], "line 1 has '2' where a label"),
+        ([*CLICK[:-1], "1.2E+7"], "hexadecimal"),
+        ([*HEADER[:-1], "C1"], "name C1 once"),
+    ],
+)
+def test_unreadable_click_logs_say_why(tmp_path, cells, message):
+    (tmp_path / "data").write_text(",".join(cells))
+    with pytest.raises(DataError, match=message):
+        criteo.read(tmp_path / "data")
+
+
+def run_example(name, *options):
+    """The numbers of each line of its report."""
+    lines = run_python(ROOT / "examples" / name, *options).stdout.partition("torch\n")[2]
+    pattern = r"\d[\d.]*(?:e[-+]\d+)?"
+    return {
+        x[:28].strip(): list(map(float, re.findall(pattern, x[28:]))) for x in lines.split("\n")
+    }
+
+
+@pytest.mark.parametrize("weights", [(), ("--weight-column", "plays")])
+def test_recommender_beats_popularity_and_matches_torch(tmp_path, weights):
     pairs = interactions.make_up(users=600, items=2000, tastes=20)
-    (tmp_path / "data.csv").write_text("who,what\n" + "".join(f"u{u},i{i}\n" for u, i in pairs))
+    rows = "".join(f"u{u},i{i},{(u + i) % 7 * 20_000}\n" for u, i in pairs)
+    (tmp_path / "data.csv").write_text("who,what,plays\n" + rows)
     options = "--data", tmp_path / "data.csv", "--user-column", "Who", "--item-column", "what"
-    output = run_python(ROOT / "examples/recommender.py", *options, "--steps", 40).stdout
-    ours, theirs, *small, popular = map(
-        float, re.findall(r"^.{18} +(\d\.\d{3})", output, re.MULTILINE)
-    )
-    assert ours > 2 * popular
-    assert [theirs, *small] == pytest.approx([ours] * 3, abs=0.02)
+    report = run_example("recommender.py", *options, *weights, "--steps", 40)
+    ours, theirs = report["held-out recall@20"]
+    assert report["largest gap in loss"][0] < 1e-4
+    assert ours > 2 * report["of the most popular"][0]
+    others = [theirs, *report["with 8-bit rows"], *report["with 4-bit rows"]]
+    assert others == pytest.approx([ours] * 3, abs=0.02)
 
 
-def test_benchmarks_run(tmp_path):
+def test_click_model_learns_and_matches_torch():
+    report = run_example("clicks.py", "--batch", 2048)
+    ours, theirs = report["held-out AUC"]
+    assert report["largest gap in loss"][0] < 1e-4
+    assert ours > 0.7
+    assert theirs == pytest.approx(ours, abs=1e-3)
+
+
+@pytest.mark.parametrize("suite", ["operator", "sweep"])
+def test_benchmarks_run(tmp_path, suite):
     (tmp_path / "perf").symlink_to(ROOT / "perf")  # without the checkout's fused_pool beside it
-    options = "--quick", "--threads", 1, "--suite", "operator", "--output", tmp_path
+    options = "--quick", "--threads", 1, "--suite", suite, "--output", tmp_path
     run_python("-m", "perf", *options, env={**os.environ, "PYTHONPATH": str(tmp_path)})
-    results = json.loads((tmp_path / "operator.json").read_text())
+    results = json.loads((tmp_path / f"{suite}.json").read_text())
     assert results["machine"]["cores"] == os.cpu_count()
     assert all(spread["p50"] > 0 for record in results["times"] for spread in record["us"].values())
 

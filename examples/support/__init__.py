@@ -1,0 +1,1 @@
+"""What the examples need beside the library: their data, and a comparison with torch."""
