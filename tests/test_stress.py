@@ -7,12 +7,14 @@ import ctypes
 import gc
 import itertools
 import os
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
+from helpers import run_python
 from hypothesis import settings
 
 import fused_pool as fp
@@ -104,8 +106,7 @@ def resident_mib():
     return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE") / 2**20
 
 
-@pytest.mark.cache  # the sanitizer keeps freed memory
-def test_every_bit_is_right_and_memory_is_flat():
+def stress(rounds):
     shared, seeds, sizes = shared_tables(), itertools.count(), []
 
     def work(seed):
@@ -116,7 +117,19 @@ def test_every_bit_is_right_and_memory_is_flat():
 
     with ThreadPoolExecutor(THREADS) as threads:
         for _ in range(4):
-            list(threads.map(work, itertools.islice(seeds, settings().max_examples // 4)))
+            list(threads.map(work, itertools.islice(seeds, rounds // 4)))
             sizes.append(resident_mib())
-    print("resident MiB after each quarter:", [round(size) for size in sizes])
-    assert sizes[-1] < sizes[0] + 20
+    print(*map(round, sizes))
+
+
+@pytest.mark.cache  # the sanitizer keeps freed memory
+def test_every_bit_is_right_and_memory_is_flat():
+    # malloc_trim does not release the free top of a thread's own arena.
+    env = os.environ | {"MALLOC_ARENA_MAX": "1"}
+    sizes = run_python(__file__, settings().max_examples, env=env).stdout.split()
+    print("resident MiB after each quarter:", *sizes)
+    assert int(sizes[-1]) < int(sizes[0]) + 20
+
+
+if __name__ == "__main__":
+    stress(int(sys.argv[1]))
