@@ -32,6 +32,11 @@ class EmbeddingBagCollection(nn.Module):
     Attributes:
         embedding_bags: the tables, so that the state dict has TorchRec's keys.
         columns: each feature's `slice` of the result's second axis.
+
+    Raises:
+        TypeError: a table is not one of our bag modules.
+        ValueError: there is no feature, a name is unknown or unusable, or the tables differ in
+            device or dtype.
     """
 
     def __init__(

@@ -55,6 +55,9 @@ class HashedEmbeddingBag(nn.Module):
 
     Attributes:
         weight: the ``[capacity, embedding_dim]`` rows.
+
+    Raises:
+        ValueError, TypeError: an argument is out of range, or of the wrong type.
     """
 
     _STATE = ("weight", "format_version", "seed", "ids", "recency", "candidates", "counts")

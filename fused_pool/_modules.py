@@ -22,6 +22,12 @@ class EmbeddingBag(nn.EmbeddingBag):
     It adds mode ``"sqrtn"``, per-id weights in mean, sparse gradients in max, and more input
     forms. Modes and errors are those of `embedding_seq_pool`. A sparse half-precision table gets
     a float32 gradient, since torch can neither add nor unscale sparse float16 ones.
+
+    Attributes:
+        weight: the ``[num_embeddings, embedding_dim]`` rows.
+
+    Raises:
+        ValueError: ``mode`` is unknown, or ``padding_idx`` is outside the table.
     """
 
     def __init__(
@@ -146,6 +152,9 @@ def convert(model: _Model) -> _Model:
     The modules change in place and keep their Parameters and hooks, so existing optimizers go on
     working. Subclasses may behave differently, and are left as they are with a warning. Returns
     ``model``.
+
+    Raises:
+        TypeError: ``model`` is no `torch.nn.Module`.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")

@@ -40,7 +40,10 @@ class QuantizedEmbeddingBag(nn.Module):
         dtype: of the results, which are computed in float32.
 
     Attributes:
-        weight: the packed rows, a buffer.
+        weight: the packed rows, a buffer: ``[rows, D + 8]`` at 8 bits, ``[rows, ⌈D/2⌉ + 4]`` at 4.
+
+    Raises:
+        ValueError, TypeError: ``packed`` is not in that layout, or an option is wrong.
     """
 
     weight: Tensor

@@ -29,7 +29,11 @@ def _settings(group: Group, *names: str) -> Group:
 class SGD(RowOptimizer):
     """`torch.optim.SGD`, lazy on sparse gradients: a row moves only in the steps that touch it.
 
-    ``seed`` is for the stochastic rounding of half-precision parameters.
+    With momentum, the state is ``momentum_buffer``, shaped like the parameter. ``seed`` is for the
+    stochastic rounding of half-precision parameters.
+
+    Raises:
+        ValueError, TypeError: a setting is out of range, or of the wrong type.
     """
 
     _numbers = ("lr", "momentum", "dampening", "weight_decay")
@@ -83,7 +87,7 @@ class SGD(RowOptimizer):
 class Adagrad(RowOptimizer):
     """`torch.optim.Adagrad`, lazy on sparse gradients, where it also allows ``weight_decay``.
 
-    ``seed`` is for the stochastic rounding of half-precision parameters.
+    The state is ``sum``, shaped like the parameter. ``seed`` and errors are as in `SGD`.
     """
 
     _numbers = ("lr", "lr_decay", "weight_decay", "initial_accumulator_value", "eps")
@@ -118,7 +122,7 @@ class RowwiseAdagrad(Adagrad):
     """Adagrad with one number a row: ``s += mean(g²)``, then ``w -= lr·g / (√s + eps)``.
 
     A row is axis 0, in dense parameters too. Parameters of fewer than two axes get plain Adagrad.
-    The arguments are `Adagrad`'s.
+    The state is ``sum``, ``[rows]``. The arguments and errors are `Adagrad`'s.
     """
 
     def _state_shape(self, parameter: Tensor) -> torch.Size:
@@ -135,7 +139,8 @@ class RowwiseAdagrad(Adagrad):
 class Adam(RowOptimizer):
     """`torch.optim.Adam`, lazy on sparse gradients. Bias correction counts the parameter's steps.
 
-    ``seed`` is for the stochastic rounding of half-precision parameters.
+    The state is ``exp_avg`` and ``exp_avg_sq``, shaped like the parameter. ``seed`` and errors are
+    as in `SGD`.
     """
 
     _numbers = ("lr", "eps", "weight_decay")
@@ -191,7 +196,8 @@ class Adam(RowOptimizer):
 class AdamW(Adam):
     """`torch.optim.AdamW`, lazy on sparse gradients: only touched rows decay.
 
-    ``seed`` is for the stochastic rounding of half-precision parameters.
+    The state is ``exp_avg`` and ``exp_avg_sq``, shaped like the parameter. ``seed`` and errors are
+    as in `SGD`.
     """
 
     def __init__(
@@ -221,8 +227,8 @@ class FTRL(RowOptimizer):
         w = 0 if |z| ≤ l1 else (sign(z)·l1 - z) / ((beta + √n) / lr + l2)
 
     A touched weight is computed from ``z`` and ``n`` alone, which start at 0. So the first step
-    shrinks an initial weight by ``|g| / (beta + |g|)``; ``beta=0`` keeps it. ``seed`` is for the
-    stochastic rounding of half-precision parameters.
+    shrinks an initial weight by ``|g| / (beta + |g|)``; ``beta=0`` keeps it. The state is shaped
+    like the parameter. ``seed`` and errors are as in `SGD`.
     """
 
     _numbers = ("lr", "l1", "l2", "beta")

@@ -36,6 +36,10 @@ def reference(
     ``per_sample_weights`` is nested like ``bags``, and ``grad_output`` is ``[B, D]``. Returns a
     named tuple of ``output`` (``[B, D]``), ``rows`` (the sorted, distinct rows used), ``grad_rows``
     (those rows' gradients) and ``grad_per_sample_weights`` (flat). Only the rows used are read.
+
+    Raises:
+        IndexError: an id is outside the table.
+        ValueError: ``mode`` is unknown.
     """
     if mode not in ("sum", "mean", "sqrtn", "max"):
         raise ValueError(f"unknown mode {mode!r}")
