@@ -41,13 +41,13 @@ class Clicks(nn.Module):
 class TwinTables(nn.ModuleList):
     """torch's tables need a vocabulary. They start from the vectors that ours will draw."""
 
-    def __init__(self, ours: fp.EmbeddingBagCollection, ids: Tensor) -> None:
+    def __init__(self, ours: dict[str, fp.HashedEmbeddingBag], ids: Tensor) -> None:
         super().__init__()
         self.vocabularies = [F.pad(column, (1, 0), value=MISSING).unique() for column in ids.T]
-        for table, known in zip(ours.embedding_bags.values(), self.vocabularies, strict=True):
+        for table, known in zip(ours.values(), self.vocabularies, strict=True):
             drawn = torch.cat(list(map(copy.deepcopy(table), known[:, None].split(table.capacity))))
-            options = {"freeze": False, "mode": "sum", "sparse": True, "padding_idx": 0}
-            self.append(nn.EmbeddingBag.from_pretrained(drawn.detach(), **options))
+            bag = nn.EmbeddingBag.from_pretrained(drawn, mode="sum", sparse=True, padding_idx=0)
+            self.append(bag.requires_grad_())
 
     def encode(self, log: Log) -> Log:
         columns = [
@@ -71,14 +71,13 @@ def quality(model: Clicks, log: Log) -> tuple[float, float]:
 def compare(log: Log, capacity: int, batch: int) -> None:
     """One pass over the first four fifths of the rows; the rest are held out."""
     cut = len(log.clicks) * 4 // 5
-    tables = fp.EmbeddingBagCollection(
-        {
-            name: fp.HashedEmbeddingBag(capacity, DIM, padding_idx=MISSING, init_std=0.05, seed=i)
-            for i, name in enumerate(NAMES)
-        }
-    )
+    tables = {
+        name: fp.HashedEmbeddingBag(capacity, DIM, padding_idx=MISSING, init_std=0.05, seed=i)
+        for i, name in enumerate(NAMES)
+    }
     twin_tables = TwinTables(tables, log.ids[:cut])
-    ours, twin, logs = Clicks(tables), Clicks(twin_tables), (log, twin_tables.encode(log))
+    ours, twin = Clicks(fp.EmbeddingBagCollection(tables)), Clicks(twin_tables)
+    logs = log, twin_tables.encode(log)
     batches = torch.arange(cut).split(batch)
     twins.train(
         (ours, fp.optim.Adagrad(ours.parameters(), LEARNING_RATE, eps=1e-6)),
@@ -90,7 +89,7 @@ def compare(log: Log, capacity: int, batch: int) -> None:
     losses, areas = zip(*map(quality, (ours, twin), held_out), strict=True)
     twins.show("held-out log loss", *losses)
     twins.show("held-out AUC", *areas)
-    evictions = sum(table.counts()["evictions"] for table in tables.embedding_bags.values())
+    evictions = sum(table.counts()["evictions"] for table in tables.values())
     twins.show("evictions", f"{evictions:,}")
 
 

@@ -16,7 +16,7 @@ from tqdm import tqdm
 
 from fused_pool import _extension
 
-from . import report, timing
+from . import chart, report, timing
 from .suites import SUITES, Suite
 from .workloads import Workload
 
@@ -57,7 +57,7 @@ def measure(suite: Suite, threads: list[int], seconds: float, quick: bool) -> di
                     record = {"workload": workload.name, "race": race.name, "threads": count}
                     record |= {
                         "bytes_gathered": race.bytes_gathered,
-                        "us": race.measured or timing.run(race, seconds),
+                        "us": race.measured or timing.run(race, seconds * suite.pace),
                     }
                     results["times"].append(record)
             progress.update()
@@ -107,6 +107,7 @@ def main() -> None:
         tables = report.everything(SUITES[name], results)
         if args.publish:
             publish(name, tables)
+            (MANUAL / "speed.svg").write_text(chart.draw(), encoding="utf-8")
         print(f"{tables}\n\nWrote {path}")
 
 

@@ -20,13 +20,18 @@ def _threads(results: Results) -> list[int]:
     return sorted({record["threads"] for record in results["times"]})
 
 
-def _plural(threads: int) -> str:
+def plural(threads: int) -> str:
     return f"{threads} thread{'s' * (threads > 1)}"
 
 
-def _verdict(target: Target, results: Results, threads: int) -> str:
+def _all_threads(results: Results) -> str:
+    *fewer, most = _threads(results)
+    return " / ".join([*map(str, fewer), plural(most)])
+
+
+def _speed_ups(target: Target, results: Results, threads: int) -> list[tuple[float, str]]:
     names = [workload.name for workload in target.workloads]
-    ratios = [
+    return [
         (
             min(r["us"][peer]["p50"] for peer in target.peers) / r["us"][target.ours]["p50"],
             r["workload"],
@@ -34,13 +39,21 @@ def _verdict(target: Target, results: Results, threads: int) -> str:
         for r in results["times"]
         if r["threads"] == threads and r["race"] in target.races and r["workload"] in names
     ]
-    lowest, where = min(ratios)
-    met = lowest >= (target.floor or 0)
-    text = f"{lowest:.2f}×"
-    if len(names) > 1:
-        mean = geometric_mean(ratio for ratio, name in ratios if name in [w.name for w in LARGE])
-        met &= mean >= (target.mean or 0)
-        text = f"{mean:.2f}× (lowest {text}, {where})"
+
+
+def speed_up(target: Target, results: Results, threads: int) -> float:
+    """The geometric mean over the large workloads, or the lowest figure of a single workload."""
+    ratios = _speed_ups(target, results, threads)
+    if len(target.workloads) == 1:
+        return min(ratios)[0]
+    return geometric_mean(ratio for ratio, name in ratios if name in [w.name for w in LARGE])
+
+
+def _verdict(target: Target, results: Results, threads: int) -> str:
+    lowest, where = min(_speed_ups(target, results, threads))
+    mean = speed_up(target, results, threads)
+    text = f"{mean:.2f}×" + f" (lowest {lowest:.2f}×, {where})" * (len(target.workloads) > 1)
+    met = lowest >= (target.floor or 0) and mean >= (target.mean or 0)
     return text if met else f"{text} **missed**"
 
 
@@ -53,7 +66,7 @@ def targets(suite: Suite, results: Results) -> str:
     rows = (
         [t.title, wanted(t), *(_verdict(t, results, n) for n in threads)] for t in suite.targets
     )
-    return _table(["speed-up", "target", *map(_plural, threads)], rows)
+    return _table(["speed-up", "target", *map(plural, threads)], rows)
 
 
 def times(results: Results) -> str:
@@ -71,8 +84,7 @@ def times(results: Results) -> str:
             row.setdefault(record["workload"], []).append(text)
     workloads = list(dict.fromkeys(record["workload"] for record in results["times"]))
     rows = ([*key, *(" / ".join(row.get(w, [])) for w in workloads)] for key, row in cells.items())
-    unit = f"µs on {' / '.join(map(str, _threads(results)))} threads"
-    return _table([unit, "", *workloads], rows)
+    return _table([f"µs on {_all_threads(results)}", "", *workloads], rows)
 
 
 def ratios(results: Results) -> str:
@@ -84,7 +96,7 @@ def ratios(results: Results) -> str:
         cells.setdefault(record["workload"], {}).setdefault(record["race"], []).append(text)
     races = list(dict.fromkeys(record["race"] for record in results["times"]))
     rows = ([name, *(" / ".join(row.get(r, [])) for r in races)] for name, row in cells.items())
-    return _table([f"speed-up on {' / '.join(map(str, _threads(results)))} threads", *races], rows)
+    return _table([f"speed-up on {_all_threads(results)}", *races], rows)
 
 
 def _unit(title: str) -> str:

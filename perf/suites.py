@@ -20,6 +20,7 @@ class Target:
     floor: float | None = None  # for every race and workload
     peers: tuple[str, ...] = ("torch",)
     ours: str = "fused_pool"
+    headline: str = ""  # its label in the README's chart
 
 
 @dataclass
@@ -28,6 +29,7 @@ class Suite:
     memory: list[tuple[Callable[[Workload], Any], Workload]]
     targets: list[Target]
     as_ratios: bool = False  # a row of speed-ups for each workload, in place of its times
+    pace: float = 1  # the share of --seconds that each of its races gets
 
 
 _HALVES = [f"{mode} {dtype}" for mode in ("sum", "mean") for dtype in ("float16", "bfloat16")]
@@ -59,12 +61,32 @@ SUITES = {
         ],
         memory=[(memory.backward_peaks, HISTORY)],
         targets=[
-            Target("forward sum, same tensor", ["sum"], _UNEVEN, 1.2, 1.0),
-            Target("forward mean, same tensor", ["mean"], _UNEVEN, 1.2, 1.0),
+            Target(
+                "forward sum, same tensor",
+                ["sum"],
+                _UNEVEN,
+                1.2,
+                1.0,
+                headline="forward sum, against torch",
+            ),
+            Target(
+                "forward mean, same tensor",
+                ["mean"],
+                _UNEVEN,
+                1.2,
+                1.0,
+                headline="forward mean, against torch",
+            ),
             Target("forward sum and mean, half types", _HALVES, _UNEVEN, floor=1.0),
             Target("forward sum, `fp.EmbeddingBag`'s own storage", ["module"], LARGE, 1.35),
-            Target("forward sum with `padding_idx`", ["padding"], LARGE, 10),
-            Target("forward max", ["max"], LARGE, 10),
+            Target(
+                "forward sum with `padding_idx`",
+                ["padding"],
+                LARGE,
+                10,
+                headline="forward sum with padding_idx, against torch",
+            ),
+            Target("forward max", ["max"], LARGE, 10, headline="forward max, against torch"),
             Target("forward and sparse backward", ["sparse backward"], LARGE, 8),
             Target("forward and dense backward", ["dense backward"], LARGE, 2),
             Target("`online`, one call", ["sum", "module", "module, training"], [ONLINE], floor=1),
@@ -79,9 +101,31 @@ SUITES = {
         ],
         memory=[(memory.training_peaks, HISTORY), (memory.long_run, HISTORY)],
         targets=[
-            Target("SGD, against FBGEMM", ["sgd"], LARGE, 3, 1.8, _FBGEMM),
-            Target("row-wise Adagrad, against FBGEMM", ["rowwise"], LARGE, 5, 3, _FBGEMM),
-            Target("Adam, against torch's `SparseAdam`", ["adam"], LARGE, 10),
+            Target(
+                "SGD, against FBGEMM",
+                ["sgd"],
+                LARGE,
+                3,
+                1.8,
+                _FBGEMM,
+                headline="SGD step, against FBGEMM",
+            ),
+            Target(
+                "row-wise Adagrad, against FBGEMM",
+                ["rowwise"],
+                LARGE,
+                5,
+                3,
+                _FBGEMM,
+                headline="row-wise Adagrad step, against FBGEMM",
+            ),
+            Target(
+                "Adam, against torch's `SparseAdam`",
+                ["adam"],
+                LARGE,
+                10,
+                headline="Adam step, against torch's SparseAdam",
+            ),
             Target("`tables` forward, against FBGEMM", ["forward"], [TABLES], None, 2, _FBGEMM),
             Target(
                 "`tables` row-wise Adagrad, against FBGEMM", ["rowwise"], [TABLES], None, 4, _FBGEMM
@@ -142,11 +186,21 @@ SUITES = {
         races=[(serving.forward, [*LARGE, ONLINE])],
         memory=[(serving.call_latency, ONLINE), (serving.mapped_table, ONLINE)],
         targets=[
-            Target("8-bit, against the faster peer", ["8-bit"], LARGE, 1.2, None, _QUANTISED),
+            Target(
+                "8-bit, against the faster peer",
+                ["8-bit"],
+                LARGE,
+                1.2,
+                None,
+                _QUANTISED,
+                headline="8-bit forward sum, against the faster of the two",
+            ),
             Target("4-bit, against the faster peer", ["4-bit"], LARGE, 1.5, None, _QUANTISED),
         ],
     ),
-    "sweep": Suite(races=[(sweep.races, sweep.CELLS)], memory=[], targets=[], as_ratios=True),
+    "sweep": Suite(
+        races=[(sweep.races, sweep.CELLS)], memory=[], targets=[], as_ratios=True, pace=0.15
+    ),
     "gpu": Suite(
         races=[(gpu.races, [GPU_WIDE, GPU_HISTORY])],
         memory=[],

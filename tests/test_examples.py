@@ -5,7 +5,9 @@ import os
 import re
 from pathlib import Path
 
+import clicks
 import pytest
+import torch
 from helpers import run_python
 from support import criteo, interactions
 from support.files import DataError
@@ -97,13 +99,14 @@ def test_unreadable_click_logs_say_why(tmp_path, cells, message):
         criteo.read(tmp_path / "data")
 
 
+def figures(report):
+    """The numbers of each line of an example's report."""
+    lines, pattern = report.partition("torch\n")[2].split("\n"), r"\d[\d.]*(?:e[-+]\d+)?"
+    return {x[:28].strip(): list(map(float, re.findall(pattern, x[28:]))) for x in lines}
+
+
 def run_example(name, *options):
-    """The numbers of each line of its report."""
-    lines = run_python(ROOT / "examples" / name, *options).stdout.partition("torch\n")[2]
-    pattern = r"\d[\d.]*(?:e[-+]\d+)?"
-    return {
-        x[:28].strip(): list(map(float, re.findall(pattern, x[28:]))) for x in lines.split("\n")
-    }
+    return figures(run_python(ROOT / "examples" / name, *options).stdout)
 
 
 @pytest.mark.parametrize("weights", [(), ("--weight-column", "plays")])
@@ -120,12 +123,26 @@ def test_recommender_beats_popularity_and_matches_torch(tmp_path, weights):
     assert others == pytest.approx([ours] * 3, abs=0.02)
 
 
-def test_click_model_learns_and_matches_torch():
-    report = run_example("clicks.py", "--batch", 2048)
+def test_click_model_learns_and_matches_torch(capsys):
+    """In float32, one ReLU that rounding tips over parts two runs even of torch's own model."""
+    torch.set_default_dtype(torch.float64)
+    try:
+        with torch.sparse.check_sparse_tensor_invariants(False):
+            clicks.compare(criteo.make_up(), 100_000, 2048)
+    finally:
+        torch.set_default_dtype(torch.float32)
+    report = figures(capsys.readouterr().out)
     ours, theirs = report["held-out AUC"]
+    assert report["largest gap in loss"][0] < 1e-10
+    assert ours == theirs > 0.7
+
+
+def test_click_model_runs_on_a_file(tmp_path):
+    rows = ([str(i % 2), *CLICK[1:-1], f"{i:x}"] for i in range(20))
+    (tmp_path / "data").write_text("\n".join(map("\t".join, rows)))
+    report = run_example("clicks.py", "--data", tmp_path / "data", "--capacity", 8, "--batch", 4)
     assert report["largest gap in loss"][0] < 1e-4
-    assert ours > 0.7
-    assert theirs == pytest.approx(ours, abs=1e-3)
+    assert report["evictions"] == [8]
 
 
 @pytest.mark.parametrize("suite", ["operator", "sweep"])
@@ -136,6 +153,13 @@ def test_benchmarks_run(tmp_path, suite):
     results = json.loads((tmp_path / f"{suite}.json").read_text())
     assert results["machine"]["cores"] == os.cpu_count()
     assert all(spread["p50"] > 0 for record in results["times"] for spread in record["us"].values())
+
+
+def test_chart_shows_the_committed_results(tmp_path):
+    (tmp_path / "perf").symlink_to(ROOT / "perf")
+    code = "from perf import chart; print(chart.draw(), end='')"
+    drawn = run_python(code=code, env={**os.environ, "PYTHONPATH": str(tmp_path)}).stdout
+    assert drawn == (ROOT / "docs" / "speed.svg").read_text()
 
 
 def test_code_in_the_manual_runs():
