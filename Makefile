@@ -85,7 +85,7 @@ test-sanitizers: build
 	export ASAN_OPTIONS=detect_leaks=0 \
 		LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" && \
 	$(call on_copy,build/sanitized/lib) --capture=sys \
-		-k "not (test_transforms or test_examples or test_serving or restart or lost_rank or cache or forked)"
+		-k "not (test_transforms or test_examples or test_serving or restart or lost_rank or cache or forked)" $(ARGS)
 
 # Needs Debian's g++-aarch64-linux-gnu and qemu-user.
 ARM := aarch64-linux-gnu-g++ -std=c++20 -O3 -Wall -Icsrc -DFP_VECTOR_BYTES=16
