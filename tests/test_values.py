@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import scipy.sparse
 import torch
-from helpers import HALVES, MODES, T, column, powers
+from helpers import HALVES, MODES, T, column, powers, split
 
 import fused_pool as fp
 
@@ -160,3 +160,17 @@ def test_table_whose_rows_overlap(backend):
 def test_table_without_rows(backend):
     ids = torch.zeros(2, 0, dtype=torch.long)
     assert fp.embedding_seq_pool(ids, torch.zeros(0, 1), backend=backend).tolist() == [[0], [0]]
+
+
+@pytest.mark.parametrize("mode", ["sum", "max"])
+@pytest.mark.parametrize("dim", [100, 128, 513])
+def test_wide_rows_far_beyond_the_caches(isa, mode, dim):
+    """They have a loop of their own."""
+    table, offsets = torch.empty(2**26 // dim, dim), T([0, 70, 70, 300])
+    ids = torch.randint(len(table), (300,))
+    table[ids] = torch.randint(-8, 8, (300, dim)).float()
+    out = fp.embedding_seq_pool(ids, table, offsets, mode=mode)
+    assert torch.equal(out.double(), reference(split(ids, offsets), table, mode=mode).output)
+    ids[150] = len(table)
+    with pytest.raises(IndexError):
+        fp.embedding_seq_pool(ids, table, offsets, mode=mode)

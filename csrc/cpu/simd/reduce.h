@@ -53,7 +53,7 @@ bool reduce_rows(const Reduction& task) {
   constexpr bool kHasBlocks = N > 8 || (N == Combiner<In, L, N>::kMostVectors && L > 1);
   constexpr int64_t kPer = Row<In>::kPerElement, kWidth = N * L;
   constexpr int64_t kBytes = kWidth * sizeof(In) / kPer, kOutBytes = kWidth * sizeof(Out);
-  constexpr int64_t kAhead = kBytes > 256 ? 16 : 28;
+  constexpr int64_t kAhead = kBytes > 256 ? 20 : 28;
 
   Reduction r = task;  // a local copy, because the stores below could alias the caller's
   const int64_t dim = L == 1 ? N : r.table.dim, stride = r.table.stride, step = r.segments.step;
@@ -67,19 +67,22 @@ bool reduce_rows(const Reduction& task) {
   const bool is_aligned =
       (reinterpret_cast<uintptr_t>(r.table.data) | stride * sizeof(In)) % 64 == 0;
   const bool may_straddle = kIsQuantised<In> || (kHasBlocks ? !is_aligned : L > 1 && kBytes < 192);
+  // Far beyond the caches, the processor follows a row past its fourth line faster by itself.
+  const bool is_far = r.segments.last_row * (stride * sizeof(In)) > 128u << 20;
 
-  const auto fetch = [&](const void* columns, const uint32_t* id) __attribute__((always_inline)) {
+  const auto fetch = [&](const void* columns, const uint32_t* id,
+                         bool is_whole) __attribute__((always_inline)) {
     // As integers, because the id is still unchecked.
     const uintptr_t row =
         reinterpret_cast<uintptr_t>(columns) + load_raw<uint32_t>(id) * (stride * sizeof(In));
-    FP_UNROLL for (int64_t i = 0; i < kBytes; i += 64) {
-      i < 256 ? prefetch_line(row + i) : prefetch_outer_line(row + i);
-    }
+    FP_UNROLL for (int64_t i = 0; i < kBytes && i < 256; i += 64) prefetch_line(row + i);
+    if (!is_whole) return;
+    FP_UNROLL for (int64_t i = 256; i < kBytes; i += 64) prefetch_outer_line(row + i);
     if (may_straddle) prefetch_line(row + last_byte);
   };
   int64_t entry = r.segments.offsets[0];
   const uint32_t* id = r.segments.rows + entry * step;
-  for (int64_t i = 0; i < kAhead; ++i) fetch(r.table.data, id + i * step);
+  for (int64_t i = 0; i < kAhead; ++i) fetch(r.table.data, id + i * step, true);
 
   // Most segments of a backward pass have one entry, so the usual ending must be short.
   const bool is_out = kIsQuantised<In> || r.out.dtype == r.table.dtype;
@@ -97,13 +100,18 @@ bool reduce_rows(const Reduction& task) {
       if (winners) r.winners = winners + column;
       Combiner<In, L, N> combiner;
       combiner.clear();
-      for (; entry < end; ++entry, id += step) {
-        fetch(table, id + kAhead * step);
-        const auto row = load_raw<uint32_t>(id);
-        if (__builtin_expect(row > r.segments.last_row, 0)) return false;
-        high_words |= load_raw<uint32_t>(id + 1);
-        combiner.add(r, Row<In>(table + row * stride, elements - column / kPer), at, entry);
-      }
+      // A loop for each way of prefetching, so that neither has to test for it.
+      const auto add_rows = [&](bool is_whole) __attribute__((always_inline)) {
+        for (; entry < end; ++entry, id += step) {
+          fetch(table, id + kAhead * step, is_whole);
+          const auto row = load_raw<uint32_t>(id);
+          if (__builtin_expect(row > r.segments.last_row, 0)) return false;
+          high_words |= load_raw<uint32_t>(id + 1);
+          combiner.add(r, Row<In>(table + row * stride, elements - column / kPer), at, entry);
+        }
+        return true;
+      };
+      if (!(kBytes > 256 && is_far ? add_rows(false) : add_rows(true))) return false;
       combiner.finish(r, at, s);
       if (__builtin_expect(is_plain, 1)) {
         Out* out = out_row + column;
