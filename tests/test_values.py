@@ -11,6 +11,7 @@ import torch
 from helpers import HALVES, MODES, T, column, powers, split
 
 import fused_pool as fp
+from fused_pool.testing import reference
 
 # Recorded from PaddlePaddle 2.6.2's fused_embedding_seq_pool.
 PADDLE = json.loads(Path(__file__).with_name("paddle_cases.json").read_text())
