@@ -72,6 +72,15 @@ def is_eager(table: Tensor, ids: Tensor, weights: Tensor | None) -> bool:
     )
 
 
+def is_exporting() -> bool:
+    """Called and not traced, since torch 2.11 would trace it as True under torch.compile too."""
+    return torch.compiler.is_exporting()
+
+
+# What torch.compiler.assume_constant_result does, without importing the compiler.
+vars(is_exporting)["_dynamo_marked_constant"] = True
+
+
 def is_plain(table: Tensor, ids: Tensor, weights: Tensor | None) -> bool:
     return (
         type(table) in _PLAIN_TYPES

@@ -17,13 +17,26 @@ except ImportError as error:
 
 __all__ = ["direct_pool", "direct_update"]
 
+_ERRORS = {"IndexError": IndexError, "ValueError": ValueError}  # as csrc/cpu/errors.h names them
+
 
 class _Operators:
     """Our operators without torch's Python wrappers, which a small batch would notice."""
 
     def __getattr__(self, name: str) -> Any:
-        operator = vars(self)[name] = getattr(torch.ops.fused_pool, name).default._op
-        return operator
+        operator = getattr(torch.ops.fused_pool, name).default._op
+
+        def call(*arguments: Any) -> Any:
+            try:
+                return operator(*arguments)
+            except (RuntimeError, *_ERRORS.values()) as error:
+                kind, _, message = str(error).partition(": ")
+                if kind not in _ERRORS:
+                    raise
+                raise _ERRORS[kind](message) from None
+
+        vars(self)[name] = call
+        return call
 
 
 ops = _Operators()

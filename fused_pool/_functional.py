@@ -222,7 +222,7 @@ def traces_backward(table: Tensor) -> bool:
     """Whether torch.compile would trace the table's gradient, which it cannot for a sparse one."""
     return (
         torch.compiler.is_dynamo_compiling()
-        and not torch.compiler.is_exporting()
+        and not _eager.is_exporting()
         and table.requires_grad
         and torch.is_grad_enabled()
     )

@@ -145,7 +145,7 @@ class QuantizedEmbeddingBag(nn.Module):
             ids, offsets, lengths, weights, open_end, padding, self.mode, table, is_raw
         )
         learns = weights is not None and weights.requires_grad and torch.is_grad_enabled()
-        if learns and not torch.compiler.is_exporting():
+        if learns and not _eager.is_exporting():
             raise ValueError("a quantised table gives no gradients; call it under torch.no_grad()")
         if self.ids is not None and _eager.is_eager(self.weight, bags.ids, None):
             check_bounds(bags, *table.shape)

@@ -3,7 +3,8 @@
 #include <algorithm>
 #include <bit>
 #include <cmath>
-#include <stdexcept>
+
+#include "cpu/errors.h"
 
 namespace fp {
 namespace {
@@ -11,7 +12,7 @@ namespace {
 using Bounds = BagsInput::Bounds;
 
 void require(bool condition, const char* message) {
-  if (!condition) throw std::invalid_argument(message);
+  if (!condition) throw ValueError(message);
 }
 
 // Its top bit is set if `value` lies outside [0, most]. Unlike a comparison, SSE2 vectorises it.
@@ -186,7 +187,7 @@ void Bags::read_unchecked(const Task& task, Chunk& chunk) const {
                     .last_row = static_cast<uint32_t>(last_row)};
 }
 
-void throw_bad_id() { throw std::out_of_range("an id is outside the table"); }
+void throw_bad_id() { throw IndexError("an id is outside the table"); }
 
 void Bags::masses(const Chunk& chunk, Mode mode, double* out) const {
   if (!weighted()) {

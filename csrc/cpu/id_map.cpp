@@ -1,9 +1,9 @@
 #include "cpu/id_map.h"
 
-#include <stdexcept>
 #include <string>
 
 #include "cpu/distinct.h"
+#include "cpu/errors.h"
 #include "cpu/threads.h"
 #include "cpu/types.h"
 
@@ -14,7 +14,7 @@ constexpr int64_t kBlock = 2048;  // ids in a task
 constexpr int64_t kAhead = 32;    // of a prefetch
 
 void require(bool condition, const char* message) {
-  if (!condition) throw std::invalid_argument(message);
+  if (!condition) throw ValueError(message);
 }
 
 uint32_t checked_capacity(int64_t capacity, int64_t threshold) {
@@ -112,9 +112,8 @@ IdMap::Misses IdMap::list_misses(Ids ids, Padding padding, const int32_t* rows) 
   for (size_t i = 0; i < ids.size(); ++i) is_hit[rows[i]] = true;
   const size_t distinct = std::count(is_hit.begin(), is_hit.end() - 1, true) + misses.ids.size();
   if (distinct <= capacity_) return misses;
-  throw std::invalid_argument("the batch has " + std::to_string(distinct) +
-                              " distinct ids, more than the table's capacity of " +
-                              std::to_string(capacity_));
+  throw ValueError("the batch has " + std::to_string(distinct) +
+                   " distinct ids, more than the table's capacity of " + std::to_string(capacity_));
 }
 
 void IdMap::check_room(Ids ids, Padding padding) const {

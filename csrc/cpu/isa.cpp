@@ -1,10 +1,11 @@
 #include "cpu/isa.h"
 
 #include <atomic>
-#include <stdexcept>
 
 #if defined(__x86_64__)
 #include <cpuid.h>
+
+#include "cpu/errors.h"
 #endif
 
 namespace fp {
@@ -59,8 +60,8 @@ void use_kernels(const std::string& name) {
     if (name == kernels->name) return forced.store(kernels);
     names += (names.empty() ? "" : ", ") + std::string(kernels->name);
   }
-  throw std::invalid_argument("instruction set '" + name +
-                              "' is not available on this processor; choose from " + names);
+  throw ValueError("instruction set '" + name +
+                   "' is not available on this processor; choose from " + names);
 }
 
 }  // namespace fp

@@ -1,7 +1,6 @@
 #include "cpu/rows.h"
 
-#include <stdexcept>
-
+#include "cpu/errors.h"
 #include "cpu/isa.h"
 #include "cpu/matrix.h"
 #include "cpu/threads.h"
@@ -27,7 +26,7 @@ bool check_rows(const SparseRows& sparse, int64_t table_rows) {
   }
   if (signs >> 63 == 0 && rows[count - 1] < table_rows) return true;
   const auto [least, most] = std::minmax_element(rows, rows + count);
-  if (*least < 0 || *most >= table_rows) throw std::out_of_range("a row is outside the table");
+  if (*least < 0 || *most >= table_rows) throw IndexError("a row is outside the table");
   return false;
 }
 
@@ -104,7 +103,7 @@ const UpdateRule& find_rule(const std::string& name) {
   for (const UpdateRule* rule = active_kernels().rules; rule->name; ++rule) {
     if (name == rule->name) return *rule;
   }
-  throw std::invalid_argument("unknown rule " + name);
+  throw ValueError("unknown rule " + name);
 }
 
 void take_steps(const std::vector<Step>& steps) {

@@ -9,6 +9,8 @@
 #include <type_traits>
 #include <vector>
 
+#include "cpu/errors.h"
+
 namespace fp::mkl {
 namespace {
 
@@ -50,7 +52,7 @@ bool with_library(const Reduction& r, const F& f) {
   const bool is_64 = r.table.dtype == Dtype::kFloat64;
   if (r.combine > Combine::kWeightedSum || r.out.dtype != r.table.dtype ||
       !(is_64 || r.table.dtype == Dtype::kFloat32)) {
-    throw std::invalid_argument("MKL only sums float32 and float64 rows");
+    throw ValueError("MKL only sums float32 and float64 rows");
   }
   struct OneThread {
     const Library& library;

@@ -1,8 +1,8 @@
 #include "ops/tensors.h"
 
 #include <memory>
-#include <stdexcept>
 
+#include "cpu/errors.h"
 #include "cpu/matrix.h"
 
 namespace fp {
@@ -49,7 +49,7 @@ struct Layout {
 }  // namespace
 
 void require(bool condition, const char* message) {
-  if (!condition) throw std::invalid_argument(message);
+  if (!condition) throw ValueError(message);
 }
 
 Dtype dtype_of(ScalarType type) {
@@ -63,7 +63,7 @@ Dtype dtype_of(ScalarType type) {
     case ScalarType::BFloat16:
       return Dtype::kBFloat16;
     default:
-      throw std::invalid_argument("expected float32, float64, float16 or bfloat16");
+      throw ValueError("expected float32, float64, float16 or bfloat16");
   }
 }
 
