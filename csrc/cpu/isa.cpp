@@ -2,10 +2,10 @@
 
 #include <atomic>
 
+#include "cpu/errors.h"
+
 #if defined(__x86_64__)
 #include <cpuid.h>
-
-#include "cpu/errors.h"
 #endif
 
 namespace fp {
