@@ -81,6 +81,8 @@ def test_damaged_arguments(name):
         arguments = list(valid)
         for i in rng.sample(range(len(valid)), rng.randint(1, 2)):
             arguments[i] = damaged(valid[i], rng)
+        if name == "_cpu_accumulate" and (arguments[9], arguments[11]) == (2**31, False):
+            continue  # a valid request for a dense gradient of 24 GiB, on which ASan aborts
         try:
             result = call(name, arguments)
         except (IndexError, ValueError, RuntimeError):
