@@ -1,8 +1,10 @@
 """Builds the extension. The package's metadata is in pyproject.toml."""
 
+import hashlib
 import importlib.util
 import os
 import platform
+import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -18,6 +20,9 @@ FLAGS = [
     "-DPy_LIMITED_API=0x030A0000",
     "-DTORCH_TARGET_VERSION=0x020B000000000000",  # 2.11: one build serves every later torch
 ]
+
+# Objects are kept under a hash of all that went into them, so several builds can share a folder.
+OBJECTS = Path(os.environ.get("FUSED_POOL_OBJECTS", "build/objects"))
 
 # For tests: ASan and UBSan, and the 64-byte kernels built from AVX2 instructions.
 SANITIZE = os.environ.get("FUSED_POOL_SANITIZE") == "1"
@@ -43,7 +48,7 @@ def files(pattern: str) -> list[str]:
 
 
 class BuildExtension(build_ext):
-    """Compiles in parallel, and the SIMD source once for each instruction set."""
+    """Compiles what has changed, in parallel, and the SIMD source once for each instruction set."""
 
     def build_extension(self, ext: Extension) -> None:
         spec = importlib.util.find_spec("torch")
@@ -51,23 +56,27 @@ class BuildExtension(build_ext):
             sys.exit("Building fused_pool needs torch 2.11 or later: install it first.")
         torch = Path(spec.origin).parent
 
-        def compile_one(source: str, folder: str, flags: list[str]) -> list[str]:
-            return self.compiler.compile(
-                [source],
-                output_dir=os.path.join(self.build_temp, folder),
-                include_dirs=["csrc", str(torch / "include")],
-                extra_postargs=FLAGS + flags,
-            )
+        folders = ["csrc", torch / "include", *self.compiler.include_dirs]
+        compiler = [*self.compiler.compiler_so, *FLAGS, *(f"-I{x}" for x in folders)]
+        version = subprocess.check_output([compiler[0], "--version"])
+        OBJECTS.mkdir(parents=True, exist_ok=True)
 
-        jobs = [
-            (SIMD_SOURCE, name, [f"-DFP_TARGET={name}", *flags])
-            for name, flags in instruction_sets().items()
-        ]
-        jobs += [(source, "", []) for source in ext.sources if source != SIMD_SOURCE]
+        def compile_one(source: str, flags: list[str]) -> str:
+            command = [*compiler, *flags, source]
+            text = subprocess.check_output([*command, "-E"])
+            key = hashlib.sha256(version + repr(command).encode() + text).hexdigest()[:16]
+            path = OBJECTS / f"{Path(source).stem}-{key}.o"
+            if not path.exists():
+                unfinished = path.with_suffix(f".{os.getpid()}")
+                self.compiler.spawn([*command, "-c", "-o", str(unfinished)])
+                unfinished.replace(path)
+            return str(path)
+
+        jobs = [(SIMD_SOURCE, [f"-DFP_TARGET={x}", *own]) for x, own in instruction_sets().items()]
+        jobs += [(source, []) for source in ext.sources if source != SIMD_SOURCE]
         with ThreadPoolExecutor(os.cpu_count()) as pool:
-            objects = [
-                path for paths in pool.map(lambda j: compile_one(*j), jobs) for path in paths
-            ]
+            objects = list(pool.map(lambda job: compile_one(*job), jobs))
+        self.compiler.force = True  # an older object may be the one that is wanted now
         # No run path is recorded: torch is imported first, and has loaded its libraries by then.
         self.compiler.link_shared_object(
             objects,

@@ -1,14 +1,16 @@
 """Embedding lookup and pooling as one PyTorch operator."""
 
-from . import distributed, optim
+import sys as _sys
+
+from . import _old_names, distributed, optim
 from ._backends import available_backends
-from ._collection import EmbeddingBagCollection
+from ._backends.faults import deferred_checks
 from ._extension import empty_cache
-from ._faults import deferred_checks
 from ._functional import embedding_bag, embedding_seq_pool
-from ._hashed import HashedEmbeddingBag
-from ._modules import EmbeddingBag, convert
-from ._quantized import QuantizedEmbeddingBag, quantize
+from ._tables.collection import EmbeddingBagCollection
+from ._tables.hashed import HashedEmbeddingBag
+from ._tables.plain import EmbeddingBag, convert
+from ._tables.quantized import QuantizedEmbeddingBag, quantize
 
 __version__ = "0.1.0"
 
@@ -27,3 +29,5 @@ __all__ = [
     "optim",
     "quantize",
 ]
+
+_old_names.install(_sys.modules[__name__], optim, distributed)

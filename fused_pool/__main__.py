@@ -5,7 +5,7 @@ import platform
 import numpy
 import torch
 
-from . import __version__, _extension
+from . import __version__, _extension, _torch
 from ._backends import BACKENDS
 
 
@@ -20,6 +20,9 @@ def _report() -> None:
     for name, backend in BACKENDS.items():
         reason = backend.unavailable()
         print(f"  {name:8} {f'unavailable: {reason}' if reason else 'available'}")
+    print(f"shortcuts: {'some are off' if _torch.turned_off else 'all on'}")
+    for shortcut, names in _torch.turned_off.items():
+        print(f"  {shortcut}: off, since this torch lacks {', '.join(names)}")
 
 
 if __name__ == "__main__":

@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from . import _torch
+
 try:
     from ._C import pool as direct_pool
     from ._C import update as direct_update
@@ -21,10 +23,10 @@ _ERRORS = {"IndexError": IndexError, "ValueError": ValueError}  # as csrc/cpu/er
 
 
 class _Operators:
-    """Our operators without torch's Python wrappers, which a small batch would notice."""
+    """Our native operators, by name, raising the same errors on every release of torch."""
 
     def __getattr__(self, name: str) -> Any:
-        operator = getattr(torch.ops.fused_pool, name).default._op
+        operator = _torch.bare(getattr(torch.ops.fused_pool, name).default)
 
         def call(*arguments: Any) -> Any:
             try:
@@ -51,14 +53,6 @@ def active_isa() -> str:
     return ops._active_isa()
 
 
-def use_isa(name: str) -> None:
-    ops._use_isa(name)
-
-
-def cached_bytes() -> int:
-    return ops._cached_bytes()
-
-
 def empty_cache() -> None:
     """Return the idle buffers that are kept for reuse to the system. Live tensors are untouched."""
     ops._empty_cache()
@@ -75,7 +69,7 @@ def use_huge_pages(table: Tensor) -> None:
 def _apply_environment() -> None:
     if isa := os.environ.get("FUSED_POOL_ISA"):
         try:
-            use_isa(isa)
+            ops._use_isa(isa)
         except ValueError as error:
             raise ValueError(f"FUSED_POOL_ISA: {error}") from None
     if limit := os.environ.get("FUSED_POOL_CACHE_MB"):

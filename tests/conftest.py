@@ -9,6 +9,7 @@ from hypothesis import HealthCheck, settings
 
 import fused_pool as fp
 from fused_pool import _extension
+from fused_pool._backends import BACKENDS
 
 settings.register_profile(
     "seeded",
@@ -29,27 +30,38 @@ ON_GPU = [pytest.param(name, marks=pytest.mark.gpu) for name in GPU_BACKENDS]
 def _use(request):
     backend, _, isa = request.param.partition("-")
     before = _extension.active_isa()
-    _extension.use_isa(isa or before)
+    _extension.ops._use_isa(isa or before)
     is_gpu = backend in GPU_BACKENDS
     with pytest.MonkeyPatch.context() as patch, torch.sparse.check_sparse_tensor_invariants(is_gpu):
         if is_gpu:
             take_cpu_tensors(backend, patch)
         if backend == "triton" and not HAS_GPU and request.node.get_closest_marker("large"):
             enlarge_tiles(patch)
-        yield backend
-    _extension.use_isa(before)
+        yield None if backend == "default" else backend
+    _extension.ops._use_isa(before)
 
 
-@pytest.fixture(params=[*NATIVE, "torch", *["mkl"] * HAS_MKL, *ON_GPU])
+@pytest.fixture(params=["default", *NATIVE, "torch", *["mkl"] * HAS_MKL, *ON_GPU])
 def backend(request):
-    """Every back end and instruction set."""
+    """None, which takes the routes that users take, and every back end and instruction set."""
+    yield from _use(request)
+
+
+@pytest.fixture(params=["default", *NATIVE, "torch", *ON_GPU])
+def full_backend(request):
+    """Those that take every mode and dtype."""
     yield from _use(request)
 
 
 @pytest.fixture(params=[*NATIVE, "torch", *ON_GPU])
-def full_backend(request):
-    """Those that take every mode and dtype."""
-    yield from _use(request)
+def default_backend(request, monkeypatch):
+    """Each of those in the default's place, for modules and optimizers, which cannot name one."""
+    for name in _use(request):
+        if name != "native":
+            monkeypatch.setitem(BACKENDS, "native", BACKENDS[name])
+            monkeypatch.setattr("fused_pool._pool.direct.direct_pool", lambda *_: None)
+        yield name
+        monkeypatch.undo()
 
 
 @pytest.fixture(params=NATIVE)

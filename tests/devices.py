@@ -131,7 +131,7 @@ def as_default(name):
         if not HAS_GPU:
             take_cpu_tensors(name, patch)
             patch.setitem(BACKENDS, "native", BACKENDS[name])
-            patch.setattr("fused_pool._functional.direct_pool", lambda *_: None)
+            patch.setattr("fused_pool._pool.direct.direct_pool", lambda *_: None)
         elif name == "cusparse":
             patch.setattr(BACKENDS["triton"], "unavailable", lambda: "hidden")
         assert default(torch.ones(1, device=DEVICE)).name == name
@@ -171,8 +171,8 @@ def capture(call):
 
     def pretend():
         with pytest.MonkeyPatch.context() as patch:
-            for module in ("_faults", "_backends.triton.pool"):
-                patch.setattr(f"fused_pool.{module}.is_capturing", lambda device: True)
+            for module in ("faults", "triton.pool"):
+                patch.setattr(f"fused_pool._backends.{module}.is_capturing", lambda device: True)
             return call()
 
     out = pretend()

@@ -143,7 +143,7 @@ bool update_agrees(Dtype dtype, int64_t dim) {
                       .grad = grad.m,
                       .rows = &row,
                       .numbers = {2, 1e-30}};
-  take_steps({{&find_rule("adagrad"), update}});
+  take_steps({{&find_rule("Adagrad"), update}});
   return table.equals(expected);
 }
 

@@ -11,10 +11,6 @@ namespace {
 
 using Bounds = BagsInput::Bounds;
 
-void require(bool condition, const char* message) {
-  if (!condition) throw ValueError(message);
-}
-
 // Its top bit is set if `value` lies outside [0, most]. Unlike a comparison, SSE2 vectorises it.
 uint64_t outside(int64_t value, int64_t most) {
   return static_cast<uint64_t>(value) |

@@ -15,4 +15,8 @@ struct IndexError : std::out_of_range {
   explicit IndexError(const std::string& message) : out_of_range("IndexError: " + message) {}
 };
 
+inline void require(bool condition, const char* message) {
+  if (!condition) throw ValueError(message);
+}
+
 }  // namespace fp

@@ -13,10 +13,6 @@ namespace {
 constexpr int64_t kBlock = 2048;  // ids in a task
 constexpr int64_t kAhead = 32;    // of a prefetch
 
-void require(bool condition, const char* message) {
-  if (!condition) throw ValueError(message);
-}
-
 uint32_t checked_capacity(int64_t capacity, int64_t threshold) {
   require(capacity >= 1 && capacity <= kMaxIds, "the capacity is out of range");
   require(threshold >= 1 && threshold <= Candidates::kMostCount, "the threshold is out of range");

@@ -8,7 +8,7 @@ namespace fp {
 // The last two are quantised rows, which can only be pooled; their stride counts bytes.
 enum class Dtype { kFloat32, kFloat64, kFloat16, kBFloat16, kUInt8, kUInt4 };
 
-// In the order of MODES in fused_pool/_bags.py.
+// By their codes in fused_pool/_core/modes.py.
 enum class Mode { kSum, kMean, kSqrtn, kMax };
 
 // Rows and positions are held in 32 bits; addresses are always computed in 64.

@@ -16,7 +16,7 @@ namespace {
 
 // Set once, and kept for the life of the process.
 const dlpack::Exchange* exchange;
-PyObject *tensor_type, *new_empty_name;
+PyObject *tensor_type, *new_empty_name, *class_name;
 
 struct NotPlain {};
 
@@ -106,17 +106,18 @@ Matrix rows_of(const View& view) {
   return {const_cast<void*>(flat_data(view)), dtype_of(view.type), rows, dim, dim};
 }
 
-// From an Update of fused_pool/_rules.py.
+// From an Update of fused_pool/_backends/rules.py.
 Step read_step(PyObject* job) {
-  PyObject *states = item(job, 1), *numbers = item(job, 5);
-  const char* name = PyUnicode_AsUTF8AndSize(item(job, 4), nullptr);
+  PyObject *states = item(job, 1), *numbers = item(job, 4);
+  const Owned kind(PyObject_GetAttr(reinterpret_cast<PyObject*>(Py_TYPE(numbers)), class_name));
+  const char* name = kind ? PyUnicode_AsUTF8AndSize(kind.get(), nullptr) : nullptr;
   if (!name) throw NotPlain();
   const UpdateRule& rule = find_rule(name);
   Update u{.weight = rows_of(view_of(item(job, 0))),
            .grad = rows_of(view_of(item(job, 3))),
-           .sign = real(item(job, 6)),
-           .weight_decay = real(item(job, 7)),
-           .seed = static_cast<uint64_t>(integer(item(job, 8)))};
+           .sign = real(item(job, 5)),
+           .weight_decay = real(item(job, 6)),
+           .seed = static_cast<uint64_t>(integer(item(job, 7)))};
   require(u.weight.stride >= u.weight.dim && u.grad.dim == u.weight.dim &&
               u.grad.dtype == sum_type(u.weight.dtype),
           "the gradient must have the table's width and its sum type");
@@ -204,7 +205,8 @@ PyObject* direct_pool(PyObject*, PyObject* const* args, Py_ssize_t count) {
 bool set_up_direct_calls() {
   const Owned torch(PyImport_ImportModule("torch"));
   if (!torch || !(tensor_type = PyObject_GetAttrString(torch.get(), "Tensor")) ||
-      !(new_empty_name = PyUnicode_InternFromString("new_empty"))) {
+      !(new_empty_name = PyUnicode_InternFromString("new_empty")) ||
+      !(class_name = PyUnicode_InternFromString("__name__"))) {
     return false;
   }
   // Without the interface, every call is declined and takes a slower path.

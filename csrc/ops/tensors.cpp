@@ -48,10 +48,6 @@ struct Layout {
 
 }  // namespace
 
-void require(bool condition, const char* message) {
-  if (!condition) throw ValueError(message);
-}
-
 Dtype dtype_of(ScalarType type) {
   switch (type) {
     case ScalarType::Float:

@@ -10,6 +10,7 @@
 #include <vector>
 
 #include "cpu/bags.h"
+#include "cpu/errors.h"
 #include "cpu/group.h"
 
 namespace fp {
@@ -20,8 +21,6 @@ using ScalarType = torch::headeronly::ScalarType;
 using Shape = torch::headeronly::IntHeaderOnlyArrayRef;
 
 constexpr int64_t kMaxElements = int64_t{1} << 40;
-
-void require(bool condition, const char* message);
 
 Dtype dtype_of(ScalarType type);
 Mode mode_of(int64_t mode, bool weighted);

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from .._core.modes import SUM, Mode
 from .base import Backend
 from .cusparse import Cusparse
 from .mkl import Mkl
@@ -33,12 +34,12 @@ def default(tensor: Tensor) -> Backend:
         return BACKENDS["native"]
     for backend in BACKENDS["triton"], BACKENDS["cusparse"]:
         is_allowed = backend.deterministic or not torch.are_deterministic_algorithms_enabled()
-        if is_allowed and not (backend.refusal(tensor, "sum") or backend.unavailable()):
+        if is_allowed and not (backend.refusal(tensor, SUM) or backend.unavailable()):
             return backend
     return BACKENDS["torch"]
 
 
-def choose(name: str | None, table: Tensor, mode: str) -> Backend:
+def choose(name: str | None, table: Tensor, mode: Mode) -> Backend:
     """The default for the table's device, or the named back end if it can serve the call."""
     if name is None:
         return default(table)

@@ -7,9 +7,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from .._bags import Bags, Lookup, Options, Part
-from .._packed import Packed
-from .._rules import Update
+from .._core.bags import Bags, Lookup, Transpose
+from .._core.modes import Mode
+from .rules import Update
 
 
 class Backend(ABC):
@@ -26,7 +26,7 @@ class Backend(ABC):
         """Why the back end cannot run on this machine, if so."""
         return None
 
-    def refusal(self, table: Tensor, mode: str) -> str | None:
+    def refusal(self, table: Tensor, mode: Mode) -> str | None:
         """Why the back end cannot serve this call, if so."""
         return None
 
@@ -42,45 +42,27 @@ class Backend(ABC):
         warnings.warn(message, stacklevel=2)
 
     @abstractmethod
-    def pool(
-        self, table: Tensor, weights: Tensor | None, bags: Bags, mode: str, with_winners: bool
-    ) -> tuple[Tensor, Tensor | None]:
+    def pool(self, lookup: Lookup, with_argmax: bool) -> tuple[Tensor, Tensor | None]:
         """``A @ table``, and for max, if asked, each maximum's int32 position in the ids or -1."""
 
     @abstractmethod
-    def accumulate(
-        self,
-        grad: Tensor,
-        weights: Tensor | None,
-        winners: Tensor | None,
-        bags: Bags,
-        options: Options,
-        rows: int,
-        dtype: torch.dtype,
-    ) -> Tensor:
-        """``Aᵀ @ grad`` as a ``[rows, dim]`` tensor of ``dtype``, dense or row-sparse."""
+    def accumulate(self, grad: Tensor, transpose: Transpose) -> Tensor:
+        """``Aᵀ @ grad``, dense or row-sparse."""
 
     @abstractmethod
     def dots(self, grad: Tensor, table: Tensor, bags: Bags) -> Tensor:
         """``<grad[bag], table[id]>`` for each id that takes part, and 0 for the others."""
 
-    @abstractmethod
-    def pool_packed(self, table: Packed, weights: Tensor | None, bags: Bags, mode: str) -> Tensor:
-        """`pool` for a quantised table."""
-
     def pool_many(
-        self, lookups: Sequence[Lookup], with_winners: bool
+        self, lookups: Sequence[Lookup], with_argmax: bool
     ) -> tuple[Tensor, list[Tensor | None]]:
-        """`pool` for each lookup, with the results side by side."""
-        results = [self.pool(*x[:3], x.options.mode, with_winners) for x in lookups]
-        return torch.cat([out for out, _ in results], 1), [winners for _, winners in results]
+        """`pool` for each lookup of a float table, with the results side by side."""
+        results = [self.pool(lookup, with_argmax) for lookup in lookups]
+        return torch.cat([out for out, _ in results], 1), [argmax for _, argmax in results]
 
-    def accumulate_many(self, grad: Tensor, parts: Sequence[Part]) -> list[Tensor]:
-        """`accumulate` for each part's columns of ``grad``."""
-        return [
-            self.accumulate(grad[:, columns], weights, winners, bags, options, rows, dtype)
-            for columns, weights, winners, rows, dtype, bags, options in parts
-        ]
+    def accumulate_many(self, grad: Tensor, transposes: Sequence[Transpose]) -> list[Tensor]:
+        """`accumulate` for each transpose's columns of ``grad``."""
+        return [self.accumulate(x.columns_of(grad), x._replace(start=0)) for x in transposes]
 
     @abstractmethod
     def coalesce(self, indices: Tensor, values: Tensor, rows: int) -> tuple[Tensor, Tensor]:

@@ -1,6 +1,7 @@
 """Both directions as torch's CSR × dense product, which on CUDA is ``cusparseSpMM``.
 
-Only `Cusparse.refusal` knows of a device, so the tests run the rest on CPU tensors.
+No size depends on a value until `_merged` reads every count and fault in one transfer. Only
+`Cusparse.refusal` knows of a device, so the tests run the rest on CPU tensors.
 """
 
 from typing import NamedTuple
@@ -8,10 +9,21 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .._bags import SCALED_MODES, Bags, Options, sum_dtype
-from .._faults import explain
-from .grouping import Spread, offsets_of, run_starts, spread
+from .._core.bags import NO_PADDING, Bags, Lookup, Matrix, Transpose, sum_dtype
+from .._core.checks import check_sizes
+from .._core.entries import locate
+from .._core.modes import Mode
+from .._core.packed import Packed
+from .faults import Suspect, explain
 from .tensor_ops import TensorOps, scaled, table_gradient
+
+
+class _Spread(NamedTuple):
+    """The row and the bag at each position of the flattened ids, and the number of faults."""
+
+    row: Tensor  # the number of rows where an id takes no part, so that it sorts last
+    bag: Tensor
+    faults: Tensor
 
 
 class _Merged(NamedTuple):
@@ -24,9 +36,24 @@ class _Merged(NamedTuple):
     values: Tensor
 
 
-def _merged(
-    entries: Spread, weights: Tensor | None, call: tuple[Bags, int, int], by_row: bool
-) -> _Merged:
+def _spread(bags: Bags, rows: int, dim: int) -> _Spread:
+    check_sizes(bags, rows, dim)
+    (bag, faults), ids, listed = locate(bags), bags.ids.long(), bags.listed()
+    outside = (ids < 0) | (ids >= bags.id_limit(rows))
+    unused = outside if bags.padding == NO_PADDING else outside | (ids == bags.padding)
+    if listed is not None:
+        outside, unused = outside & listed, unused | ~listed
+    return _Spread(ids.masked_fill(unused, rows).flatten(), bag, faults + outside.any())
+
+
+def _run_starts(keys: Tensor, end: int) -> tuple[Tensor, Tensor]:
+    """Where runs of equal sorted keys start, as a longer mask, and how many lie below ``end``."""
+    true = keys.new_ones(1, dtype=torch.bool)
+    mask = torch.cat([true, keys[1:] != keys[:-1], true])
+    return mask, mask.sum() - 1 - (keys[-1] == end).long()
+
+
+def _merged(entries: _Spread, weights: Tensor | None, call: Suspect, by_row: bool) -> _Merged:
     """The bags × rows matrix, or with ``by_row`` its transpose. Raises before it is ever used."""
     count, rows = call[0].size(), call[1]
     height, width = (rows, count) if by_row else (count, max(rows, 1))
@@ -34,12 +61,13 @@ def _merged(
     keys = (line * width + column).masked_fill_(entries.row == rows, height * width)
     keys, order = keys.sort(stable=True)
     lines = keys // width
-    is_new_key, key_count = run_starts(keys, height * width)
-    is_new_line, line_count = run_starts(lines, height)
-    nonzeros, filled, is_faulty = torch.stack([key_count, line_count, entries.faulty]).tolist()
+    is_new_key, key_count = _run_starts(keys, height * width)
+    is_new_line, line_count = _run_starts(lines, height)
+    nonzeros, filled, is_faulty = torch.stack([key_count, line_count, entries.faults]).tolist()
     explain(0, is_faulty, [call])
 
-    key_starts, line_starts = offsets_of(is_new_key, nonzeros), offsets_of(is_new_line, filled)
+    key_starts = torch.nonzero_static(is_new_key, size=nonzeros + 1).flatten()
+    line_starts = torch.nonzero_static(is_new_line, size=filled + 1).flatten()
     values = key_starts.diff()
     if weights is not None:
         values = weights.new_zeros(len(keys))
@@ -53,14 +81,16 @@ def _merged(
     )
 
 
-def _product(matrix: _Merged, dense: Tensor) -> Tensor:
+def _product(matrix: _Merged, dense: Matrix) -> Tensor:
     """One row of the sum dtype for each of the matrix's filled lines."""
     columns, dtype = matrix.columns, sum_dtype(dense.dtype)
     if len(columns) == 0:
-        return dense.new_zeros((0, dense.shape[1]), dtype=dtype)
+        return columns.new_zeros((0, dense.shape[1]), dtype=dtype)
     # A half-precision product would round the weights, torch copies a strided operand whole, and
     # the libraries may count in 32 bits. Taking out the rows that are needed avoids all three.
-    if dense.dtype is not dtype or not dense.is_contiguous() or dense.numel() >= 2**31:
+    if isinstance(dense, Packed) or not (
+        dense.dtype is dtype and dense.is_contiguous() and dense.numel() < 2**31
+    ):
         needed, columns = columns.unique(return_inverse=True)
         dense = dense.index_select(0, needed).to(dtype)
     sparse = torch.sparse_csr_tensor(
@@ -71,19 +101,21 @@ def _product(matrix: _Merged, dense: Tensor) -> Tensor:
         check_invariants=torch.sparse.check_sparse_tensor_invariants.is_enabled(),
     )
     with torch.autocast(dense.device.type, enabled=False):
-        return sparse @ dense
+        return sparse @ dense.detach()
 
 
-def _scaled(sums: Tensor, entries: Spread, rows: int, weights: Tensor | None, mode: str) -> Tensor:
-    if mode not in SCALED_MODES:
+def _scaled(
+    sums: Tensor, entries: _Spread, rows: int, weights: Tensor | None, mode: Mode
+) -> Tensor:
+    if mode.denominator is None:
         return sums
     used = entries.row != rows
-    masses = used if weights is None else weights.reshape(-1).where(used, 0)
-    return scaled(sums, entries.bag, masses, mode)
+    weights = used if weights is None else weights.reshape(-1).where(used, 0)
+    return scaled(sums, entries.bag, weights, mode)
 
 
 class Cusparse(TensorOps):
-    """Mode max is no matrix product; it, `dots` and the updates are tensor operations."""
+    """The GPU back end without Triton. Mode max, `dots` and the updates are tensor operations."""
 
     name = "cusparse"
     deterministic = False
@@ -91,36 +123,26 @@ class Cusparse(TensorOps):
     def unavailable(self) -> str | None:
         return None if torch.cuda.is_available() else "torch sees no CUDA device"
 
-    def refusal(self, table: Tensor, mode: str) -> str | None:
+    def refusal(self, table: Tensor, mode: Mode) -> str | None:
         return None if table.is_cuda else f"it runs on CUDA, and the table is on {table.device}"
 
-    def pool(
-        self, table: Tensor, weights: Tensor | None, bags: Bags, mode: str, with_winners: bool
-    ) -> tuple[Tensor, Tensor | None]:
-        if mode == "max" or bags.is_empty():
-            return super().pool(table, weights, bags, mode, with_winners)
-        rows, dim = table.shape
-        entries = spread(bags, rows, dim)
+    def pool(self, lookup: Lookup, with_argmax: bool) -> tuple[Tensor, Tensor | None]:
+        (table, weights, bags, options), (rows, dim) = lookup, lookup.table.shape
+        if (mode := options.mode).is_max or bags.is_empty():
+            return super().pool(lookup, with_argmax)
+        entries = _spread(bags, rows, dim)
         matrix = _merged(entries, weights, (bags, rows, dim), by_row=False)
-        sums = _product(matrix, table.detach())
+        sums = _product(matrix, table)
         if len(sums) < bags.size():
             sums = sums.new_zeros((bags.size(), dim)).index_copy_(0, matrix.lines, sums)
         return _scaled(sums, entries, rows, weights, mode).to(table.dtype).contiguous(), None
 
-    def accumulate(
-        self,
-        grad: Tensor,
-        weights: Tensor | None,
-        winners: Tensor | None,
-        bags: Bags,
-        options: Options,
-        rows: int,
-        dtype: torch.dtype,
-    ) -> Tensor:
-        if options.mode == "max" or bags.is_empty():
-            return super().accumulate(grad, weights, winners, bags, options, rows, dtype)
-        entries = spread(bags, rows, grad.shape[1])
-        matrix = _merged(entries, weights, (bags, rows, grad.shape[1]), by_row=True)
+    def accumulate(self, grad: Tensor, transpose: Transpose) -> Tensor:
+        weights, _, bags, options, (rows, dim), dtype, _ = transpose
+        if options.mode.is_max or bags.is_empty():
+            return super().accumulate(grad, transpose)
+        entries = _spread(bags, rows, dim)
+        matrix = _merged(entries, weights, (bags, rows, dim), by_row=True)
         grad = _scaled(grad.to(sum_dtype(dtype)), entries, rows, weights, options.mode)
         sums = _product(matrix, grad.contiguous()).contiguous()
         if options.by_frequency:

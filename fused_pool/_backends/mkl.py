@@ -1,4 +1,4 @@
-"""The native back end with MKL's CSR product and axpy as its inner loops."""
+"""MKL's CSR product and axpy, loaded from its wheel on first use."""
 
 import functools
 import importlib.metadata
@@ -8,7 +8,8 @@ import sys
 import torch
 from torch import Tensor
 
-from .._bags import Bags
+from .._core.bags import Lookup, stored
+from .._core.modes import Mode
 from .._extension import ops
 from .native import Native
 
@@ -28,6 +29,8 @@ def _load() -> str | None:
 
 
 class Mkl(Native):
+    """The MKL back end: our checks, grouping and threads around MKL's inner loops."""
+
     name = "mkl"
     use_mkl = True
     deterministic = False
@@ -35,16 +38,15 @@ class Mkl(Native):
     def unavailable(self) -> str | None:
         return _load()
 
-    def refusal(self, table: Tensor, mode: str) -> str | None:
-        if mode == "max":
-            return "a matrix product cannot compute mode 'max'"
+    def refusal(self, table: Tensor, mode: Mode) -> str | None:
+        if mode.is_max:
+            return f"a matrix product cannot compute mode {mode.name!r}"
         if table.dtype not in (torch.float32, torch.float64):
             return f"it takes float32 and float64 tables, not {table.dtype}"
         return super().refusal(table, mode)
 
-    def pool(
-        self, table: Tensor, weights: Tensor | None, bags: Bags, mode: str, with_winners: bool
-    ) -> tuple[Tensor, Tensor | None]:
+    def pool(self, lookup: Lookup, with_argmax: bool) -> tuple[Tensor, Tensor | None]:
+        table = stored(lookup.table)
         if table.stride(0) < table.shape[1]:  # MKL refuses rows that overlap
-            table = table.contiguous()
-        return super().pool(table, weights, bags, mode, with_winners)
+            lookup = lookup._replace(table=table.contiguous())
+        return super().pool(lookup, with_argmax)

@@ -6,12 +6,14 @@ from typing import NoReturn
 import torch
 from torch import Tensor
 
-from .._bags import MODES, Bags, Lookup, Options, Part, sum_dtype
-from .._checks import checked_entries
+from .._core.bags import Bags, Lookup, Transpose, sum_dtype
+from .._core.checks import checked_entries
+from .._core.modes import Mode
+from .._core.packed import Packed
 from .._extension import direct_update, ops
-from .._packed import Packed
-from .._rules import Update
+from .._torch import coo_parts
 from .base import row_sparse
+from .rules import Update
 from .tensor_ops import TensorOps
 
 
@@ -25,84 +27,69 @@ def _explain(error: Exception, bags: Bags, rows: int, dim: int) -> NoReturn:
 
 
 class Native(TensorOps):
-    """Parameters whose rows the kernels cannot walk are updated by tensor operations."""
+    """The CPU back end: our SIMD kernels. Strided parameters fall back to tensor operations."""
 
     name = "native"
     use_mkl = False
 
-    def refusal(self, table: Tensor, mode: str) -> str | None:
+    def refusal(self, table: Tensor, mode: Mode) -> str | None:
         return None if table.is_cpu else f"it runs on the CPU, and the table is on {table.device}"
 
-    def pool(
-        self, table: Tensor, weights: Tensor | None, bags: Bags, mode: str, with_winners: bool
-    ) -> tuple[Tensor, Tensor | None]:
+    def pool(self, lookup: Lookup, with_argmax: bool) -> tuple[Tensor, Tensor | None]:
+        table, weights, bags, options = lookup
         try:
-            return ops._cpu_pool(table, weights, *bags, MODES[mode], with_winners, self.use_mkl)
-        except (IndexError, ValueError) as error:
-            _explain(error, bags, table.shape[0], table.shape[1])
-
-    def pool_packed(self, table: Packed, weights: Tensor | None, bags: Bags, mode: str) -> Tensor:
-        try:
-            return ops._cpu_pool_packed(*table, weights, *bags, MODES[mode])
+            if isinstance(table, Packed):
+                return ops._cpu_pool_packed(*table[:3], weights, *bags, options.mode.code), None
+            return ops._cpu_pool(
+                table, weights, *bags, options.mode.code, with_argmax, self.use_mkl
+            )
         except (IndexError, ValueError) as error:
             _explain(error, bags, *table.shape)
 
-    def accumulate(
-        self,
-        grad: Tensor,
-        weights: Tensor | None,
-        winners: Tensor | None,
-        bags: Bags,
-        options: Options,
-        rows: int,
-        dtype: torch.dtype,
-    ) -> Tensor:
-        settings = MODES[options.mode], rows, dtype, options.sparse, options.by_frequency
+    def accumulate(self, grad: Tensor, transpose: Transpose) -> Tensor:
+        weights, argmax, bags, options, shape, dtype, _ = transpose
+        how = options.mode.code, shape[0], dtype, options.sparse, options.by_frequency, self.use_mkl
         try:
-            values, indices = ops._cpu_accumulate(
-                grad, weights, winners, *bags, *settings, self.use_mkl
-            )
+            values, indices = ops._cpu_accumulate(grad, weights, argmax, *bags, *how)
         except (IndexError, ValueError) as error:
-            _explain(error, bags, rows, grad.shape[1])
-        return values if indices is None else row_sparse(indices, values, (rows, grad.shape[1]))
+            _explain(error, bags, *shape)
+        return values if indices is None else row_sparse(indices, values, shape)
 
     def dots(self, grad: Tensor, table: Tensor, bags: Bags) -> Tensor:
         try:
             return ops._cpu_dots(grad, table, *bags)
         except (IndexError, ValueError) as error:
-            _explain(error, bags, table.shape[0], table.shape[1])
+            _explain(error, bags, *table.shape)
 
     def pool_many(
-        self, lookups: Sequence[Lookup], with_winners: bool
+        self, lookups: Sequence[Lookup], with_argmax: bool
     ) -> tuple[Tensor, list[Tensor | None]]:
         # Laid out as csrc/ops/many.cpp reads them.
-        tensors: list[Tensor | None] = []
+        tensors: list[object] = []
         integers: list[int] = []
         wanted = []
         for table, weights, (ids, offsets, lengths, _, padding), options in lookups:
-            wanted.append(with_winners and options.mode == "max")
+            wanted.append(with_argmax and options.mode.is_max)
             tensors += table, ids, offsets, lengths, weights
             integers += offsets is not None, lengths is not None, weights is not None
-            integers += padding, MODES[options.mode], wanted[-1]
-        out, winners = ops._cpu_pool_many([x for x in tensors if x is not None], integers)
-        return out, [winners.pop(0) if wants else None for wants in wanted]
+            integers += padding, options.mode.code, wanted[-1]
+        out, argmax = ops._cpu_pool_many([x for x in tensors if x is not None], integers)
+        return out, [argmax.pop(0) if wants else None for wants in wanted]
 
-    def accumulate_many(self, grad: Tensor, parts: Sequence[Part]) -> list[Tensor]:
-        if not all(part.options.sparse for part in parts):
-            return super().accumulate_many(grad, parts)
-        tensors: list[Tensor | None] = []
+    def accumulate_many(self, grad: Tensor, transposes: Sequence[Transpose]) -> list[Tensor]:
+        if not all(x.options.sparse for x in transposes):
+            return super().accumulate_many(grad, transposes)
+        tensors: list[object] = []
         integers: list[int] = []
-        shapes = []
-        for columns, weights, winners, rows, dtype, bags, options in parts:
+        for weights, argmax, bags, options, (rows, dim), dtype, start in transposes:
             ids, offsets, lengths, _, padding = bags
-            shapes.append((rows, columns.stop - columns.start))
-            tensors += ids, offsets, lengths, weights, winners
-            integers += rows, columns.start, shapes[-1][1]
+            tensors += ids, offsets, lengths, weights, argmax
+            integers += rows, start, dim
             integers += offsets is not None, lengths is not None, weights is not None
-            integers += padding, MODES[options.mode], winners is not None
+            integers += padding, options.mode.code, argmax is not None
             integers += options.by_frequency, dtype is torch.float32
         results = ops._cpu_accumulate_many(grad, [x for x in tensors if x is not None], integers)
-        return list(map(row_sparse, results[::2], results[1::2], shapes))
+        return list(map(row_sparse, results[::2], results[1::2], [x.shape for x in transposes]))
 
     def coalesce(self, indices: Tensor, values: Tensor, rows: int) -> tuple[Tensor, Tensor]:
         if values.numel() == 0:
@@ -115,7 +102,7 @@ class Native(TensorOps):
     def update_at_once(self, updates: tuple[Update, ...]) -> bool:
         if not direct_update(updates):
             return False
-        torch._C._increment_version([update.parameter for update in updates])
+        torch.autograd.graph.increment_version([update.parameter for update in updates])
         return True
 
 
@@ -124,7 +111,5 @@ def merge(a: Tensor, b: Tensor) -> Tensor | None:
     for x in (a, b):
         if not (x.is_sparse and x.is_cpu and x.sparse_dim() == 1 and x.dtype is sum_dtype(b.dtype)):
             return None
-    indices, values = ops._cpu_merge(
-        a._indices(), a._values(), b._indices(), b._values(), a.shape[0]
-    )
+    indices, values = ops._cpu_merge(*coo_parts(a), *coo_parts(b), a.shape[0])
     return None if values is None else row_sparse(indices, values, a.shape)

@@ -1,15 +1,18 @@
 """Plain tensor operations, for any device."""
 
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from .._bags import SCALED_MODES, Bags, Entries, Options, sum_dtype
-from .._checks import checked_entries
-from .._packed import Packed, unpack
-from .._rules import RULES, Update, round_at_random
+from .._core.bags import Bags, Lookup, Transpose, sum_dtype
+from .._core.checks import checked_entries
+from .._core.entries import Entries
+from .._core.modes import Mode
+from .._core.packed import Packed
 from .base import Backend, row_sparse
+from .rules import Update, round_at_random
 
 _BLOCK_ELEMENTS = 1 << 20
 
@@ -28,21 +31,14 @@ def _entries(bags: Bags, rows: int, dim: int) -> Entries:
     return checked_entries(bags, rows, dim).without(bags.padding)
 
 
-def scaled(sums: Tensor, bag: Tensor, weights: Tensor | None, mode: str) -> Tensor:
-    """`divided`, from each entry's bag and weight."""
-    if mode not in SCALED_MODES:
+def scaled(sums: Tensor, bag: Tensor, weights: Tensor | None, mode: Mode) -> Tensor:
+    """Each bag's row over the mode's denominator, which comes from each entry's bag and weight."""
+    if mode.denominator is None:
         return sums
     dtype = widest_float(sums.device)
-    mass = torch.ones_like(bag, dtype=dtype) if weights is None else weights.to(dtype)
-    masses = mass.new_zeros(len(sums))
-    masses.index_add_(0, bag, mass if mode == "mean" else mass * mass)
-    return divided(sums, masses, mode)
-
-
-def divided(sums: Tensor, masses: Tensor, mode: str) -> Tensor:
-    """Each bag's row over the mode's divisor, or zeros where that is zero."""
-    divisors = (masses if mode == "mean" else masses.sqrt()).to(sums.dtype)[:, None]
-    return torch.where(divisors == 0, 0, sums / divisors)
+    weights = torch.ones_like(bag, dtype=dtype) if weights is None else weights.to(dtype)
+    totals = weights.new_zeros(len(sums)).index_add_(0, bag, mode.denominator.term(weights))
+    return mode.denominator.divide(sums, totals)
 
 
 def table_gradient(touched: Tensor, values: Tensor, rows: int, sparse: bool) -> Tensor:
@@ -52,7 +48,7 @@ def table_gradient(touched: Tensor, values: Tensor, rows: int, sparse: bool) -> 
 
 
 def _maxima(
-    table: Tensor, entries: Entries, count: int, with_winners: bool
+    table: Tensor, entries: Entries, count: int, with_argmax: bool
 ) -> tuple[Tensor, Tensor | None]:
     dim = table.shape[1]
     blocks = list(_blocks(len(entries.bag), dim))
@@ -62,29 +58,32 @@ def _maxima(
         out.scatter_reduce_(0, bag, table.index_select(0, entries.row[block]), "amax")
     empty = (torch.bincount(entries.bag, minlength=count) == 0)[:, None]
     out.masked_fill_(empty, 0)
-    if not with_winners:
+    if not with_argmax:
         return out, None
 
     never = torch.iinfo(torch.int32).max
-    winners = torch.full_like(out, never, dtype=torch.int32)
+    argmax = torch.full_like(out, never, dtype=torch.int32)
     for block in blocks:
         values = table.index_select(0, entries.row[block])
         ties = (values == out.index_select(0, entries.bag[block])) | values.isnan()
         positions = torch.where(ties, entries.position[block, None].int(), never)
-        winners.scatter_reduce_(0, entries.bag[block, None].expand(-1, dim), positions, "amin")
-    return out, winners.masked_fill_(empty, -1)
+        argmax.scatter_reduce_(0, entries.bag[block, None].expand(-1, dim), positions, "amin")
+    return out, argmax.masked_fill_(empty, -1)
 
 
 class TensorOps(Backend):
+    """The ``torch`` back end. The others derive from it, for the cases that they leave out."""
+
     name = "torch"
 
-    def pool(
-        self, table: Tensor, weights: Tensor | None, bags: Bags, mode: str, with_winners: bool
-    ) -> tuple[Tensor, Tensor | None]:
-        rows, dim = table.shape
-        entries = _entries(bags, rows, dim)
-        if mode == "max":
-            return _maxima(table, entries, bags.size(), with_winners)
+    def pool(self, lookup: Lookup, with_argmax: bool) -> tuple[Tensor, Tensor | None]:
+        (table, weights, bags, options), dim = lookup, lookup.table.shape[1]
+        entries = _entries(bags, *table.shape)
+        if isinstance(table, Packed):  # so that each row is dequantised once
+            rows, places = entries.row.unique(return_inverse=True)
+            table, entries = table.index_select(0, rows), entries._replace(row=places)
+        if options.mode.is_max:
+            return _maxima(table, entries, bags.size(), with_argmax)
         if weights is not None:
             weights = weights.reshape(-1)[entries.position]
         sums = table.new_zeros((bags.size(), dim), dtype=sum_dtype(table.dtype))
@@ -93,28 +92,10 @@ class TensorOps(Backend):
             if weights is not None:
                 values *= weights[block, None]
             sums.index_add_(0, entries.bag[block], values)
-        return scaled(sums, entries.bag, weights, mode).to(table.dtype), None
+        return scaled(sums, entries.bag, weights, options.mode).to(table.dtype), None
 
-    def pool_packed(self, table: Packed, weights: Tensor | None, bags: Bags, mode: str) -> Tensor:
-        entries = _entries(bags, *table.shape)
-        rows, places = entries.row.unique(return_inverse=True)
-        ids = places.new_full((bags.ids.numel(),), len(rows)).index_copy_(
-            0, entries.position, places
-        )
-        bags = bags._replace(ids=ids.view(bags.ids.shape), padding=len(rows))
-        return self.pool(unpack(table, rows), weights, bags, mode, False)[0]
-
-    def accumulate(
-        self,
-        grad: Tensor,
-        weights: Tensor | None,
-        winners: Tensor | None,
-        bags: Bags,
-        options: Options,
-        rows: int,
-        dtype: torch.dtype,
-    ) -> Tensor:
-        dim = grad.shape[1]
+    def accumulate(self, grad: Tensor, transpose: Transpose) -> Tensor:
+        weights, argmax, bags, options, (rows, dim), dtype, _ = transpose
         entries = _entries(bags, rows, dim)
         if weights is not None:
             weights = weights.reshape(-1)[entries.position]
@@ -125,8 +106,8 @@ class TensorOps(Backend):
             values = grad.index_select(0, entries.bag[block])
             if weights is not None:
                 values *= weights[block, None]
-            if winners is not None:
-                lost = winners.index_select(0, entries.bag[block]) != entries.position[block, None]
+            if argmax is not None:
+                lost = argmax.index_select(0, entries.bag[block]) != entries.position[block, None]
                 values.masked_fill_(lost, 0)
             sums.index_add_(0, group[block], values)
         if options.by_frequency:
@@ -160,11 +141,9 @@ class TensorOps(Backend):
         if values.numel() == 0 or self.update_at_once((update,)):
             return
         if parameter.dim() == 0:
-            parameter, values, states = (
-                parameter[None],
-                values[None],
-                tuple(x[None] for x in states),
-            )
+            parameter, values = parameter[None], values[None]
+            states = tuple(x[None] for x in states)
+        rule: Any = type(update.rule)(*map(float, update.rule))  # a setting may be a tensor
         dtype, generator = sum_dtype(parameter.dtype), None
         if dtype is not parameter.dtype:
             generator = torch.Generator(parameter.device).manual_seed(update.seed)
@@ -174,7 +153,7 @@ class TensorOps(Backend):
             if update.weight_decay:
                 g += update.weight_decay * w
             own = [state[rows].clone() for state in states]
-            w = RULES[update.rule](w, g, *own, *map(float, update.numbers))
+            w = rule.apply(w, g, *own)
             parameter[rows] = round_at_random(w, parameter.dtype, generator) if generator else w
             for state, new in zip(states, own, strict=True):
                 state[rows] = new

@@ -7,27 +7,28 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from .. import _owners, _ranks
 from .._backends import default
 from .._backends.base import row_sparse
-from .._bags import sum_dtype
-from .._gradients import Rows, checked_gradient
+from .._core import ranks
+from .._core.bags import sum_dtype
+from .._grad import notes
+from .._grad.rows import Rows, checked_gradient
 
 _NONE, _DENSE = -1, -2  # in place of a number of rows
 
 
 def _checked(parameter: Tensor) -> Tensor | Rows | None:
-    if _owners.is_hashed(parameter) and id(parameter) not in _ranks.groups:
+    if notes.read(parameter).is_shard:
+        raise ValueError("a sharded table's gradient is already the mean; leave it out")
+    if notes.read(parameter).is_hashed:
         raise ValueError(
             "a hashed table's replicas give one id different rows; use fused_pool.distributed.shard"
         )
-    if id(parameter) in _ranks.groups:
-        raise ValueError("a sharded table's gradient is already the mean; leave it out")
     return None if parameter.grad is None else checked_gradient(parameter)
 
 
 def _padded_bytes(tensor: Tensor) -> Tensor:
-    """A multiple of 8 of them, so that whatever follows is aligned."""
+    """The tensor's bytes, padded to a multiple of 8 so that whatever follows is aligned."""
     data = tensor.new_empty(0) if tensor.numel() == 0 else tensor.contiguous().view(-1)
     data = data.view(torch.uint8)
     return torch.cat([data, data.new_zeros(4)]) if len(data) % 8 else data
@@ -38,9 +39,9 @@ def _row_bytes(parameter: Tensor) -> int:
 
 
 def _mean_rows(
-    sparse: list[tuple[Tensor, Rows | None, list[int]]], group: _ranks.Group
+    sparse: list[tuple[Tensor, Rows | None, list[int]]], group: ranks.Group
 ) -> list[Rows]:
-    """Each item is a parameter, its rows here, and their number on each rank."""
+    """The mean of each sparse gradient. An item is a parameter, its rows, and each rank's count."""
     world = dist.get_world_size(group)
     sizes = [
         [size for p, _, n in sparse for size in (8 * n[rank], -(-n[rank] * _row_bytes(p) // 8) * 8)]
@@ -49,16 +50,14 @@ def _mean_rows(
     parts = [_padded_bytes(x) for _, rows, _ in sparse for x in rows or ()]
     spare = max(*map(sum, sizes), 8) - sum(map(len, parts))
     parts.append(sparse[0][0].new_zeros(spare, dtype=torch.uint8))
-    buffers = _ranks.gather(torch.cat(parts), group)
+    buffers = ranks.gather(torch.cat(parts), group)
     fields = [x[: sum(own)].split(own) for x, own in zip(buffers, sizes, strict=True)]
 
     means = []
     for i, (parameter, _, counts) in enumerate(sparse):
         indices = torch.cat([own[2 * i] for own in fields]).view(torch.int64)
-        data = [
-            own[2 * i + 1][: n * _row_bytes(parameter)]
-            for own, n in zip(fields, counts, strict=True)
-        ]
+        width = _row_bytes(parameter)
+        data = [own[2 * i + 1][: n * width] for own, n in zip(fields, counts, strict=True)]
         values = torch.cat(data).view(sum_dtype(parameter.dtype))
         values = values.view(len(indices), *parameter.shape[1:])
         # Every rank adds the same rows in the same order.
@@ -68,7 +67,7 @@ def _mean_rows(
 
 
 @torch.no_grad()
-def average_gradients(parameters: Tensor | Iterable[Tensor], group: _ranks.Group = None) -> None:
+def average_gradients(parameters: Tensor | Iterable[Tensor], group: ranks.Group = None) -> None:
     """Replace each gradient by its mean over the ranks, sending only the rows that were touched.
 
     Every rank gets the same bits, as sorted, distinct rows. A missing gradient counts as zero, and
@@ -78,20 +77,20 @@ def average_gradients(parameters: Tensor | Iterable[Tensor], group: _ranks.Group
         ValueError: on every rank, with no gradient changed, for a hashed or sharded table, or if
             the ranks list different parameters. A malformed gradient raises everywhere too.
     """
-    world, device = dist.get_world_size(group), _ranks.device_of(group)
-    with _ranks.together(group):
+    world, device = dist.get_world_size(group), ranks.device_of(group)
+    with ranks.together(group):
         listed = list(dict.fromkeys([parameters] if isinstance(parameters, Tensor) else parameters))
         grads = list(map(_checked, listed))
     kinds = repr([(p.shape, p.dtype) for p in listed]).encode()
     summary = torch.tensor([len(listed), zlib.crc32(kinds)], device=device)
-    if any(not torch.equal(other, summary) for other in _ranks.gather(summary, group)):
+    if any(not torch.equal(other, summary) for other in ranks.gather(summary, group)):
         raise ValueError(
             "the ranks must list parameters of the same shapes and dtypes, in one order"
         )
     if not listed:
         return
     own = [_NONE if g is None else len(g.values) if isinstance(g, Rows) else _DENSE for g in grads]
-    counts = torch.stack(_ranks.gather(torch.tensor(own, device=device), group), 1).tolist()
+    counts = torch.stack(ranks.gather(torch.tensor(own, device=device), group), 1).tolist()
 
     sparse, results = [], {}
     for parameter, grad, numbers in zip(listed, grads, counts, strict=True):
@@ -104,9 +103,8 @@ def average_gradients(parameters: Tensor | Iterable[Tensor], group: _ranks.Group
         elif max(numbers) > _NONE:
             assert not isinstance(grad, Tensor)
             sparse.append((parameter, grad, [max(n, 0) for n in numbers]))
-    for (parameter, _, _), rows in zip(
-        sparse, _mean_rows(sparse, group) if sparse else [], strict=True
-    ):
+    means = _mean_rows(sparse, group) if sparse else []
+    for (parameter, _, _), rows in zip(sparse, means, strict=True):
         values = rows.values.to(parameter.grad_dtype or parameter.dtype)
         results[parameter] = row_sparse(rows.indices, values, parameter.shape)
     for parameter, mean in results.items():

@@ -2,7 +2,7 @@
 
 Format 1 is a flat dict. Beside ``format_version``, ``extra`` and ``optimizer.<i>.groups``, it has
 ``model.<key>`` and ``optimizer.<i>.<parameter>/<state>``, named as in the unsharded model without
-DDP. An entry that belongs to one rank's share ends in ``@<rank>of<world>``.
+DDP. An entry that belongs to one rank's shard ends in ``@<rank>of<world>``.
 """
 
 import contextlib
@@ -19,9 +19,9 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
-from .. import _ranks
-from .._hashed import HashedEmbeddingBag
-from ._layout import WHOLE, Moves, Place, hashed_moves, moved, plain_moves
+from .._core import ranks
+from .._core.layout import WHOLE, Moves, Place, moved
+from .._tables.protocol import Trainable
 from ._sharded import Sharded
 
 FORMAT_VERSION = 1
@@ -67,24 +67,25 @@ def _listed(optimizers: Optimizers) -> Sequence[Optimizer]:
     return [optimizers] if isinstance(optimizers, Optimizer) else optimizers
 
 
-def _together(group: _ranks.Group) -> Any:
-    return _ranks.together(group) if dist.is_initialized() else contextlib.nullcontext()
+def _together(group: ranks.Group) -> Any:
+    return ranks.together(group) if dist.is_initialized() else contextlib.nullcontext()
 
 
-def _check_same_path(path: str | os.PathLike[str], group: _ranks.Group) -> None:
-    paths = _ranks.gather_objects(str(path), group) if dist.is_initialized() else []
+def _check_same_path(path: str | os.PathLike[str], group: ranks.Group) -> None:
+    paths = ranks.gather_objects(str(path), group) if dist.is_initialized() else []
     if len(set(paths)) > 1:
         raise ValueError(f"the ranks must name one folder that all of them see, not {paths}")
+
+
+def _has_raw_ids(module: nn.Module) -> bool:
+    return isinstance(module, Trainable) and module._has_raw_ids()
 
 
 def _check_savable(names: _Names, world: int) -> None:
     for path, module in names.modules.items():
         if isinstance(module, Sharded) and module._place.world != world:
             raise ValueError(f"{path!r} is on {module._place.world} ranks, but {world} are saving")
-        if (
-            isinstance(module, HashedEmbeddingBag)
-            and names(f"{path}.weight".lstrip("."))[1].world != world
-        ):
+        if _has_raw_ids(module) and names(f"{path}.weight".lstrip("."))[1].world != world:
             raise ValueError(f"the hashed table {path!r} differs between ranks; shard it")
 
 
@@ -107,7 +108,7 @@ def save(
     optimizers: Optimizers = (),
     *,
     extra: Any = None,
-    group: _ranks.Group = None,
+    group: ranks.Group = None,
 ) -> None:
     """Write a model, which may have sharded tables, and its optimizers to a folder.
 
@@ -125,9 +126,8 @@ def save(
         _check_savable(names, dist.get_world_size(group) if dist.is_initialized() else 1)
         for key, value in model.state_dict(keep_vars=True).items():
             name, place = names(key)
-            state[f"model.{name}{_suffix(place)}"] = (
-                value.detach() if isinstance(value, Tensor) else value
-            )
+            value = value.detach() if isinstance(value, Tensor) else value
+            state[f"model.{name}{_suffix(place)}"] = value
         for i, optimizer in enumerate(_listed(optimizers)):
             own, keys = optimizer.state_dict(), names.of(optimizer)
             groups = list(zip(own["param_groups"], keys, strict=True))
@@ -146,22 +146,20 @@ def save(
 
 
 class _Stored:
-    """Reads one entry at a time, with no collective."""
+    """A checkpoint on disk. It reads one entry at a time, with no collective."""
 
     def __init__(self, path: Path) -> None:
         import torch.distributed.checkpoint as dcp
 
         if not (path / ".metadata").exists():
             raise FileNotFoundError(f"{path} holds no complete checkpoint")
-        self._path, self._entries = (
-            path,
-            dcp.FileSystemReader(path).read_metadata().state_dict_metadata,
-        )
+        self._path = path
+        self._entries = dcp.FileSystemReader(path).read_metadata().state_dict_metadata
         self.worlds: dict[str, int] = {}
         for key in self._entries:
             name, _, place = key.rpartition("@")
-            is_share = bool(name) and place.replace("of", "", 1).isdecimal()
-            self.worlds[name if is_share else key] = int(place.split("of")[1]) if is_share else 1
+            is_shard = bool(name) and place.replace("of", "", 1).isdecimal()
+            self.worlds[name if is_shard else key] = int(place.split("of")[1]) if is_shard else 1
         if (version := self.read("format_version")) != FORMAT_VERSION:
             raise ValueError(f"the checkpoint has format version {version}: upgrade fused_pool")
 
@@ -182,35 +180,34 @@ class _Stored:
         _run("load", state, self._path, no_dist=True)
         return state[key]
 
-    def share(self, name: str, moves: Moves, rows: int) -> Tensor:
+    def entry(self, prefix: str, name: str, rank: int) -> Any:
+        return self.read(prefix + name, rank)
+
+    def moved(self, name: str, moves: Moves, rows: int) -> Tensor:
         return moved(functools.partial(self.read, name), moves, rows)
 
 
 def _read_tables(stored: _Stored, names: _Names) -> tuple[dict[str, Moves], dict[str, Tensor]]:
     """For the tables whose rows may have to move: how they move, and their state."""
     all_moves, state = {}, dict[str, Tensor]()
-    for path, bag in names.modules.items():
-        key = f"{path}.weight".lstrip(".")
-        if not isinstance(bag, nn.EmbeddingBag | HashedEmbeddingBag):
+    for path, table in names.modules.items():
+        if not isinstance(table, nn.EmbeddingBag | Trainable):
             continue
-        name, place = names(key)
+        name, place = names(key := f"{path}.weight".lstrip("."))
         prefix, world = f"model.{name}"[: -len("weight")], stored.worlds.get(f"model.{name}", 1)
-        if isinstance(bag, HashedEmbeddingBag):
-
-            def read(rank: int, prefix: str = prefix, bag: Any = bag) -> dict[str, Tensor]:
-                return {x: stored.read(prefix + x, rank) for x in bag._STATE if x != "weight"}
-
-            all_moves[key], own = hashed_moves(read, world, place, bag.capacity)
+        if isinstance(table, Trainable) and table._has_raw_ids():
+            read = functools.partial(stored.entry, prefix)
+            all_moves[key], own = table._resharded_state(read, world, place)
         elif world > 1 or place.world > 1:
             rows = sum(stored.shape(prefix + "weight", rank)[0] for rank in range(world))
-            if rows != bag.num_embeddings:
-                raise ValueError(f"{name} has {bag.num_embeddings} rows, but was saved with {rows}")
-            all_moves[key], own = plain_moves(rows, world, place), {}
+            if rows != table.num_embeddings:
+                raise ValueError(
+                    f"{name} has {table.num_embeddings} rows, but was saved with {rows}"
+                )
+            all_moves[key] = place.moves(rows, world)
+            own = {"weight": stored.moved(prefix + "weight", all_moves[key], len(table.weight))}
         else:
             continue
-        own["weight"] = stored.share(prefix + "weight", all_moves[key], len(bag.weight))
-        if isinstance(bag, HashedEmbeddingBag):
-            bag._checked_map(own)
         state |= {key[: -len("weight")] + field: x for field, x in own.items()}
     return all_moves, state
 
@@ -233,12 +230,8 @@ def _read_model(stored: _Stored, names: _Names, tables: dict[str, Tensor]) -> di
 def _read_optimizer(
     stored: _Stored, names: _Names, moves: dict[str, Moves], prefix: str, optimizer: Optimizer
 ) -> dict[str, Any]:
-    groups, keys, state, number = (
-        stored.read(prefix + "groups"),
-        names.of(optimizer),
-        dict[int, Any](),
-        0,
-    )
+    groups, keys = stored.read(prefix + "groups"), names.of(optimizer)
+    state, number = dict[int, Any](), 0
     if [set(g["params"]) for g in groups] != [{names(key)[0] for key in own} for own in keys]:
         raise ValueError("an optimizer's groups do not have the parameters that were saved")
     for group, own, live in zip(groups, keys, optimizer.param_groups, strict=True):
@@ -247,15 +240,11 @@ def _read_optimizer(
         for key, parameter in zip(own, live["params"], strict=True):
             name, fields = names(key)[0], {}
             for entry in (x for x in stored.worlds if x.startswith(f"{prefix}{name}/")):
-                by_row = (
-                    key in moves and stored.shape(entry)[:1] == stored.shape(f"model.{name}")[:1]
-                )
-                value = (
-                    stored.share(entry, moves[key], len(parameter))
-                    if by_row
-                    else stored.read(entry)
-                )
-                fields[entry.rpartition("/")[2]] = value
+                field = entry.rpartition("/")[2]
+                if key in moves and stored.shape(entry)[:1] == stored.shape(f"model.{name}")[:1]:
+                    fields[field] = stored.moved(entry, moves[key], len(parameter))
+                else:
+                    fields[field] = stored.read(entry)
             state |= {number: fields} if fields else {}
             number += 1
     return {"state": state, "param_groups": groups}
@@ -266,7 +255,7 @@ def load(
     model: nn.Module,
     optimizers: Optimizers = (),
     *,
-    group: _ranks.Group = None,
+    group: ranks.Group = None,
 ) -> Any:
     """Load what `save` wrote, on any number of ranks or into unsharded tables. Returns ``extra``.
 

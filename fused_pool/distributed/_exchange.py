@@ -8,12 +8,13 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from .. import _merging, _owners, _ranks
 from .._backends import default
 from .._backends.base import row_sparse
-from .._bags import sum_dtype
-from .._derivatives import gradient_dtype
+from .._core import ranks
+from .._core.bags import sum_dtype
 from .._extension import ops
+from .._grad.attach import attach
+from .._torch import coo_parts
 
 Sizes = Sequence[Sequence[int]]  # by table, and then by rank
 
@@ -23,7 +24,7 @@ class Exchange(NamedTuple):
 
     asking: Sizes
     asked: Sizes
-    group: _ranks.Group
+    group: ranks.Group
     call: int  # tells this call from all others
 
     def to_owners(self, tensors: Sequence[Tensor]) -> list[Tensor]:
@@ -38,7 +39,7 @@ class Exchange(NamedTuple):
 
 
 def _buffer(like: Tensor, size: int) -> Tensor:
-    """Touching fresh memory would take longer than sending it."""
+    """Memory from the buffer cache: touching fresh pages would take longer than sending them."""
     return ops._cpu_empty(size, like.dtype) if like.is_cpu else like.new_empty(size)
 
 
@@ -56,24 +57,24 @@ def _every_row(grad: Tensor) -> Tensor:
     """The fetched rows' gradient as a matrix. It nearly always lists them all already."""
     if not grad.is_sparse:
         return grad
-    _, values = default(grad).coalesce(grad._indices(), grad._values(), grad.shape[0])
+    _, values = default(grad).coalesce(*coo_parts(grad), grad.shape[0])
     return values if values.shape == grad.shape else grad.to_dense()
 
 
 def _all_to_all(
-    tensors: Sequence[Tensor], sending: Sizes, receiving: Sizes, group: _ranks.Group
+    tensors: Sequence[Tensor], sending: Sizes, receiving: Sizes, group: ranks.Group
 ) -> list[Tensor]:
     """One collective for all the tables. Each tensor's rows are in the order of their ranks."""
-    widths, ranks = [x.shape[1:].numel() for x in tensors], range(len(sending[0]))
+    widths, world = [x.shape[1:].numel() for x in tensors], range(len(sending[0]))
     outgoing, incoming = (
-        [[own[rank] * width for own, width in zip(sizes, widths, strict=True)] for rank in ranks]
+        [[own[rank] * width for own, width in zip(sizes, widths, strict=True)] for rank in world]
         for sizes in (sending, receiving)
     )
     if len(tensors) == 1:
         buffer = tensors[0].contiguous().view(-1)
     else:
         parts = [x.split(list(sizes)) for x, sizes in zip(tensors, sending, strict=True)]
-        buffer = _joined([own[rank].reshape(-1) for rank in ranks for own in parts])
+        buffer = _joined([own[rank].reshape(-1) for rank in world for own in parts])
     result = _buffer(buffer, sum(map(sum, incoming)))
     dist.all_to_all_single(
         result, buffer, list(map(sum, incoming)), list(map(sum, outgoing)), group
@@ -86,47 +87,42 @@ def _all_to_all(
 
 
 class Served(NamedTuple):
-    rows: Tensor  # of the local table, one for each id asked for
+    """What the other ranks asked of one shard."""
+
+    table: Tensor
+    rows: Tensor  # one for each id asked for
     known: Tensor | None  # which of them are real; None for all
     sparse: bool
 
 
-class Fetch(torch.autograd.Function):
+def fetch(exchange: Exchange, served: list[Served]) -> list[Tensor]:
     """Each table's fetched rows, in the sum dtype so that their gradient is rounded only once."""
+    rows = exchange.from_owners([_gathered(x.table.detach(), x.rows) for x in served])
+    fetched = [x.to(sum_dtype(x.dtype)) for x in rows]
+    learners = [t for t, x in enumerate(served) if x.table.requires_grad]
+    if not (learners and torch.is_grad_enabled()):
+        return fetched
+    tables, all_rows, known, sparse = zip(*(served[t] for t in learners), strict=True)
 
-    @staticmethod
-    def forward(ctx: Any, exchange: Exchange, served: list[Served], *tables: Tensor) -> Any:
-        rows = [_gathered(table, x.rows) for table, x in zip(tables, served, strict=True)]
-        fetched = [x.to(sum_dtype(x.dtype)) for x in exchange.from_owners(rows)]
-        ctx.mark_non_differentiable(
-            *(x for x, t in zip(fetched, tables, strict=True) if not t.requires_grad)
-        )
-        ctx.exchange, ctx.served, ctx.tables = exchange, served, {}
-        for t, table in enumerate(tables):
-            if table.requires_grad and ctx.next_functions:
-                node = ctx.next_functions[t][0]
-                uses = _merging.expect(table, ctx, node) if served[t].sparse else None
-                ctx.tables[t] = table.shape, gradient_dtype(table), _owners.guard(table), uses
-        return tuple(fetched)
+    def terms(_: Any, edges: Any, is_plain: bool, *grads: Tensor) -> list[list[Tensor]]:
+        return [[x] for x in _to_owners(exchange.only(learners), all_rows, known, edges, *grads)]
 
-    @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, *grads: Tensor) -> Any:
-        learners, results = list(ctx.tables), list[Tensor | None]([None] * len(grads))
-        calls = _ranks.gather(
-            torch.tensor([ctx.exchange.call], device=grads[0].device), ctx.exchange.group
-        )
-        if (torch.cat(calls) != ctx.exchange.call).any():
-            raise RuntimeError("the ranks must run sharded tables' backward passes in one order")
-        received = ctx.exchange.only(learners).to_owners([_every_row(grads[t]) for t in learners])
-        for t, values in zip(learners, received, strict=True):
-            (rows, known, sparse), (shape, dtype, guard, uses) = ctx.served[t], ctx.tables[t]
-            if known is not None:
-                rows, values = rows[known], values[known]
-            indices, values = default(values).coalesce(rows[None], values, shape[0])
-            grad = row_sparse(indices, values.div_(len(ctx.exchange.asked[t])).to(dtype), shape)
-            grad = guard(grad) if guard else grad
-            results[t] = (
-                uses.deliver(ctx, t, grad, True) if uses else grad if sparse else grad.to_dense()
-            )
-        return None, None, *results
+    attached = iter(attach(tuple(fetched[t] for t in learners), tables, sparse, (), terms))
+    return [next(attached) if t in learners else x for t, x in enumerate(fetched)]
+
+
+@once_differentiable
+def _to_owners(
+    exchange: Exchange, all_rows: Any, all_known: Any, edges: Any, *grads: Tensor
+) -> Any:
+    """Each shard's gradient: the mean over ranks of its fetched rows' gradients."""
+    calls = ranks.gather(torch.tensor([exchange.call], device=grads[0].device), exchange.group)
+    if (torch.cat(calls) != exchange.call).any():
+        raise RuntimeError("the ranks must run sharded tables' backward passes in one order")
+    results, received = [], exchange.to_owners(list(map(_every_row, grads)))
+    for rows, known, edge, values in zip(all_rows, all_known, edges, received, strict=True):
+        if known is not None:
+            rows, values = rows[known], values[known]
+        indices, values = default(values).coalesce(rows[None], values, edge.shape[0])
+        results.append(row_sparse(indices, values.div_(len(calls)).to(edge.dtype), edge.shape))
+    return tuple(results)

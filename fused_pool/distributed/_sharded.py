@@ -8,18 +8,20 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from .. import _eager, _ranks
-from .._bags import Lookup
-from .._checks import check_bags
-from .._collection import EmbeddingBagCollection, check_values, read_features, read_lookup
+from .. import _torch
+from .._core import ranks
+from .._core.bags import NO_PADDING, Bags, Lookup, Matrix, Options
+from .._core.batch import Batch
+from .._core.forms import Call, drop_in_offsets
+from .._core.layout import Place
+from .._core.modes import SUM
 from .._extension import ops
-from .._forms import drop_in_offsets
-from .._hashed import HashedEmbeddingBag
-from .._listing import listed_ids, with_ids
-from .._modules import set_grad_dtype
-from ._exchange import Exchange, Fetch, Served
-from ._layout import Place
-from ._split import describe, seed_of, split, tables_of
+from .._grad import notes
+from .._pool import route
+from .._tables import driver
+from .._tables.protocol import Trainable
+from ._exchange import Exchange, Served, fetch
+from ._split import describe, layout_of, split
 
 
 class _Request(NamedTuple):
@@ -32,79 +34,74 @@ class _Request(NamedTuple):
 
 
 class Sharded(nn.Module):
-    """Its one child is this rank's share, and is named after the rank.
+    """What `shard` returns. Its one child is this rank's shard, and is named after the rank.
 
     So the ranks' state dicts have different keys, and no tool can mistake them for replicas.
     """
 
-    def __init__(self, share: nn.Module, place: Place, group: _ranks.Group, token: int) -> None:
+    def __init__(self, shard: nn.Module, place: Place, group: ranks.Group, token: int) -> None:
         super().__init__()
         self._place, self._group = place, group
         self._token = token  # the same on all ranks, and different for every module and call
-        self.add_module(f"rank{place.rank}of{place.world}", share)
-        if isinstance(share, EmbeddingBagCollection):
-            self.columns = share.columns
-        self._register()
+        self.add_module(f"rank{place.rank}of{place.world}", shard)
+        if layout_of(shard)[1] is not None:
+            self.columns = shard.columns
+        self._mark_shards()
 
-    def _share(self) -> Any:
-        return next(self.children())
-
-    def _register(self) -> None:
-        for parameter in self.parameters():
-            _ranks.register(parameter, self._group)
+    def _mark_shards(self) -> None:
+        for table in layout_of(next(self.children()))[0].values():
+            table._is_shard = True
+            notes.mark_shard(table.weight, self._group)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
-        self._register()
+        self._mark_shards()
 
     def forward(self, *arguments: Any, **keywords: Any) -> Tensor:
         forward = _untraced_forward if torch.compiler.is_compiling() else _forward
         return forward(self, arguments, keywords)
 
 
-def _whole(bag: Any) -> Tensor:
+def _whole(table: Trainable) -> Matrix:
     """A stand-in with the whole table's shape, to check a call against."""
-    if isinstance(bag, HashedEmbeddingBag):
-        return bag.weight
-    return bag.weight.new_empty(1, 1).expand(bag.num_embeddings, bag.embedding_dim)
+    if table._has_raw_ids():
+        return table.weight
+    return table.weight.new_empty(1, 1).expand(table.num_embeddings, table.embedding_dim)
 
 
-def _read_bag(
-    bag: Any,
+def _read_table(
+    table: Any,
     /,
     input: Any,
     offsets: Any = None,
     per_sample_weights: Any = None,
     *,
     lengths: Any = None,
-) -> tuple[list[Lookup], tuple[int, ...] | None]:
-    call = input, drop_in_offsets(input, offsets), lengths, per_sample_weights
-    lookup, shape = read_lookup(bag, _whole(bag), *call, not bag.include_last_offset)
-    if not isinstance(bag, HashedEmbeddingBag):
-        check_bags(lookup.bags, *lookup.table.shape)
-    return [lookup], shape
+) -> list[driver.Feature]:
+    bags = input, drop_in_offsets(input, offsets), lengths, per_sample_weights
+    call = Call(*bags, not table.include_last_offset)
+    return [driver.Feature(None, None, table, _whole(table), call)]
 
 
-def _read_collection(collection: Any, /, inputs: Any) -> tuple[list[Lookup], None]:
-    tables = {name: _whole(bag) for name, bag in collection._bags().items()}
-    lookups = read_features(collection, tables, inputs)
-    check_values(collection, lookups)
-    return list(lookups.values()), None
+def _read_collection(collection: Any, /, inputs: Any) -> list[driver.Feature]:
+    return collection._read_inputs(inputs, {k: _whole(x) for k, x in collection._tables().items()})
 
 
-def _agree(module: Sharded, bags: list[Any], requests: list[_Request], error: Any) -> Exchange:
+def _agree(
+    module: Sharded, tables: list[Trainable], requests: list[_Request], error: Any
+) -> Exchange:
     """Tell each rank how many ids to expect, or that this rank's input was bad."""
     group, world = module._group, module._place.world
-    states = [(bag.training, bag.weight.requires_grad and torch.is_grad_enabled()) for bag in bags]
+    states = [(x.training, x.weight.requires_grad and torch.is_grad_enabled()) for x in tables]
     call = zlib.crc32(f"{module._token} {states}".encode())
-    asking = [x.sizes for x in requests] if error is None else [[0] * world] * len(bags)
+    asking = [x.sizes for x in requests] if error is None else [[0] * world] * len(tables)
     header = torch.tensor([[error is not None] * world, [call] * world, *asking], device="cpu")
-    header = header.T.contiguous().to(bags[0].weight.device)
+    header = header.T.contiguous().to(tables[0].weight.device)
     answer = torch.empty_like(header)
     dist.all_to_all_single(answer, header, group=group)
     failures, calls, *asked = answer.T.tolist()
     if any(failures):
-        _ranks.raise_everywhere(error, group)
+        ranks.raise_everywhere(error, group)
     if set(calls) != {call}:
         raise RuntimeError("the ranks must call the same module, in the same mode and grad mode")
     module._token += 1
@@ -112,57 +109,52 @@ def _agree(module: Sharded, bags: list[Any], requests: list[_Request], error: An
 
 
 def _serve(
-    module: Sharded, bags: list[Any], requests: list[_Request], exchange: Exchange
+    module: Sharded, tables: list[Trainable], requests: list[_Request], exchange: Exchange
 ) -> list[Served]:
-    """Send the ids, and find the rows for those that arrive."""
-    device, messages = bags[0].weight.device, []
-    for bag, request in zip(bags, requests, strict=True):
-        counts = getattr(bag, "admit_after", 1) > 1  # then it matters how often an id appeared
-        messages.append(torch.stack(request[:2], 1) if counts else request.ids[:, None])
-    arrived = exchange.to_owners([x.to(device) for x in messages])
-
-    raw = {}
-    for t, bag in enumerate(bags):
-        if isinstance(bag, HashedEmbeddingBag):
-            ids, *repeats = arrived[t].cpu().unbind(1)
-            more = [ids.repeat_interleave(x.clamp(max=bag.admit_after) - 1) for x in repeats]
-            raw[t] = torch.cat([ids, *more])
-    if raw:
-        with _ranks.together(module._group):
-            for t, ids in raw.items():
-                bags[t]._check_batch(ids)
+    """Send the ids. Those that arrive are each shard's batch, which it checks and commits."""
+    device, messages = tables[0].weight.device, []
+    for table, request in zip(tables, requests, strict=True):
+        has_repeats = table._repeats_counted() > 1
+        messages.append(torch.stack(request[:2], 1) if has_repeats else request.ids[:, None])
+    batches, arrived = [], exchange.to_owners([x.to(device) for x in messages])
+    for table, ids in zip(tables, arrived, strict=True):
+        if not table._has_raw_ids():
+            ids = ids // module._place.world
+        elif (most := table._repeats_counted()) > 1:
+            more = ids[:, 0].repeat_interleave(ids[:, 1].clamp(max=most) - 1)
+            ids = torch.cat([ids[:, 0], more])[:, None]
+        singly = Bags(ids, None, None, False, NO_PADDING)
+        batches.append(
+            Batch([Lookup(table._pooled_rows(table.weight), None, singly, Options(SUM))])
+        )
+    if any(table._has_raw_ids() for table in tables):  # the senders have checked row numbers
+        with ranks.together(module._group):
+            for table, batch in zip(tables, batches, strict=True):
+                table._check_batch(batch)
 
     served = []
-    for t, bag in enumerate(bags):
-        known, table = None, bag.weight
-        if t in raw:
-            mapped = bag._rows(raw[t])
-            rows = mapped.rows[: len(arrived[t])].to(device, torch.int64)
-            if mapped.absent:
-                known = rows < bag.capacity
-                rows *= known
-        else:
-            rows = arrived[t][:, 0] // module._place.world
-            if bag.max_norm is not None:
-                torch.embedding_renorm_(table.detach(), rows, bag.max_norm, bag.norm_type)
-        if bag.sparse:
-            set_grad_dtype(table)
-        _ranks.register(table, module._group)  # the Parameter may have been replaced
-        served.append(Served(rows, known, bag.sparse))
+    for table, batch, ids in zip(tables, batches, arrived, strict=True):
+        bags = table._commit_batch(batch)[0].bags
+        rows = bags.ids[: len(ids), 0].long()
+        known = None if bags.padding == NO_PADDING else rows != bags.padding
+        notes.mark_shard(table.weight, module._group)  # the Parameter may have been replaced
+        served.append(
+            Served(table.weight, rows if known is None else rows * known, known, table.sparse)
+        )
     return served
 
 
 def _places(
-    bags: list[Any], requests: list[_Request], served: list[Served], exchange: Exchange
+    tables: list[Trainable], requests: list[_Request], served: list[Served], exchange: Exchange
 ) -> list[Tensor]:
-    """An id that its owner does not know is left out like padding."""
-    places = [x.places.to(bags[0].weight.device) for x in requests]
-    if hashed := [t for t, bag in enumerate(bags) if isinstance(bag, HashedEmbeddingBag)]:
+    """Each id's place among the fetched rows. One that its owner does not know is left out."""
+    places = [x.places.to(tables[0].weight.device) for x in requests]
+    if raw := [t for t, table in enumerate(tables) if table._has_raw_ids()]:
         flags = [
             torch.ones_like(rows, dtype=torch.uint8) if known is None else known.to(torch.uint8)
-            for rows, known, _ in (served[t] for t in hashed)
+            for _, rows, known, _ in (served[t] for t in raw)
         ]
-        for t, known in zip(hashed, exchange.only(hashed).from_owners(flags), strict=True):
+        for t, known in zip(raw, exchange.only(raw).from_owners(flags), strict=True):
             if not known.all():
                 is_known = torch.cat([known, known.new_zeros(1)]).bool()[places[t]]
                 places[t] = places[t].where(is_known, len(known))
@@ -170,65 +162,62 @@ def _places(
 
 
 def _forward(module: Sharded, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Tensor:
-    share, requests, error = module._share(), [], None
-    is_collection = isinstance(share, EmbeddingBagCollection)
-    of_features = [
-        tables_of(share)[x] for x in (share._features.values() if is_collection else [""])
-    ]
-    bags = list(dict.fromkeys(of_features))
-    users = [[f for f, other in enumerate(of_features) if other is bag] for bag in bags]
+    """The driver's stages, with the commit at the rows' owners and the pooling on fetched rows."""
+    by_name, names = layout_of(shard := next(module.children()))
+    used = [by_name[name] for name in (by_name if names is None else names.values())]
+    users, requests, error = driver.by_table(used), [], None
+    tables: list[Any] = [used[own[0]] for own in users]
     try:
-        read = _read_collection if is_collection else _read_bag
-        lookups, shape = read(share, *arguments, **keywords)
-        for bag, features in zip(bags, users, strict=True):
-            _ranks.refuse_ddp(bag.weight)
-            ids = listed_ids([lookups[f].bags for f in features])
-            how = module._place.world, isinstance(bag, HashedEmbeddingBag), bag.padding_idx
-            requests.append(_Request(*ops._cpu_route(ids, *how)))
+        features = (_read_table if names is None else _read_collection)(
+            shard, *arguments, **keywords
+        )
+        driver.check_values(features, lookups := driver.read(features))
+        batches = [Batch([lookups[i] for i in own]) for own in users]
+        for table, batch in zip(tables, batches, strict=True):
+            ranks.refuse_ddp(table.weight)
+            how = module._place.world, table._has_raw_ids(), table.padding_idx
+            requests.append(_Request(*ops._cpu_route(batch.ids(), *how)))
     except Exception as caught:
         error = caught
-    exchange = _agree(module, bags, requests, error)
-    served = _serve(module, bags, requests, exchange)
-    places = _places(bags, requests, served, exchange)
-    fetched = Fetch.apply(exchange, served, *(bag.weight for bag in bags))
-
-    for bag, features, rows, own in zip(bags, users, fetched, places, strict=True):
-        has_gaps = bag.padding_idx is not None or isinstance(bag, HashedEmbeddingBag)
-        old = [lookups[f].bags for f in features]
-        for f, new in zip(features, with_ids(old, own, len(rows), has_gaps), strict=True):
-            options = lookups[f].options._replace(sparse=True)
-            lookups[f] = Lookup(rows, lookups[f].weights, new, options)
-    out = _eager.pool_many(lookups) if is_collection else _eager.pool(*lookups[0])
-    out = out.to(bags[0].weight.dtype)
-    return out if shape is None else out.view(shape)
+    exchange = _agree(module, tables, requests, error)
+    served = _serve(module, tables, requests, exchange)
+    places, ready = _places(tables, requests, served, exchange), []
+    for table, batch, rows, own in zip(
+        tables, batches, fetch(exchange, served), places, strict=True
+    ):
+        moved = batch.with_rows(rows, own, table.padding_idx is not None or table._has_raw_ids())
+        ready.append([x._replace(options=x.options._replace(sparse=True)) for x in moved])
+    if names is None:
+        return lookups[0].bags.shaped(route.cast(route.pool(ready[0][0]), tables[0].weight.dtype))
+    return route.pool_many(driver.in_order(users, ready), tables[0].weight.dtype)
 
 
-_untraced_forward = torch._disable_dynamo(_forward)
+_untraced_forward = _torch.untraced(_forward)
 
 
-def shard(module: nn.Module, group: _ranks.Group = None) -> nn.Module:
+def shard(module: nn.Module, group: ranks.Group = None) -> nn.Module:
     """Spread the rows of an `EmbeddingBag`, a `HashedEmbeddingBag` or a collection over the ranks.
 
     The result is a new module, called as ``module`` is, on each rank's own batch. Its parameters
     are this rank's rows, and their gradients are the mean over ranks, as DDP's are. All the ranks
     must call it and run its backward pass together. Bad input on one raises on all, with nothing
-    changed. Tables on the meta device are initialised in their shares, and are never whole.
+    changed. Tables on the meta device are initialised in their shards, and are never whole.
 
     Raises:
         TypeError: the module is of another kind.
         ValueError: the ranks' modules differ, a table has ``scale_grad_by_freq`` or a tied weight,
             or a hashed table's ids would overflow a rank.
     """
-    with _ranks.together(group):
+    with ranks.together(group):
         identity = describe(module)
-    seeds = [secrets.randbits(62), *map(seed_of, tables_of(module).values())]
-    identities, all_seeds = zip(*_ranks.gather_objects((identity, seeds), group), strict=True)
+    seeds = [secrets.randbits(62), *(x._shard_seed() for x in layout_of(module)[0].values())]
+    identities, all_seeds = zip(*ranks.gather_objects((identity, seeds), group), strict=True)
     if len(set(identities)) > 1:
         raise ValueError(
             "the ranks' modules differ; build them from the same seed, or on the meta device: "
             + " | ".join(dict.fromkeys(identities))
         )
     place = Place(dist.get_rank(group), dist.get_world_size(group))
-    with _ranks.together(group):
-        share = split(module, place, all_seeds[0][1:], _ranks.device_of(group))
-    return Sharded(share, place, group, all_seeds[0][0])
+    with ranks.together(group):
+        own = split(module, place, all_seeds[0][1:], ranks.device_of(group))
+    return Sharded(own, place, group, all_seeds[0][0])

@@ -8,15 +8,15 @@ from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.autograd import profiler
-from torch.optim.optimizer import ParamsT, _global_optimizer_post_hooks, _global_optimizer_pre_hooks
+from torch.optim.optimizer import ParamsT
 
-from .. import _owners
+from .. import _torch
 from .._backends import default
-from .._bags import HALF_DTYPES, TABLE_DTYPES, sum_dtype
+from .._backends.rules import Rule, Update
+from .._core.bags import HALF_DTYPES, TABLE_DTYPES, sum_dtype
 from .._extension import use_huge_pages
-from .._gradients import Rows, checked_gradient
-from .._rules import Update
+from .._grad import notes
+from .._grad.rows import Rows, checked_gradient
 
 FORMAT_VERSION = 1  # of state dicts; each parameter group carries it
 
@@ -65,7 +65,7 @@ def check_number(name: str, value: Any, below: float = math.inf) -> None:
 
 
 class RowOptimizer(torch.optim.Optimizer):
-    """A subclass names its state, picks a rule of `_rules`, and may hand dense work to torch."""
+    """The base of our optimizers. A subclass names its state and picks a rule."""
 
     _numbers: ClassVar[tuple[str, ...]]  # the settings that must be finite and not negative
     _all_states: ClassVar[tuple[str, ...]]
@@ -74,7 +74,7 @@ class RowOptimizer(torch.optim.Optimizer):
         defaults = {**defaults, "format_version": FORMAT_VERSION}
         self._check(defaults)
         super().__init__(params, defaults)
-        _owners.optimizers.add(self)
+        notes.optimizers.add(self)
 
     def _state_names(self, group: Group) -> tuple[str, ...]:
         return self._all_states
@@ -82,8 +82,8 @@ class RowOptimizer(torch.optim.Optimizer):
     def _state_shape(self, parameter: Tensor) -> torch.Size:
         return parameter.shape
 
-    def _rule(self, group: Group, parameter: Tensor, step: int) -> tuple[str, tuple[float, ...]]:
-        """The rule and its numbers for a parameter's step, counted from 1."""
+    def _rule(self, group: Group, parameter: Tensor, step: int) -> Rule:
+        """The rule for a parameter's step, counted from 1."""
         raise NotImplementedError
 
     def _weight_decay(self, group: Group) -> float:
@@ -151,11 +151,11 @@ class RowOptimizer(torch.optim.Optimizer):
 
     def _update(self, group: Group, job: _Job, indices: Tensor | None, values: Tensor) -> Update:
         parameter, states, step, number = job
-        rule, numbers = self._rule(group, parameter, step + 1)
+        rule = self._rule(group, parameter, step + 1)
         sign = -1.0 if group["maximize"] else 1.0
         seed = _seed(group["seed"], number, step) if parameter.dtype in HALF_DTYPES else 0
         decay = self._weight_decay(group)
-        return Update(parameter, states, indices, values, rule, numbers, sign, decay, seed)
+        return Update(parameter, states, indices, values, rule, sign, decay, seed)
 
     def _sort_out(
         self, plan: list[tuple[Group, list[_Job]]], trusting: bool
@@ -170,13 +170,9 @@ class RowOptimizer(torch.optim.Optimizer):
             for job in jobs:
                 parameter, grad = job.parameter, job.parameter.grad
                 assert grad is not None
-                if (
-                    trusting
-                    and grad.is_sparse
-                    and grad.sparse_dim() == 1
-                    and grad.shape == parameter.shape
-                ):
-                    updates.append(self._update(group, job, grad._indices(), grad._values()))
+                is_rows = grad.is_sparse and grad.sparse_dim() == 1
+                if trusting and is_rows and grad.shape == parameter.shape:
+                    updates.append(self._update(group, job, *_torch.coo_parts(grad)))
                 elif isinstance(checked := checked_gradient(parameter), Rows):
                     updates.append(self._update(group, job, *checked))
                 elif self._has_torch_rule(parameter) and parameter.dtype not in HALF_DTYPES:
@@ -248,13 +244,12 @@ class RowOptimizer(torch.optim.Optimizer):
             handle.remove()
 
     def _prepare(self, saved: dict[str, Any]) -> dict[str, Any]:
-        sizes = [
-            [len(g["params"]) for g in gs] for gs in (saved["param_groups"], self.param_groups)
-        ]
+        both = saved["param_groups"], self.param_groups
+        sizes = [[len(group["params"]) for group in groups] for groups in both]
         if sizes[0] != sizes[1]:
             raise ValueError(f"the saved groups have {sizes[0]} parameters, but these {sizes[1]}")
         groups, states = [], dict(saved["state"])
-        for old, current in zip(saved["param_groups"], self.param_groups, strict=True):
+        for old, current in zip(*both, strict=True):
             group = {**self.defaults, **old}
             if group["format_version"] != FORMAT_VERSION:
                 raise ValueError(
@@ -279,7 +274,7 @@ class RowOptimizer(torch.optim.Optimizer):
         state: dict[str, Any] = {"step": int(saved.get("step", 1))}
         check_number("step", state["step"])
         for name, tensor in tensors.items():
-            if _owners.is_hashed(parameter) and isinstance(tensor, Tensor) and tensor.dim():
+            if notes.read(parameter).is_hashed and isinstance(tensor, Tensor) and tensor.dim():
                 # A hashed table may have been loaded into a larger capacity; rows keep their place.
                 growth = max(len(parameter) - len(tensor), 0), *tensor.shape[1:]
                 tensor = torch.cat([tensor, tensor.new_zeros(growth)]) if growth[0] else tensor
@@ -289,20 +284,14 @@ class RowOptimizer(torch.optim.Optimizer):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
-        _owners.optimizers.add(self)
+        notes.optimizers.add(self)
         for values in self.state.values():
             values.update({name: x.tensor for name, x in values.items() if isinstance(x, _Loaded)})
 
 
 def _is_watched(optimizer: RowOptimizer) -> bool:
-    return bool(
-        torch.compiler.is_compiling()
-        or profiler._is_profiler_enabled
-        or optimizer._optimizer_step_pre_hooks
-        or optimizer._optimizer_step_post_hooks
-        or _global_optimizer_pre_hooks
-        or _global_optimizer_post_hooks
-    )
+    # Spelt out, since dynamo skips a frame that has no tensor and does not name torch.
+    return torch.compiler.is_compiling() or _torch.is_profiling() or _torch.has_hooks(optimizer)
 
 
 def _step(optimizer: RowOptimizer, closure: Callable[[], Any] | None = None) -> Any:
@@ -310,16 +299,12 @@ def _step(optimizer: RowOptimizer, closure: Callable[[], Any] | None = None) -> 
     if closure is not None:
         with torch.enable_grad():
             loss = closure()
-    was_enabled = torch.is_grad_enabled()
-    try:
-        torch._C._set_grad_enabled(False)
+    with torch.set_grad_enabled(False):
         optimizer._update_parameters()
-    finally:
-        torch._C._set_grad_enabled(was_enabled)
     return loss
 
 
-_watched_step = torch._disable_dynamo(torch.optim.Optimizer.profile_hook_step(_step))
+_watched_step = _torch.untraced(torch.optim.Optimizer.profile_hook_step(_step))
 
 
 def _state_dtype(parameter: Tensor) -> torch.dtype:
@@ -328,6 +313,5 @@ def _state_dtype(parameter: Tensor) -> torch.dtype:
 
 def _seed(*numbers: int) -> int:
     """63 well-mixed bits. Not `hash`, which may change between Pythons and so between restarts."""
-    return (
-        int.from_bytes(hashlib.blake2b(repr(numbers).encode(), digest_size=8).digest(), "big") >> 1
-    )
+    digest = hashlib.blake2b(repr(numbers).encode(), digest_size=8).digest()
+    return int.from_bytes(digest, "big") >> 1

@@ -9,10 +9,13 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
-from .. import _ranks
 from .._backends.base import row_sparse
-from .._bags import HALF_DTYPES
-from .._gradients import Rows, checked_gradient
+from .._core import ranks
+from .._core.bags import HALF_DTYPES
+from .._core.forms import check_renorm
+from .._grad import notes
+from .._grad.rows import Rows, checked_gradient
+from .._torch import coo_parts
 
 
 def _gradients(parameters: Tensor | Iterable[Tensor]) -> dict[Tensor, Tensor | Rows]:
@@ -40,7 +43,7 @@ def _store(parameter: Tensor, grad: Tensor | Rows, values: Tensor) -> None:
     """Make ``values`` the gradient, unless they were changed where it holds them."""
     old = parameter.grad
     assert old is not None
-    if old.is_sparse and values.data_ptr() != old._values().data_ptr():
+    if old.is_sparse and values.data_ptr() != coo_parts(old)[1].data_ptr():
         values = values.to(old.dtype)
         is_rows = isinstance(grad, Rows)
         parameter.grad = row_sparse(grad[0], values, old.shape) if is_rows else values
@@ -69,26 +72,31 @@ def clip_grad_norm_(
     ``error_if_nonfinite``, a norm that is not finite raises before any gradient has changed.
 
     With sharded tables among the parameters it is a collective, and the norm covers all ranks.
+
+    Example:
+        >>> table = fp.EmbeddingBag(10, 4, sparse=True)
+        >>> table(torch.tensor([[7]])).sum().backward()
+        >>> clip_grad_norm_(table.parameters(), max_norm=1)
+        tensor(2.)
     """
     listed = [parameters] if isinstance(parameters, Tensor) else list(parameters)
-    shards: dict[_ranks.Group, list[Tensor]] = {}
-    for parameter in (p for p in listed if id(p) in _ranks.groups):
-        shards.setdefault(_ranks.groups[id(parameter)], []).append(parameter)
+    shards: dict[ranks.Group, list[Tensor]] = {}
+    for parameter in (p for p in listed if notes.read(p).is_shard):
+        shards.setdefault(notes.read(parameter).group, []).append(parameter)
     with contextlib.ExitStack() as stack:
         for group in shards:
-            stack.enter_context(_ranks.together(group))
+            stack.enter_context(ranks.together(group))
         max_norm, norm_type = float(max_norm), float(norm_type)
-        if not (max_norm >= 0 and norm_type > 0):
-            raise ValueError(f"max_norm = {max_norm} and norm_type = {norm_type} must be positive")
+        check_renorm(max_norm, norm_type)
         grads = _gradients(listed)
     filled = {p: values for p, grad in grads.items() if (values := _values(grad)).numel()}
     by_parameter = {p: _norm(values, norm_type) for p, values in filled.items()}
-    norms = [norm for p, norm in by_parameter.items() if id(p) not in _ranks.groups]
+    norms = [norm for p, norm in by_parameter.items() if not notes.read(p).is_shard]
     for group, own in shards.items():
         dtype = functools.reduce(torch.promote_types, (p.dtype for p in own), torch.float32)
         zero = own[0].new_zeros((), dtype=dtype)
         local = torch.stack([by_parameter.get(p, zero).to(zero) for p in dict.fromkeys(own)])
-        norms += torch.cat(_ranks.gather(local, group)).unbind()
+        norms += torch.cat(ranks.gather(local, group)).unbind()
     if not norms:
         return next((_values(grad).new_zeros(()) for grad in grads.values()), torch.tensor(0.0))
     total = torch.linalg.vector_norm(torch.stack([n.to(norms[0].device) for n in norms]), norm_type)

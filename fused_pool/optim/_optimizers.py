@@ -10,9 +10,8 @@ from torch.optim.adam import adam
 from torch.optim.optimizer import ParamsT
 from torch.optim.sgd import sgd
 
+from .._backends import rules
 from ._base import Dense, Group, RowOptimizer, check_number
-
-_Rule = tuple[str, tuple[float, ...]]
 
 
 def _arguments(constructor_locals: Group) -> Group:
@@ -21,7 +20,7 @@ def _arguments(constructor_locals: Group) -> Group:
 
 
 def _settings(group: Group, *names: str) -> Group:
-    """With plain numbers, since torch refuses some mixes of tensors and options only midway."""
+    """Arguments for torch's step, as plain numbers: it refuses some tensors only midway."""
     chosen = {x: group[x] for x in (*names, "lr", "weight_decay", "maximize", "foreach", "fused")}
     return {name: float(x) if isinstance(x, Tensor) else x for name, x in chosen.items()}
 
@@ -34,6 +33,13 @@ class SGD(RowOptimizer):
 
     Raises:
         ValueError, TypeError: a setting is out of range, or of the wrong type.
+
+    Example:
+        >>> table = fp.EmbeddingBag.from_pretrained(torch.zeros(3, 1), freeze=False, sparse=True)
+        >>> table(torch.tensor([[0, 2]])).sum().backward()
+        >>> SGD(table.parameters(), lr=1).step()
+        >>> table.weight.tolist()
+        [[-0.5], [0.0], [-0.5]]
     """
 
     _numbers = ("lr", "momentum", "dampening", "weight_decay")
@@ -68,11 +74,11 @@ class SGD(RowOptimizer):
         # As in torch, the gradient that starts a buffer is not dampened.
         return 1 - group["dampening"] if "momentum_buffer" in self.state.get(parameter, ()) else 1
 
-    def _rule(self, group: Group, parameter: Tensor, step: int) -> _Rule:
+    def _rule(self, group: Group, parameter: Tensor, step: int) -> rules.Rule:
         if not group["momentum"]:
-            return "sgd", (group["lr"],)
+            return rules.Sgd(group["lr"])
         gain = self._gain(group, parameter)
-        return "momentum", (group["lr"], group["momentum"], gain, bool(group["nesterov"]))
+        return rules.Momentum(group["lr"], group["momentum"], gain, bool(group["nesterov"]))
 
     def _torch_step(self, group: Group, dense: Dense) -> None:
         gains = [self._gain(group, parameter) for parameter in dense.parameters]
@@ -110,8 +116,8 @@ class Adagrad(RowOptimizer):
     ) -> None:
         super().__init__(params, _arguments(locals()))
 
-    def _rule(self, group: Group, parameter: Tensor, step: int) -> _Rule:
-        return "adagrad", (group["lr"] / (1 + (step - 1) * group["lr_decay"]), group["eps"])
+    def _rule(self, group: Group, parameter: Tensor, step: int) -> rules.Rule:
+        return rules.Adagrad(group["lr"] / (1 + (step - 1) * group["lr_decay"]), group["eps"])
 
     def _torch_step(self, group: Group, dense: Dense) -> None:
         lists = dense.parameters, dense.grads, dense.states[0], dense.step_tensors(group)
@@ -131,9 +137,9 @@ class RowwiseAdagrad(Adagrad):
     def _has_torch_rule(self, parameter: Tensor) -> bool:
         return parameter.dim() < 2
 
-    def _rule(self, group: Group, parameter: Tensor, step: int) -> _Rule:
-        name, numbers = super()._rule(group, parameter, step)
-        return name if parameter.dim() < 2 else "rowwise_adagrad", numbers
+    def _rule(self, group: Group, parameter: Tensor, step: int) -> rules.Rule:
+        rule = super()._rule(group, parameter, step)
+        return rule if parameter.dim() < 2 else rules.RowwiseAdagrad(*rule)
 
 
 class Adam(RowOptimizer):
@@ -178,12 +184,12 @@ class Adam(RowOptimizer):
     def _weight_decay(self, group: Group) -> float:
         return 0.0 if group["decoupled_weight_decay"] else super()._weight_decay(group)
 
-    def _rule(self, group: Group, parameter: Tensor, step: int) -> _Rule:
+    def _rule(self, group: Group, parameter: Tensor, step: int) -> rules.Rule:
         lr, beta1, beta2 = map(float, (group["lr"], *group["betas"]))
         step_size, correction = lr / (1 - beta1**step), 1 / math.sqrt(1 - beta2**step)
         keep = 1 - lr * group["weight_decay"] if group["decoupled_weight_decay"] else 1
-        numbers = step_size, 1 - beta1, beta2, 1 - beta2, correction, group["eps"], keep
-        return "amsgrad" if group["amsgrad"] else "adam", numbers
+        rule = rules.AmsGrad if group["amsgrad"] else rules.Adam
+        return rule(step_size, 1 - beta1, beta2, 1 - beta2, correction, group["eps"], keep)
 
     def _torch_step(self, group: Group, dense: Dense) -> None:
         means, squares, most = [*dense.states, []][:3]
@@ -255,5 +261,5 @@ class FTRL(RowOptimizer):
     def _has_torch_rule(self, parameter: Tensor) -> bool:
         return False
 
-    def _rule(self, group: Group, parameter: Tensor, step: int) -> _Rule:
-        return "ftrl", (1 / group["lr"], group["l1"], group["l2"], group["beta"])
+    def _rule(self, group: Group, parameter: Tensor, step: int) -> rules.Rule:
+        return rules.Ftrl(1 / group["lr"], group["l1"], group["l2"], group["beta"])

@@ -1,5 +1,5 @@
-// The optimizers' rules, each on one vector of one row. fused_pool/_rules.py has the same rules in
-// tensor operations, and names the numbers in the same order.
+// The optimizers' rules, each on one vector of one row. fused_pool/_backends/rules.py has the same
+// rules in tensor operations, with the same names and the numbers in the same order.
 #pragma once
 
 #include "cpu/simd/vec.h"

@@ -1,6 +1,7 @@
 // Applies a rule to the listed rows of a table.
 #pragma once
 
+#include "cpu/hash.h"
 #include "cpu/kernels.h"
 #include "cpu/simd/rules.h"
 
@@ -19,13 +20,6 @@ FP_INLINE void for_columns(int64_t dim, F f, int64_t column = 0) {
   if constexpr (L > 1) {
     if (column < dim) for_columns<(L > 4 ? L / 2 : 1)>(dim, f, column);
   }
-}
-
-// SplitMix64's output function.
-FP_INLINE uint64_t mix(uint64_t x) {
-  x = (x ^ x >> 30) * 0xbf58476d1ce4e5b9;
-  x = (x ^ x >> 27) * 0x94d049bb133111eb;
-  return x ^ x >> 31;
 }
 
 // 16 random bits a lane, which depend on the row's key and the column alone.
@@ -100,7 +94,7 @@ void update_rows(const Update& task) {
     const int64_t row = row_of(i);
     W* weights = weights_of(row);
     const T* grad = static_cast<const T*>(u.grad.data) + i * u.grad.stride;
-    const uint64_t key = kSame<W, T> ? 0 : mix(u.seed + row * 0x9e3779b97f4a7c15);
+    const uint64_t key = kSame<W, T> ? 0 : mix64(u.seed + row * 0x9e3779b97f4a7c15);
 
     const auto gradient = [&]<int L>(int64_t at, Lanes<L>) __attribute__((always_inline)) {
       const auto g = sign * load<L>(grad + at);
@@ -159,10 +153,10 @@ constexpr UpdateRule entry(const char* name) {
 }
 
 constexpr UpdateRule kRules[] = {
-    entry<Sgd>("sgd"),         entry<Momentum>("momentum"),
-    entry<Adagrad>("adagrad"), entry<RowwiseAdagrad>("rowwise_adagrad"),
-    entry<Adam>("adam"),       entry<AmsGrad>("amsgrad"),
-    entry<Ftrl>("ftrl"),       {},
+    entry<Sgd>("Sgd"),         entry<Momentum>("Momentum"),
+    entry<Adagrad>("Adagrad"), entry<RowwiseAdagrad>("RowwiseAdagrad"),
+    entry<Adam>("Adam"),       entry<AmsGrad>("AmsGrad"),
+    entry<Ftrl>("Ftrl"),       {},
 };
 
 }  // namespace

@@ -4,17 +4,17 @@ import functools
 import importlib
 import os
 from collections.abc import Sequence
-from typing import Any, cast
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..._bags import SCALED_MODES, Bags, Lookup, Options, Part, sum_dtype
-from ..._checks import check_sizes
-from ..._faults import explain, flags_for, new_flags, raise_if_set
-from ..._packed import Packed
-from ..._rules import Update
-from ..tensor_ops import TensorOps, divided, table_gradient
+from ..._core.bags import Bags, Lookup, Options, Transpose, sum_dtype
+from ..._core.checks import check_sizes
+from ..._core.modes import SUM, Mode
+from ..faults import explain, flags_for, new_flags, raise_if_set
+from ..rules import Update
+from ..tensor_ops import TensorOps, table_gradient
 
 _OLDEST = (3, 6)
 
@@ -47,29 +47,28 @@ def _kernels(name: str) -> Any:
     return importlib.import_module(f"{__name__}.{name}")
 
 
-def _scaled(grad: Tensor, part: Part) -> Tensor:
-    """Each bag's gradient over its divisor, which comes from pooling a column of ones."""
-    grad, mode = grad.to(sum_dtype(part.dtype)), part.options.mode
-    if mode not in SCALED_MODES:
+def _scaled(grad: Tensor, transpose: Transpose) -> Tensor:
+    """Each bag's gradient over its denominator, which comes from pooling a column of ones."""
+    weights, _, bags, options, (rows, _), dtype, _ = transpose
+    grad, denominator = grad.to(sum_dtype(dtype)), options.mode.denominator
+    if denominator is None:
         return grad
-    weights = None if part.weights is None else part.weights.double()
-    if weights is not None and mode == "sqrtn":
-        weights = weights * weights
-    ones = grad.new_ones((1, 1), dtype=torch.float64).expand(part.rows, 1)
-    lookup = Lookup(ones, weights, part.bags, part.options._replace(mode="sum"))
-    masses, _ = _kernels("pool").pool([lookup], False, new_flags(grad.device))
-    return divided(grad, masses[:, 0], mode)
+    terms = None if weights is None else denominator.term(weights.double())
+    ones = grad.new_ones((1, 1), dtype=torch.float64).expand(rows, 1)
+    lookup = Lookup(ones, terms, bags, Options(SUM))
+    totals, _ = _kernels("pool").pool([lookup], False, new_flags(grad.device))
+    return denominator.divide(grad, totals[:, 0])
 
 
 class Triton(TensorOps):
-    """Calls with no bags or no ids, and oddly laid out parameters, take tensor operations."""
+    """The GPU back end: fused kernels. Empty calls and odd layouts take tensor operations."""
 
     name = "triton"
 
     def unavailable(self) -> str | None:
         return _problem()
 
-    def refusal(self, table: Tensor, mode: str) -> str | None:
+    def refusal(self, table: Tensor, mode: Mode) -> str | None:
         if _is_interpreted():
             return None if table.is_cpu else "with TRITON_INTERPRET=1 it takes only CPU tensors"
         if not table.is_cuda:
@@ -78,77 +77,57 @@ class Triton(TensorOps):
             return "it needs an NVIDIA GPU of compute capability 8.0 or more"
         return None
 
-    def pool(
-        self, table: Tensor, weights: Tensor | None, bags: Bags, mode: str, with_winners: bool
-    ) -> tuple[Tensor, Tensor | None]:
-        if bags.size() <= 0:
-            return super().pool(table, weights, bags, mode, with_winners)
-        lookup = Lookup(table, weights, bags, Options(mode, False, False, None))
-        out, (winners,) = self.pool_many([lookup], with_winners)
-        return out, winners
-
-    def pool_packed(self, table: Packed, weights: Tensor | None, bags: Bags, mode: str) -> Tensor:
-        if bags.size() <= 0:
-            return super().pool_packed(table, weights, bags, mode)
-        return self.pool(cast(Tensor, table), weights, bags, mode, False)[0]
+    def pool(self, lookup: Lookup, with_argmax: bool) -> tuple[Tensor, Tensor | None]:
+        if lookup.bags.size() <= 0:
+            return super().pool(lookup, with_argmax)
+        out, (argmax,) = self.pool_many([lookup], with_argmax)
+        return out, argmax
 
     def pool_many(
-        self, lookups: Sequence[Lookup], with_winners: bool
+        self, lookups: Sequence[Lookup], with_argmax: bool
     ) -> tuple[Tensor, list[Tensor | None]]:
         if lookups[0].bags.size() <= 0:
-            return super().pool_many(lookups, with_winners)
+            return super().pool_many(lookups, with_argmax)
         calls = [(x.bags, x.table.shape[0], x.table.shape[1]) for x in lookups]
         for call in calls:
             check_sizes(*call)
         flags, is_deferred = flags_for(calls, lookups[0].table.device)
-        results = _kernels("pool").pool(lookups, with_winners, flags)
+        results = _kernels("pool").pool(lookups, with_argmax, flags)
         if not is_deferred:
             raise_if_set(flags, calls)
         return results
 
-    def accumulate(
-        self,
-        grad: Tensor,
-        weights: Tensor | None,
-        winners: Tensor | None,
-        bags: Bags,
-        options: Options,
-        rows: int,
-        dtype: torch.dtype,
-    ) -> Tensor:
-        if bags.is_empty():
-            return super().accumulate(grad, weights, winners, bags, options, rows, dtype)
-        part = Part(slice(0, grad.shape[1]), weights, winners, rows, dtype, bags, options)
-        return self.accumulate_many(grad, [part])[0]
+    def accumulate(self, grad: Tensor, transpose: Transpose) -> Tensor:
+        if transpose.bags.is_empty():
+            return super().accumulate(grad, transpose)
+        return self._accumulate_filled(grad, [transpose])[0]
 
-    def accumulate_many(self, grad: Tensor, parts: Sequence[Part]) -> list[Tensor]:
-        filled = [part for part in parts if not part.bags.is_empty()]
+    def accumulate_many(self, grad: Tensor, transposes: Sequence[Transpose]) -> list[Tensor]:
+        filled = [x for x in transposes if not x.bags.is_empty()]
         results = iter(self._accumulate_filled(grad, filled) if filled else ())
         return [
-            super(Triton, self).accumulate_many(grad, [part])[0]
-            if part.bags.is_empty()
-            else next(results)
-            for part in parts
+            self.accumulate(x.columns_of(grad), x) if x.bags.is_empty() else next(results)
+            for x in transposes
         ]
 
-    def _accumulate_filled(self, grad: Tensor, parts: Sequence[Part]) -> list[Tensor]:
-        calls = [(x.bags, x.rows, x.columns.stop - x.columns.start) for x in parts]
-        # For each part, its two flags and then its number of groups.
-        status, all_groups = grad.new_zeros((len(parts), 3), dtype=torch.int32), []
+    def _accumulate_filled(self, grad: Tensor, transposes: Sequence[Transpose]) -> list[Tensor]:
+        calls = [(x.bags, *x.shape) for x in transposes]
+        # For each transpose, its two flags and then its number of groups.
+        status, all_groups = grad.new_zeros((len(calls), 3), dtype=torch.int32), []
         for i, call in enumerate(calls):
             check_sizes(*call)
             row, bag = _kernels("bags").spread(*call[:2], status[i])
             all_groups.append(_kernels("group").by_row(row, bag, call[1], status[i, 2]))
 
         results = []
-        for part, groups, (*flags, count) in zip(parts, all_groups, status.tolist(), strict=True):
+        for x, groups, (*flags, count) in zip(transposes, all_groups, status.tolist(), strict=True):
             explain(flags[0], flags[1], calls)
-            source = _scaled(grad[:, part.columns], part)
-            sums = _kernels("accumulate").sum_groups(source, groups, count, *part[1:3])
-            if part.options.by_frequency:
+            source = _scaled(x.columns_of(grad), x)
+            sums = _kernels("accumulate").sum_groups(source, groups, count, x.weights, x.argmax)
+            if x.options.by_frequency:
                 sums /= groups.offsets[: count + 1].diff()[:, None]
-            values, touched = sums.to(part.dtype), groups.rows[:count]
-            results.append(table_gradient(touched, values, part.rows, part.options.sparse))
+            values, touched = sums.to(x.dtype), groups.rows[:count]
+            results.append(table_gradient(touched, values, x.shape[0], x.options.sparse))
         return results
 
     def dots(self, grad: Tensor, table: Tensor, bags: Bags) -> Tensor:

@@ -39,7 +39,7 @@ def _add_entries(
     total: tl.tensor, loose: tl.tuple, source: tl.tuple, details: tl.tuple, AHEAD: tl.constexpr
 ) -> tl.tensor:
     columns, column, in_row, stride, dim = source
-    sources, order, weights, winners = details
+    sources, order, weights, argmax = details
     done, most = tl.zeros((), tl.uint32), tl.max(loose[1])
     while done < most:
         entry, used = _nth(loose, done + tl.arange(0, AHEAD)[:, None, None].to(tl.uint32))
@@ -48,9 +48,9 @@ def _add_entries(
         if weights != 0:
             position = tl.load(pointer(order, tl.int64, 1) + entry, used, 0)
             x *= tl.load(pointer(weights, total.dtype, 1) + position, used, 0)
-        if winners != 0:
+        if argmax != 0:
             own = tl.load(pointer(order, tl.int64, 1) + entry, used, 0).to(tl.int32)
-            at = pointer(winners, tl.int32, 1) + bag * dim + column
+            at = pointer(argmax, tl.int32, 1) + bag * dim + column
             x = tl.where(tl.load(at, used & in_row, -1) == own, x, 0)
         total += tl.sum(x, 0, keep_dims=True)
         done += AHEAD
@@ -89,7 +89,7 @@ def _sum_groups(
     sources: tl.int64,
     order: tl.int64,
     weights: tl.int64,
-    winners: tl.int64,
+    argmax: tl.int64,
     small: tl.int64,
     large: tl.int64,
     STORED: tl.constexpr,
@@ -118,7 +118,7 @@ def _sum_groups(
     entries, first, pieces = _loose(begin, end, small != 0)
     rows = pointer(source, SUM, LANES) + column, column, in_row, whole(stride, LANES), dim
     total = tl.zeros((1, GROUPS, WIDTH), SUM)
-    total = _add_entries(total, entries, rows, (sources, order, weights, winners), AHEAD)
+    total = _add_entries(total, entries, rows, (sources, order, weights, argmax), AHEAD)
     if tl.max(pieces) > 0:
         smalls, start, more = _loose(first, first + pieces, large != 0)
         larges = start, more, start, more - more
@@ -149,12 +149,12 @@ def sum_groups(
     groups: Groups,
     count: int,
     weights: Tensor | None = None,
-    winners: Tensor | None = None,
+    argmax: Tensor | None = None,
 ) -> Tensor:
     """Sum the rows of ``source``, which is float32 or float64, that each group lists."""
     source, dim, size = launch.with_whole_rows(source), source.shape[1], groups.keys.shape[0]
     kind = source.dtype, launch.lanes(source.dtype, source), launch.tile_width(dim)
-    details = groups.sources, groups.order, launch.flat(weights), launch.flat(winners)
+    details = groups.sources, groups.order, launch.flat(weights), launch.flat(argmax)
     shared: tuple[int, ...] = (
         launch.address(groups.offsets),
         *launch.integers_at(groups.keys),

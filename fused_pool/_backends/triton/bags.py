@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..._bags import Bags
+from ..._core.bags import Bags
 from . import launch
 from .launch import Variant, integers, kernel, pointer
 

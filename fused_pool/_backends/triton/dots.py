@@ -53,7 +53,7 @@ VARIANTS = [_variant(*types) for types in launch.TYPES]
 
 
 def dots(grad: Tensor, table: Tensor, rows: Tensor, bags: Tensor) -> Tensor:
-    """``rows`` and ``bags`` are as `spread` gives them."""
+    """The dot product at each position, whose row and bag are as `spread` gives them."""
     grad, table = launch.with_whole_rows(grad), launch.with_whole_rows(table)
     out = grad.new_empty(len(rows))
     run = _variant(table.dtype, launch.lanes(table.dtype, table, grad))

@@ -11,7 +11,7 @@ from .launch import Variant, integers, kernel, pointer
 
 
 class Groups(NamedTuple):
-    """Only the device knows how many there are, so `rows` and `offsets` have room to spare."""
+    """Entries grouped by row. Only the device knows how many, so the lists have room to spare."""
 
     keys: Tensor  # each entry's row, sorted
     order: Tensor  # its position before sorting

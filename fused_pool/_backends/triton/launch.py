@@ -14,6 +14,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from ... import _torch
+
 # bfloat16 is converted by hand, from its bits: Triton's interpreter would round it wrongly.
 STORED = {
     torch.float32: tl.float32,
@@ -46,9 +48,9 @@ class Variant:
         if device.type == "cpu":
             with _interpreter_lock, np.errstate(all="ignore"):
                 self.function[grid](*arguments, **self.settings)
-        elif index in self._compiled and index == torch._C._cuda_getDevice():
+        elif index in self._compiled and index == _torch.current_device():
             # Triton's own search for the compiled kernel takes longer than many of these do.
-            stream = torch._C._cuda_getCurrentRawStream(index)
+            stream = _torch.current_stream(index)
             self._compiled[index][grid](*arguments, *self._constants, stream=stream)
         else:
             with torch.cuda.device(device):
@@ -56,7 +58,7 @@ class Variant:
 
 
 def address(tensor: Tensor | None) -> int:
-    """The tensor must live until the launch; the stream's order protects its memory after that."""
+    """A tensor's address. It must live until the launch; the stream's order protects it after."""
     return 0 if tensor is None else tensor.data_ptr()
 
 

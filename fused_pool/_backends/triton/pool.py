@@ -2,21 +2,22 @@
 
 import functools
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..._bags import MODES, Lookup
-from ..._faults import is_capturing
-from ..._packed import Packed
+from ..._core import modes
+from ..._core.bags import Lookup, stored
+from ..._core.packed import Packed
+from ..faults import is_capturing
 from . import launch
 from .bags import describe, extent_of
 from .launch import Variant, divide, integers, kernel, narrow, pointer, whole, widen
 
-_SUM, _SQRTN, _MAX = (tl.constexpr(MODES[mode]) for mode in ("sum", "sqrtn", "max"))
+_MODES = modes.SUM, modes.MEAN, modes.SQRTN, modes.MAX  # those that the kernel has
+_SUM, _MEAN, _SQRTN, _MAX = (tl.constexpr(mode.code) for mode in _MODES)
 _JOB_FIELDS = tl.constexpr(16)
 _LONG = 128  # ids a bag, on average
 
@@ -75,7 +76,7 @@ def _sum(
 ) -> tl.tuple:
     start, left, step = extent
     ahead, most = tl.arange(0, AHEAD)[:, None, None], tl.max(left)
-    mass, bad = tl.zeros(left.shape, tl.float64 if WEIGHTED else tl.int32), left < left
+    terms, bad = tl.zeros(left.shape, tl.float64 if WEIGHTED else tl.int32), left < left
     while most > 0:
         x, used, is_outside = _fetch(source, start + ahead * step, ahead < left, BITS)
         if WEIGHTED:
@@ -85,13 +86,13 @@ def _sum(
         else:
             added = used.to(tl.int32)
         total += tl.sum(x, 0, keep_dims=True)
-        mass += tl.sum(added, 0, keep_dims=True)
+        terms += tl.sum(added, 0, keep_dims=True)
         bad |= is_outside
         start, left, most = start + AHEAD * step, left - AHEAD, most - AHEAD
     if mode != _SUM:
-        exact = mass.to(tl.float64)
-        divisor = tl.where(mode == _SQRTN, tl.sqrt(exact), exact).to(total.dtype)
-        total = tl.where(divisor == 0, 0, divide(total, divisor))
+        exact = terms.to(tl.float64)
+        denominator = tl.where(mode == _SQRTN, tl.sqrt(exact), exact).to(total.dtype)
+        total = tl.where(denominator == 0, 0, divide(total, denominator))
     return total, bad
 
 
@@ -101,17 +102,17 @@ def _max(
 ) -> tl.tuple:
     start, left, step = extent
     ahead, most = tl.arange(0, AHEAD)[:, None, None], tl.max(left)
-    winner, bad = tl.full(best.shape, -1, tl.int32), left < left
+    position, bad = tl.full(best.shape, -1, tl.int32), left < left
     while most > 0:
         x, used, is_outside = _fetch(source, start + ahead * step, ahead < left, BITS)
         top = tl.max(tl.where(used & (x == x), x, -float("inf")), 0, keep_dims=True)
         top = tl.where(_any(x != x), float("nan"), top)
         first = tl.min(tl.where(used & ((x == top) | (x != x)), ahead, AHEAD), 0, keep_dims=True)
-        wins = (first < AHEAD) & ((winner < 0) | (~(top <= best) & (best == best)))
-        best, winner = tl.where(wins, top, best), tl.where(wins, start + first * step, winner)
+        wins = (first < AHEAD) & ((position < 0) | (~(top <= best) & (best == best)))
+        best, position = tl.where(wins, top, best), tl.where(wins, start + first * step, position)
         bad |= is_outside
         start, left, most = start + AHEAD * step, left - AHEAD, most - AHEAD
-    return best, winner, bad
+    return best, position, bad
 
 
 @triton.jit
@@ -126,7 +127,7 @@ def _pool_tile(
     BAGS: tl.constexpr,
     WIDTH: tl.constexpr,
 ) -> None:
-    table, stride, rows, dim, out, winners, weights, mode = job[:8]
+    table, stride, rows, dim, out, argmax, weights, mode = job[:8]
     ids, ids_are_64, padding = job[8:11]
     count, out_stride, blocks, flags = shared
     tile, block = tl.program_id(0) // blocks.to(tl.int32), tl.program_id(0) % blocks.to(tl.int32)
@@ -138,22 +139,13 @@ def _pool_tile(
     start, length, step, bad_bounds = extent_of(bag, count, job[11:])
     extent = start, tl.where(block * WIDTH < dim, length, 0), step
     first = pointer(table, tl.uint8 if BITS else STORED, LANES)
-    source = (
-        first,
-        column,
-        in_row,
-        whole(stride, LANES),
-        rows.to(tl.int64),
-        dim,
-        ids,
-        ids_are_64,
-        padding,
-    )
+    source = first, column, in_row, whole(stride, LANES), rows.to(tl.int64), dim
+    source += ids, ids_are_64, padding
     result, factors = tl.zeros((1, BAGS, WIDTH), SUM), pointer(weights, SUM, 1)
     if mode == _MAX:
-        result, winner, bad_id = _max(result, source, extent, BITS, AHEAD // 2)
-        at = pointer(winners, tl.int32, 1) + bag * dim + column
-        tl.store(at, winner, in_tile & (winners != 0))
+        result, position, bad_id = _max(result, source, extent, BITS, AHEAD // 2)
+        at = pointer(argmax, tl.int32, 1) + bag * dim + column
+        tl.store(at, position, in_tile & (argmax != 0))
     elif weights != 0:
         result, bad_id = _sum(result, source, extent, factors, mode, True, BITS, AHEAD // 2)
     else:
@@ -171,7 +163,7 @@ def _pool_one(
     rows: tl.int64,
     dim: tl.int64,
     out: tl.int64,
-    winners: tl.int64,
+    argmax: tl.int64,
     weights: tl.int64,
     mode: tl.int64,
     ids: tl.int64,
@@ -194,19 +186,10 @@ def _pool_one(
     BAGS: tl.constexpr,
     WIDTH: tl.constexpr,
 ) -> None:
-    job = table, stride, rows, dim, out, winners, weights, mode, ids, ids_are_64, padding
+    job = table, stride, rows, dim, out, argmax, weights, mode, ids, ids_are_64, padding
     layout = bounds, bounds_are_64, kind, lines, width
-    _pool_tile(
-        job + layout,
-        (count, out_stride, blocks, flags),
-        STORED,
-        SUM,
-        LANES,
-        BITS,
-        AHEAD,
-        BAGS,
-        WIDTH,
-    )
+    shared = count, out_stride, blocks, flags
+    _pool_tile(job + layout, shared, STORED, SUM, LANES, BITS, AHEAD, BAGS, WIDTH)
 
 
 @kernel
@@ -234,7 +217,7 @@ def _pool_many(
 
 @functools.cache
 def _variant(singly: bool, dtype: torch.dtype, lanes: int, width: int | None, bits: int) -> Variant:
-    """Without a width, for long bags: several warps then share each."""
+    """The kernel for a tile's width, or without one for long bags, which several warps share."""
     if width is None:
         tile = {"AHEAD": 256 // dtype.itemsize, "BAGS": 1, "WIDTH": 64, "num_warps": 8}
     else:  # a thread has one vector of one bag, and eight loads in flight
@@ -260,24 +243,26 @@ VARIANTS += [
 
 
 def pool(
-    lookups: Sequence[Lookup], with_winners: bool, flags: Tensor
+    lookups: Sequence[Lookup], with_argmax: bool, flags: Tensor
 ) -> tuple[Tensor, list[Tensor | None]]:
     """Pool one or more bags of each lookup, side by side."""
-    first: Any = lookups[0].table
+    first = lookups[0].table
     bits = first.bits if isinstance(first, Packed) else 0  # then it is the only one
-    tables = [launch.with_whole_rows(x.table.data if bits else x.table) for x in lookups]
+    tables = [launch.with_whole_rows(stored(x.table)) for x in lookups]
     count, dims = lookups[0].bags.size(), [lookup.table.shape[1] for lookup in lookups]
     out = tables[0].new_empty((count, sum(dims)), dtype=first.dtype)
     device, dtype, place, total = out.device, out.dtype, launch.address(out), 0
-    jobs, all_winners, alive = [], [], []
+    jobs, all_argmax, alive = [], [], []
     for table, dim, (_, weights, bags, options) in zip(tables, dims, lookups, strict=True):
-        wanted = with_winners and options.mode == "max"
-        winners = out.new_empty((count, dim), dtype=torch.int32) if wanted else None
+        if options.mode not in _MODES:
+            raise ValueError(f"the Triton kernels have no mode {options.mode.name!r}")
+        wanted = with_argmax and options.mode.is_max
+        argmax = out.new_empty((count, dim), dtype=torch.int32) if wanted else None
         weights, (tensors, layout) = launch.flat(weights), describe(bags)
-        all_winners.append(winners)
+        all_argmax.append(argmax)
         alive.append((weights, tensors))
         source = launch.address(table), table.stride(0), bags.id_limit(table.shape[0]), dim
-        rest = place, launch.address(winners), launch.address(weights), MODES[options.mode]
+        rest = place, launch.address(argmax), launch.address(weights), options.mode.code
         jobs.append(source + rest + layout)
         place += dim * dtype.itemsize
         total += bags.ids.numel()
@@ -297,4 +282,4 @@ def pool(
         if out.is_cuda:
             listed = listed.pin_memory().to(device, non_blocking=True)
         run(device, tiles, len(jobs), launch.address(listed), *shared)
-    return out, all_winners
+    return out, all_argmax

@@ -1,13 +1,14 @@
-"""The optimizers' rules, with the numbers in the order of `fused_pool._rules`."""
+"""The optimizers' rules, with the names and numbers of `fused_pool._backends.rules`."""
 
 import functools
+from typing import get_args
 
 import torch
 import triton
 import triton.language as tl
 
-from ..._bags import TABLE_DTYPES, sum_dtype
-from ..._rules import RULES, Update
+from ..._core.bags import TABLE_DTYPES, sum_dtype
+from ..rules import RowwiseAdagrad, Rule, Update
 from . import launch
 from .launch import Variant, divide, kernel, pointer, root, whole, widen
 
@@ -23,25 +24,25 @@ def _add_to(state: tl.tensor, mask: tl.tensor, keep: tl.tensor, x: tl.tensor) ->
 def _rule(
     w: tl.tensor, g: tl.tensor, states: tl.tuple, mask: tl.tensor, n: tl.tuple, RULE: tl.constexpr
 ) -> tl.tensor:
-    if RULE == "momentum":
+    if RULE == "Momentum":
         lr, momentum, gain, nesterov = n[:4]
         velocity = _add_to(states[0], mask, momentum, gain * g)
         w -= lr * tl.where(nesterov != 0, g + momentum * velocity, velocity)
-    elif RULE == "adagrad":
+    elif RULE == "Adagrad":
         lr, eps = n[:2]
         w -= divide(lr * g, root(_add_to(states[0], mask, 1, g * g)) + eps)
-    elif RULE == "adam" or RULE == "amsgrad":
+    elif RULE == "Adam" or RULE == "AmsGrad":
         step_size, gain1, beta2, gain2, correction, eps, keep = n
         mean = tl.load(states[0], mask, 0)
         mean += gain1 * (g - mean)
         tl.store(states[0], mean, mask)
         square = _add_to(states[1], mask, beta2, gain2 * g * g)
-        if RULE == "amsgrad":
+        if RULE == "AmsGrad":
             most = tl.load(states[2], mask, 0)
             square = tl.where(most > square, most, square)
             tl.store(states[2], square, mask)
         w = keep * w - divide(step_size * mean, root(square) * correction + eps)
-    elif RULE == "ftrl":
+    elif RULE == "Ftrl":
         inverse_lr, l1, l2, beta = n[:4]
         old = tl.load(states[1], mask, 0)
         tl.store(states[1], old + g * g, mask)
@@ -52,7 +53,7 @@ def _rule(
         shrunk = divide(tl.where(z > 0, l1, -l1) - z, divisor)
         w = tl.where((tl.abs(z) <= l1) | (divisor == 0), 0, shrunk)
     else:  # row-wise Adagrad is SGD too, once each row has its rate
-        tl.static_assert(RULE == "sgd" or RULE == "rowwise_adagrad")
+        tl.static_assert(RULE == "Sgd" or RULE == "RowwiseAdagrad")
         w -= n[0] * g
     return w
 
@@ -66,7 +67,7 @@ def _mix(x: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _round_at_random(x: tl.tensor, noise: tl.tensor, STORED: tl.constexpr) -> tl.tensor:
-    """``noise`` has 16 random bits."""
+    """Stochastic rounding to a half type. ``noise`` has 16 random bits."""
     bits = x.to(tl.uint32, bitcast=True)
     if tl.uint16 == STORED:
         result = tl.where(x == x, (bits + noise) >> 16, 0x7FC0).to(tl.uint16)
@@ -132,7 +133,7 @@ def _update(
     weights = pointer(table, STORED, LANES) + row * whole(stride, LANES)
     at = weights, pointer(grad, SUM, LANES) + entry * dim
 
-    if RULE == "rowwise_adagrad":
+    if RULE == "RowwiseAdagrad":
         squares, done = tl.zeros((ROWS, WIDTH), SUM), tl.zeros((), tl.int64)
         while done * WIDTH < dim:
             column = done * WIDTH + tl.arange(0, WIDTH)[None, :]
@@ -175,7 +176,7 @@ def _variant(rule: str, dtype: torch.dtype, lanes: int) -> Variant:
     )
 
 
-VARIANTS = [_variant(rule, *types) for rule in RULES for types in launch.TYPES]
+VARIANTS = [_variant(rule.__name__, *types) for rule in get_args(Rule) for types in launch.TYPES]
 
 
 def can_update(job: Update, device: torch.device) -> bool:
@@ -197,18 +198,19 @@ def can_update(job: Update, device: torch.device) -> bool:
 
 
 def update(job: Update) -> None:
-    """The rows must be sorted, distinct and inside the parameter."""
+    """Launch one update, whose rows are sorted, distinct and inside the parameter."""
     if not (count := len(job.values)):
         return
     table = job.parameter.detach()
     table = table if table.dim() == 2 else table.view(len(table), -1)
     rows, grad = launch.flat(job.indices), job.values.resolve_neg().contiguous().view(count, -1)
-    matrices = [x.view(len(table), -1) for x in job.states if job.rule != "rowwise_adagrad"]
-    run = _variant(job.rule, table.dtype, launch.lanes(table.dtype, table, grad, *matrices))
+    matrices = [x.view(len(table), -1) for x in job.states if type(job.rule) is not RowwiseAdagrad]
+    lanes = launch.lanes(table.dtype, table, grad, *matrices)
+    run = _variant(type(job.rule).__name__, table.dtype, lanes)
     run(
         *(table.device, -(-count // run.settings["ROWS"]), 1),
         *(launch.address(table), table.stride(0), table.shape[1]),
         *(launch.address(rows), launch.address(grad), count, job.seed),
         *map(launch.address, (*job.states, None, None, None)[:3]),
-        *map(float, (job.sign, job.weight_decay, *job.numbers, *[0] * (7 - len(job.numbers)))),
+        *map(float, (job.sign, job.weight_decay, *job.rule, *[0] * (7 - len(job.rule)))),
     )

@@ -1,0 +1,101 @@
+"""The autograd node of eager and sharded calls, and what it does with each table's gradient."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.compiler import is_dynamo_compiling
+
+from .. import _torch
+from .._core.bags import HALF_DTYPES, sum_dtype
+from . import eviction, merging
+
+
+def gradient_dtype(table: Tensor) -> torch.dtype:
+    dtype = table.dtype
+    if dtype in HALF_DTYPES and table.is_leaf and table.grad_dtype is torch.float32:
+        return torch.float32
+    return dtype
+
+
+def widen_gradient(table: Any) -> None:
+    """Give a half-precision table a float32 gradient: torch cannot add sparse float16 ones."""
+    wanted = sum_dtype(table.dtype)
+    if table.is_leaf and table.grad_dtype is not wanted and table.is_floating_point():
+        grad, table.grad = table.grad, None
+        table.grad_dtype = wanted
+        table.grad = None if grad is None else grad.to(wanted)
+
+
+class Edge:
+    """The way from one call's node to one of its tables."""
+
+    __slots__ = "dtype", "guard", "shape", "sparse", "uses"
+
+    def __init__(self, node: Any, table: Tensor, sparse: bool, accumulator: Any) -> None:
+        self.shape: Any = table.shape
+        self.dtype, self.sparse = gradient_dtype(table), sparse
+        self.guard = eviction.guard(table)
+        self.uses = merging.expect(table, node, accumulator) if sparse else None
+
+    def send(self, node: Any, index: int, terms: Sequence[Tensor], is_plain: bool) -> Tensor | None:
+        """Add the terms and round once, drop evicted rows, and merge with other uses."""
+        grad = terms[0] if len(terms) == 1 else merging.add(terms, is_plain)
+        if grad.dtype is not self.dtype:
+            grad = grad.to(self.dtype)
+        if self.guard:
+            grad = self.guard(grad)
+        if self.uses:
+            return self.uses.deliver(node, index, grad, is_plain)
+        return grad if self.sparse else grad.to_dense()
+
+
+# From the saved tensors, the edges, whether the pass is plain, and the results' gradients, to the
+# terms of each table's gradient. A plain pass is not differentiated, traced or batched.
+Backward = Callable[..., Sequence[Sequence[Tensor]]]
+
+
+def attach(
+    results: Any,
+    tables: Sequence[Tensor],
+    sparse: Sequence[bool],
+    saved: Sequence[Tensor | None],
+    backward: Backward,
+) -> Any:
+    """Put a tensor or a tuple of them, computed without autograd, into the graph.
+
+    The tables are distinct and need gradients. Autograd refuses ``saved`` tensors that change.
+    """
+    return FusedLookup.apply(
+        (results, sparse, saved, backward), *map(_torch.outside_transforms, tables)
+    )
+
+
+class FusedLookup(_torch.Function):
+    @staticmethod
+    def forward(ctx: Any, call: Any, *tables: Tensor) -> Any:
+        results, sparse, saved, ctx.terms_of = call
+        ctx.save_for_backward(*saved)
+        ctx.edges = edges = []
+        for i, (accumulator, _) in enumerate(ctx.next_functions):
+            edges.append(Edge(ctx, tables[i], sparse[i], accumulator))
+        return results
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        if is_dynamo_compiling():  # backward() was called in a compiled function
+            return _untraced_backward(ctx, *grads)
+        is_plain = (
+            not torch.is_grad_enabled()
+            and _torch.is_eager()
+            and type(grads[0]) is Tensor
+            and not _torch.is_batched(grads[0])
+        )
+        edges, results = ctx.edges, []
+        for i, terms in enumerate(ctx.terms_of(ctx.saved_tensors, edges, is_plain, *grads)):
+            results.append(edges[i].send(ctx, i, terms, is_plain))
+        return None, *results
+
+
+_untraced_backward = _torch.untraced(FusedLookup.backward)

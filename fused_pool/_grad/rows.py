@@ -1,0 +1,73 @@
+"""Row-sparse gradients from any source, as sorted, distinct rows."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from .._backends import default
+from .._core.bags import TABLE_DTYPES, sum_dtype
+from .._torch import coo_parts
+
+
+class Rows(NamedTuple):
+    indices: Tensor  # [1, n], sorted and distinct
+    values: Tensor  # [n, ...], in the parameter's sum dtype
+
+
+def checked_gradient(parameter: Tensor) -> Tensor | Rows:
+    """The parameter's gradient, dense or as rows. Raises if it is malformed; changes nothing."""
+    grad, shape = parameter.grad, parameter.shape
+    assert grad is not None
+    if grad.shape != shape or grad.device != parameter.device:
+        raise ValueError(
+            f"a parameter of shape {list(shape)} on {parameter.device} has a gradient of shape "
+            f"{list(grad.shape)} on {grad.device}"
+        )
+    if not grad.is_sparse:
+        if grad.layout is not torch.strided:
+            raise ValueError(f"a gradient must be dense or sparse COO, not {grad.layout}")
+        return grad
+    if parameter.dtype not in TABLE_DTYPES or parameter.layout is not torch.strided:
+        raise TypeError(f"a sparse gradient needs a dense float parameter, not {parameter.dtype}")
+
+    (indices, values), dtype = coo_parts(grad), sum_dtype(parameter.dtype)
+    if values.dtype is not dtype:
+        values = values.to(dtype)
+    axes, count = indices.shape
+    if values.shape != (count, *shape[axes:]):
+        raise ValueError(
+            f"a sparse gradient has {count} indices for values of {list(values.shape)}"
+        )
+    if axes == 0:
+        return values.sum(0)
+    if axes > 1:
+        return _rows_of_elements(indices, values, shape)
+    try:
+        return Rows(*default(grad).coalesce(indices, values, shape[0]))
+    except IndexError:
+        _check_indices(indices, shape)
+        raise
+
+
+def _check_indices(indices: Tensor, shape: torch.Size) -> None:
+    sizes = indices.new_tensor(shape[: len(indices)])[:, None]
+    if len(faults := ((indices < 0) | (indices >= sizes)).nonzero()):
+        axis, at = faults[0].tolist()
+        raise IndexError(
+            f"a sparse gradient's indices[{axis}, {at}] = {int(indices[axis, at])} is outside "
+            f"its parameter of shape {list(shape)}"
+        ) from None
+
+
+def _rows_of_elements(indices: Tensor, values: Tensor, shape: torch.Size) -> Rows:
+    """The rows of a gradient that lists elements. A row with any listed counts as touched."""
+    _check_indices(indices, shape)
+    rows, group = indices[0].unique(return_inverse=True)
+    compact = torch.sparse_coo_tensor(
+        torch.cat([group[None], indices[1:]]),
+        values,
+        (len(rows), *shape[1:]),
+        check_invariants=False,
+    )
+    return Rows(rows[None], compact.coalesce().to_dense())

@@ -1,0 +1,1 @@
+"""One checked call, routed and differentiated. `route` chooses among the others."""

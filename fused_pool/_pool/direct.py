@@ -1,0 +1,94 @@
+"""The direct route: an ordinary CPU call goes straight to the extension.
+
+Checks in Python take longer than a small batch does. The extension makes them all again, so it is
+tried first. It gives None for what it declines, and a longer route then serves the call or words
+the error.
+"""
+
+import functools
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .. import _torch
+from .._core.bags import HALF_DTYPES, NO_PADDING, Bags, Lookup, Matrix, Options
+from .._core.forms import Call
+from .._core.packed import Packed
+from .._extension import direct_pool
+from . import eager
+
+
+@functools.cache
+def _no_rows(dim: int) -> Tensor:
+    """What the extension models a packed table's result on."""
+    return torch.empty(0, dim, dtype=torch.float32, device="cpu")
+
+
+def _is_row(padding_idx: Any, table: Tensor) -> bool:
+    return type(padding_idx) is int and table.dim() == 2 and 0 <= padding_idx < table.shape[0]
+
+
+def pool(
+    table: Matrix,
+    ids: Any,
+    offsets: Any,
+    lengths: Any,
+    weights: Any,
+    open_end: bool,
+    padding_idx: int | None,
+    options: Options,
+) -> Tensor | None:
+    data: Any = table.data if type(table) is Packed else table
+    if not (
+        _torch.is_eager()
+        and eager.is_plain(data, ids, weights)
+        and data.is_cpu
+        and ((axes := ids.dim()) == 1 or (axes == 2 and offsets is None))
+        and (padding_idx is None or _is_row(padding_idx, data))
+        and not _torch.is_profiling()
+        and not data.is_neg()
+    ):
+        return None
+    if weights is not None:
+        if weights.is_neg():
+            return None
+        if weights.dtype in HALF_DTYPES and weights.is_contiguous():
+            weights = weights.float()
+    mode, padding = options.mode, NO_PADDING if padding_idx is None else padding_idx
+    call = data, weights, ids, offsets, lengths, open_end, padding, mode.code
+    if type(table) is Packed:
+        return direct_pool(*call, table.bits, _no_rows(table.dim))
+    if not (data.requires_grad and torch.is_grad_enabled()):
+        return direct_pool(*call)
+    if mode.is_max or (out := direct_pool(*call)) is None:  # it gives no argmax
+        return None
+    return eager.record(
+        out, data, None, weights, (ids, offsets, lengths, open_end, padding), options
+    )
+
+
+def pool_many(calls: Iterable[tuple[Any, Call, int | None, Options | None]]) -> Tensor | None:
+    """The results of flat calls side by side. Each has a table, a padding row and options."""
+    if not _torch.is_eager():
+        return None
+    lookups: list[Lookup] = []
+    for table, (ids, offsets, lengths, weights, _), padding_idx, options in calls:
+        if not (
+            options is not None
+            and eager.is_plain(table, ids, weights)
+            and (lookups or table.is_cpu)
+            and (type(offsets) is Tensor or lengths is not None)
+            and ids.dim() == 1
+            and (padding_idx is None or _is_row(padding_idx, table))
+        ):
+            return None
+        bags = Bags(
+            ids, offsets, lengths, False, NO_PADDING if padding_idx is None else padding_idx
+        )
+        lookups.append(Lookup(table, weights, bags, options))
+    try:
+        return eager.pool_many(lookups)
+    except (LookupError, RuntimeError, TypeError, ValueError):
+        return None

@@ -1,0 +1,58 @@
+"""Chooses how a checked lookup is computed: eagerly, in ONNX's operators, or in ours."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from .. import _torch
+from .._core.bags import Lookup, Matrix, stored
+from . import autograd, eager, library, onnx
+
+autograd.register()
+
+
+def is_eager(table: Tensor, ids: Tensor, weights: Tensor | None = None) -> bool:
+    return _torch.is_eager() and eager.is_plain(table, ids, weights) and not table.is_meta
+
+
+def traces_backward(table: Matrix) -> bool:
+    """Whether torch.compile would trace the table's gradient, which it cannot for a sparse one."""
+    return (
+        torch.compiler.is_dynamo_compiling()
+        and not _torch.is_exporting()
+        and table.requires_grad
+        and torch.is_grad_enabled()
+    )
+
+
+def pool(lookup: Lookup) -> Tensor:
+    """``A @ table``, as ``[bags, dim]``, with every kind of derivative."""
+    table, weights, bags, options = lookup
+    if is_eager(stored(table), bags.ids, weights):
+        return eager.pool(lookup)
+    if options.sparse and traces_backward(table):
+        return _untraced_pool(lookup)
+    return onnx.pool(lookup) if onnx.is_exporting() else library.pool_lookup(lookup)
+
+
+_untraced_pool = _torch.untraced(pool)
+
+
+def pool_many(lookups: Sequence[Lookup], dtype: torch.dtype) -> Tensor:
+    """The results side by side. The lookups share a device and their number of bags."""
+    if all(isinstance(x[0], Tensor) and is_eager(x[0], x.bags.ids, x.weights) for x in lookups):
+        return cast(eager.pool_many(lookups), dtype)
+    return torch.cat([cast(pool(lookup), dtype) for lookup in lookups], 1)
+
+
+def cast(out: Tensor, dtype: torch.dtype) -> Tensor:
+    return out if out.dtype is dtype else out.to(dtype)
+
+
+def renormalise(lookup: Lookup, max_norm: float, norm_type: float) -> None:
+    """Scale down, in place, the rows of the lookup whose norm is above ``max_norm``."""
+    table = stored(lookup.table)
+    library.renorm_(table.detach(), float(max_norm), float(norm_type), lookup.bags, lookup.options)
+    if not torch.compiler.is_compiling():
+        torch.autograd.graph.increment_version(table)

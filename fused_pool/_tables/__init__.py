@@ -1,0 +1,1 @@
+"""The table modules: their `protocol`, the `driver` that runs its stages, and each kind."""

@@ -1,0 +1,146 @@
+"""Many tables and features in one call."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from .. import _torch
+from .._core.bags import Matrix
+from .._core.forms import Call
+from .driver import Feature, named, pool_features
+from .protocol import Table, check_member
+from .torchrec import split_keyed
+
+_DICT_METHODS = ("items", "keys", "values")
+
+
+class EmbeddingBagCollection(nn.Module):
+    """Pools many features, each from one of several tables, into one ``[B, ΣD]`` tensor.
+
+    Args:
+        tables: our table modules by name: plain, hashed or quantised. Each has its own width, mode
+            and padding; they must share a device and a dtype. The collection reads their weights
+            and settings and does not call them, so their forward hooks do not run.
+        features: the name of each feature's table, in the order of the result. By default each
+            table has one feature of its own name.
+
+    Attributes:
+        embedding_bags: the tables, so that the state dict has TorchRec's keys.
+        columns: each feature's `slice` of the result's second axis.
+
+    Raises:
+        TypeError: a table is not one of our modules.
+        ValueError: there is no feature, a name is unknown or unusable, or the tables differ in
+            device or dtype.
+
+    Example:
+        >>> tables = {"items": fp.EmbeddingBag(100, 8), "tags": fp.EmbeddingBag(20, 4)}
+        >>> ids = torch.tensor([[1, 2], [3, 4]])
+        >>> EmbeddingBagCollection(tables)({"items": ids, "tags": ids}).shape
+        torch.Size([2, 12])
+    """
+
+    def __init__(
+        self, tables: Mapping[str, Any], features: Mapping[str, str] | None = None
+    ) -> None:
+        super().__init__()
+        is_named = isinstance(tables, Mapping | nn.ModuleDict)
+        if not (is_named and isinstance(features, Mapping | None)):
+            raise TypeError("tables must map names to modules, and features names to table names")
+        self.embedding_bags = nn.ModuleDict()
+        for name, table in tables.items():
+            _check_name(name, self.embedding_bags)
+            check_member(name, table, Table)
+            self._tables()[name] = table
+            if name in _DICT_METHODS:  # "items" is a natural name for a table, so the table wins
+                vars(self.embedding_bags)[name] = table
+        self._features = {name: name for name in tables} if features is None else dict(features)
+        if not self._features:
+            raise ValueError("a collection needs at least one table and one feature")
+
+        self.columns: dict[str, slice] = {}
+        width = 0
+        for feature, name in self._features.items():
+            if name not in tables:
+                raise ValueError(f"feature {feature!r} names the unknown table {name!r}")
+            self.columns[feature] = slice(width, width + tables[name].embedding_dim)
+            width += tables[name].embedding_dim
+        self._rows()
+
+    def forward(self, inputs: Any) -> Tensor:
+        """Pool a batch of B samples into ``[B, ΣD]``.
+
+        ``inputs`` is TorchRec's ``KeyedJaggedTensor``, or maps each feature to ``(ids, offsets)``
+        with B+1 offsets, to ``(ids, offsets, weights)``, or to a ``[B, L]`` or jagged tensor.
+        Other keys are ignored. Errors are those of `embedding_seq_pool`, and name the feature.
+        """
+        if torch.compiler.is_compiling() and not all(
+            table._is_traceable(table.weight) for table in self._tables().values()
+        ):
+            return _untraced_forward(self, inputs)
+        return _forward(self, inputs)
+
+    def extra_repr(self) -> str:
+        return f"features={self._features}"
+
+    def _tables(self) -> dict[str, Table]:
+        return _torch.submodules(self.embedding_bags)
+
+    def _rows(self) -> tuple[dict[str, Matrix], torch.dtype]:
+        """Each table's matrix, and the dtype of the result."""
+        rows, first = {}, None
+        for name, table in self._tables().items():
+            weight = table.weight
+            rows[name], kind = (
+                table._pooled_rows(weight),
+                (table._result_dtype(weight), weight.device),
+            )
+            first = first or kind
+            if kind != first:
+                raise ValueError(
+                    f"table {name!r} is {kind[0]} on {kind[1]}, but {next(iter(rows))!r} is "
+                    f"{first[0]} on {first[1]}; they must share a dtype and a device"
+                )
+        assert first is not None
+        return rows, first[0]
+
+    def _read_inputs(self, inputs: Any, rows: Mapping[str, Matrix]) -> list[Feature]:
+        tables, calls = (
+            self._tables(),
+            inputs if isinstance(inputs, Mapping) else split_keyed(inputs),
+        )
+        return [
+            Feature(feature, name, tables[name], rows[name], _call(feature, calls.get(feature)))
+            for feature, name in self._features.items()
+        ]
+
+
+def _check_name(name: Any, holder: nn.ModuleDict) -> None:
+    is_usable = isinstance(name, str) and name and "." not in name
+    if not is_usable or (hasattr(holder, name) and name not in _DICT_METHODS):
+        raise ValueError(
+            f"{name!r} cannot name a table; use a string that has no '.' and is not an attribute "
+            "of nn.Module"
+        )
+
+
+def _call(feature: str, value: Any) -> Call:
+    if value is None:
+        raise named(ValueError("it is missing from the input"), feature)
+    if not isinstance(value, tuple | list):
+        return Call(value, None, None, None, False)
+    if type(value) is Call:
+        return value
+    if len(value) not in (2, 3):
+        raise named(ValueError("expected (ids, offsets) or (ids, offsets, weights)"), feature)
+    return Call(value[0], value[1], None, value[2] if len(value) == 3 else None, False)
+
+
+def _forward(collection: EmbeddingBagCollection, inputs: Any) -> Tensor:
+    rows, dtype = collection._rows()
+    return pool_features(collection._read_inputs(inputs, rows), dtype)
+
+
+_untraced_forward = _torch.untraced(_forward)

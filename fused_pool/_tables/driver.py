@@ -1,0 +1,125 @@
+"""Runs the stages of `protocol.Table` for a module, for a collection, and for a shard."""
+
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.compiler import is_compiling
+
+from .. import _torch
+from .._core.bags import Lookup, Matrix
+from .._core.batch import Batch
+from .._core.checks import check_bags, check_bounds
+from .._core.forms import Call, drop_in_offsets
+from .._pool import direct, route
+
+if TYPE_CHECKING:
+    from .protocol import Table
+
+
+def _forward(
+    table: "Table", weight: Tensor, ids: Any, offsets: Any, lengths: Any, weights: Any
+) -> Tensor:
+    """The call of one module. Stored fx graphs have this signature."""
+    open_end = not table.include_last_offset
+    if (options := table._shortcut_options()) is not None:
+        rows, padding_idx = table._pooled_rows(weight), table.padding_idx
+        out = direct.pool(rows, ids, offsets, lengths, weights, open_end, padding_idx, options)
+        if out is not None:
+            return out
+    run = _untraced_run if is_compiling() and not table._is_traceable(weight) else _run
+    return run(table, weight, ids, drop_in_offsets(ids, offsets), lengths, weights, open_end)
+
+
+def _run(table: "Table", weight: Tensor, *call: Any) -> Tensor:
+    lookup = table._read_call(Call(*call), table._pooled_rows(weight))
+    (ready,) = table._commit_batch(Batch([lookup]))  # alone, it needs no check before it
+    return lookup.bags.shaped(route.cast(route.pool(ready), table._result_dtype(weight)))
+
+
+_untraced_run = _torch.untraced(_run)
+
+
+class Feature(NamedTuple):
+    """One use of a table in a call. Its names are for errors, and None outside a collection."""
+
+    name: str | None
+    table_name: str | None
+    table: "Table"
+    rows: Matrix
+    call: Call
+
+
+def pool_features(features: Sequence[Feature], dtype: torch.dtype) -> Tensor:
+    """The call of a collection: the features' results side by side."""
+    calls = ((x.rows, x.call, x.table.padding_idx, x.table._shortcut_options()) for x in features)
+    if (out := direct.pool_many(calls)) is not None:
+        return out
+    lookups = read(features)
+    users = by_table(x.table for x in features)
+    batches = [Batch([lookups[i] for i in own]) for own in users]
+    firsts = [features[own[0]] for own in users]
+    if any(x.table._calls_change_it() for x in firsts):
+        check_values(features, lookups)
+        for first, batch in zip(firsts, batches, strict=True):
+            try:
+                first.table._check_batch(batch)
+            except ValueError as error:
+                raise ValueError(f"table {first.table_name!r}: {error}") from None
+    ready = [x.table._commit_batch(batch) for x, batch in zip(firsts, batches, strict=True)]
+    try:
+        return route.pool_many(in_order(users, ready), dtype)
+    except (IndexError, ValueError):
+        check_values(features, lookups)  # to name the feature
+        raise
+
+
+def by_table(tables: Iterable["Table"]) -> list[list[int]]:
+    """The positions of each distinct table. All of a table's features are one batch to it."""
+    users: dict[int, list[int]] = {}
+    for i, table in enumerate(tables):
+        users.setdefault(id(table), []).append(i)
+    return list(users.values())
+
+
+def in_order(users: list[list[int]], lookups: list[list[Lookup]]) -> list[Lookup]:
+    """Undo `by_table`."""
+    found = {
+        i: own[at] for its, own in zip(users, lookups, strict=True) for at, i in enumerate(its)
+    }
+    return [found[i] for i in range(len(found))]
+
+
+def read(features: Sequence[Feature]) -> list[Lookup]:
+    lookups = []
+    for name, _, table, rows, call in features:
+        try:
+            lookups.append(lookup := table._read_call(call, rows))
+            if name is not None and not lookup.bags.is_flat():
+                shape = list(lookup.bags.ids.shape)
+                raise ValueError(f"ids must be [N] with offsets or [B, L] without, not {shape}")
+        except (TypeError, ValueError) as error:
+            raise named(error, name) from None
+    first = lookups[0].bags.size()
+    for feature, lookup in zip(features, lookups, strict=True):
+        if (size := lookup.bags.size()) != first:
+            check_values(features, lookups)  # B offsets in place of B+1 are the likelier slip
+            raise ValueError(
+                f"feature {feature.name!r} has {size} bags, but {features[0].name!r} has {first}"
+            )
+    return lookups
+
+
+def check_values(features: Sequence[Feature], lookups: Sequence[Lookup]) -> None:
+    if is_compiling() or lookups[0].table.device.type == "meta":
+        return
+    for feature, (rows, _, bags, _) in zip(features, lookups, strict=True):
+        try:
+            (check_bounds if feature.table._has_raw_ids() else check_bags)(bags, *rows.shape)
+        except (IndexError, ValueError) as error:
+            raise named(error, feature.name) from None
+
+
+def named(error: Exception, feature: str | None) -> Exception:
+    return error if feature is None else type(error)(f"feature {feature!r}: {error}")

@@ -1,0 +1,142 @@
+"""What a kind of table supplies. A new kind subclasses `Table` or `Trainable`, and nothing else."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.compiler import is_compiling
+
+from .._core.bags import Lookup, Matrix, Options
+from .._core.batch import Batch
+from .._core.forms import Array, Call, Ids
+from .._core.layout import Moves, Place
+from .._grad.attach import widen_gradient
+from .driver import _forward
+
+torch.fx.wrap("_forward")
+
+
+class Table(nn.Module):
+    """An embedding table, as the driver sees it.
+
+    A call is read, checked, committed and pooled. Each stage is finished for all of a collection's
+    tables before the next begins, and only the commit changes anything, so no error leaves a
+    change. The names are long because users' subclasses share them.
+    """
+
+    weight: Tensor
+    embedding_dim: int
+    mode: str
+    include_last_offset: bool
+    padding_idx: int | None
+    _is_shard = False  # it is one rank's part of a table, and only its `Sharded` may call it
+
+    def forward(
+        self,
+        input: Ids,
+        offsets: Array | None = None,
+        per_sample_weights: Array | None = None,
+        *,
+        lengths: Array | None = None,
+    ) -> Tensor:
+        """Pool each bag. An error leaves the table unchanged.
+
+        ``input`` is ``[N]`` with ``offsets`` or ``lengths``, ``[B, L]`` with or without
+        ``lengths``, ``[..., L]``, a jagged tensor or a CSR matrix. The result is ``[B, D]``, or
+        ``[..., D]``.
+        """
+        return _forward(self, self.weight, input, offsets, lengths, per_sample_weights)
+
+    def _has_raw_ids(self) -> bool:
+        """Whether any int64 is an id, which the commit turns into a row number."""
+        return False
+
+    def _calls_change_it(self) -> bool:
+        """Whether the commit may change the table, so that all else must be checked before it."""
+        return True
+
+    def _is_traceable(self, weight: Tensor) -> bool:
+        """Whether torch.compile may trace a call. If not, it runs outside the graph."""
+        return True
+
+    def _shortcut_options(self) -> Options | None:
+        """The options, if a call only pools the rows that it names and so may skip the stages."""
+        return None
+
+    def _pooled_rows(self, weight: Tensor) -> Matrix:
+        """The matrix that a call pools from. ``weight`` is given, since it may be computed."""
+        return weight
+
+    def _result_dtype(self, weight: Tensor) -> torch.dtype:
+        return weight.dtype
+
+    def _read_call(self, call: Call, rows: Matrix) -> Lookup:
+        """Check the settings, and all of the call that needs no look at its ids."""
+        raise NotImplementedError
+
+    def _check_batch(self, batch: Batch) -> None:
+        """Raise if `_commit_batch` would, given these raw ids. The driver checks row numbers."""
+
+    def _commit_batch(self, batch: Batch) -> list[Lookup]:
+        """Make all of the batch's changes or none, and return its lookups by row number."""
+        return batch.lookups
+
+
+class SortedIds(NamedTuple):
+    """The raw ids that have a row, and those rows. Both are filled up to the number of rows."""
+
+    ids: Tensor
+    rows: Tensor
+    size: int
+
+
+class Trainable(Table):
+    """A table whose rows are a float parameter, and which can be quantised and sharded.
+
+    If its ids are row numbers, it has ``num_embeddings``, which on a shard counts all ranks' rows.
+    """
+
+    sparse: bool
+    num_embeddings: int
+
+    def _pooled_rows(self, weight: Tensor) -> Matrix:
+        if self.sparse and not is_compiling():
+            widen_gradient(weight)  # deepcopy, pickle and load_state_dict(assign=True) all undo it
+        return weight
+
+    def _shard_settings(self) -> list[Any]:
+        """What the ranks must agree on, beside the weight. Raises if it cannot be sharded."""
+        return [self.mode, self.include_last_offset, self.padding_idx, self.sparse]
+
+    def _shard_seed(self) -> int:
+        """A seed for the rows that shards draw. Every rank is given the first rank's."""
+        return int(torch.randint(2**62, (), device="cpu")) if self.weight.is_meta else 0
+
+    def _make_shard(self, place: Place, seed: int, device: torch.device) -> "Trainable":
+        raise NotImplementedError
+
+    # Only a table of raw ids needs the rest.
+
+    def _repeats_counted(self) -> int:
+        """How many repeats of an id in one batch can matter to the commit."""
+        return 1
+
+    def _sorted_ids(self, device: torch.device | str) -> SortedIds:
+        raise NotImplementedError
+
+    def _resharded_state(
+        self, read: Callable[[str, int], Tensor], old_world: int, place: Place
+    ) -> tuple[Moves, dict[str, Tensor]]:
+        """How rows move here, and the checked state dict. ``read`` gives an old rank's entry."""
+        raise NotImplementedError
+
+
+def check_member(name: str, table: Any, kind: type[Table]) -> None:
+    """Raise unless the driver can run the table in place of its ``forward``."""
+    if not (isinstance(table, kind) and type(table).forward is Table.forward):
+        raise TypeError(
+            f"table {name!r} is a {type(table).__module__}.{type(table).__name__}; expected "
+            f"{'a trainable table' if kind is Trainable else 'a table'} such as "
+            "fused_pool.EmbeddingBag, with its own forward (fused_pool.convert converts torch's)"
+        )
