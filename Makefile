@@ -4,40 +4,54 @@ VENV ?= .venv
 # The release that the published figures come from. Any from 2.11 on works: make test TORCH=torch
 TORCH ?= torch==2.13.0
 TRITON ?= triton==3.7.1
+OLDEST_TORCH ?= torch==2.11.*
+NEWEST_TORCH ?= torch
+# The processes that run tests. With 0, pytest runs them itself, which -s and --pdb need.
+JOBS ?= 2
 
 BIN := $(abspath $(VENV))/bin
 SOURCES := $(shell find csrc -type f)
 CXX_FILES := $(SOURCES) $(wildcard tests/*.cpp perf/*.cpp)
 EXTENSION := fused_pool/_C.abi3.so
+PIP := -m pip install --quiet --disable-pip-version-check
+# Spinning OpenMP threads would take the cores from the other process.
+PARALLEL := OMP_WAIT_POLICY=passive PYTEST_ADDOPTS="-n $(JOBS) --dist worksteal"
+# Every build below shares its objects, so a source is compiled once for each set of flags.
+export FUSED_POOL_OBJECTS := $(abspath build/objects)
 
-.PHONY: build demo test perf lint format gpu-check test-gpu test-peers test-packages test-sanitizers test-arm
+.PHONY: build demo test perf lint format gpu-check wheel
+.PHONY: test-gpu test-peers test-packages test-sanitizers test-torch test-all test-arm
 
 build: $(VENV)/.installed $(EXTENSION)
 
 $(VENV)/.installed: pyproject.toml
-	$(PYTHON) -m venv $(VENV)
-	$(BIN)/python -m pip install "$(TORCH)" "setuptools>=77"
-	$(BIN)/python -m pip install --no-build-isolation --editable ".[dev]"
-	touch $@
+	@echo "Installing $(TORCH) in $(VENV) ..."
+	@$(PYTHON) -m venv $(VENV)
+	@$(BIN)/python $(PIP) "$(TORCH)" "setuptools>=77"
+	@echo "Installing the development tools and compiling the kernels, for a few minutes ..."
+	@$(BIN)/python $(PIP) --no-build-isolation --editable ".[dev]"
+	@touch $@
 
 $(EXTENSION): $(SOURCES) setup.py | $(VENV)/.installed
-	@if [ ! -e $@ ] || [ -n "$$(find $^ -newer $@)" ]; then \
-		$(BIN)/python setup.py --quiet build_ext --inplace; fi
+	@if [ ! -e $@ ] || [ -n "$$(find $^ -newer $@)" ]; then echo "Compiling what has changed ..."; \
+		$(BIN)/python setup.py --quiet build_ext --inplace && touch $@; fi
 
 demo: build
-	$(BIN)/python examples/recommender.py $(ARGS)
+	@echo "Running examples/recommender.py ..."
+	@$(BIN)/python examples/recommender.py $(ARGS)
 
 test: build
-	$(BIN)/pytest $(ARGS)
+	@$(PARALLEL) $(BIN)/pytest $(ARGS)
 
 # TorchRec asks for FBGEMM's CUDA build, hence --no-deps. Their 1.8 goes with torch 2.13.
 $(VENV)/.peers: | $(VENV)/.installed
-	$(BIN)/python -m pip install --no-build-isolation --editable ".[peers]"
-	$(BIN)/python -m pip install --no-deps fbgemm-gpu-cpu==1.8.0 torchrec==1.8.0
-	touch $@
+	@echo "Installing FBGEMM and TorchRec ..."
+	@$(BIN)/python $(PIP) --no-build-isolation --editable ".[peers]"
+	@$(BIN)/python $(PIP) --no-deps fbgemm-gpu-cpu==1.8.0 torchrec==1.8.0
+	@touch $@
 
 test-peers: build $(VENV)/.peers
-	$(BIN)/pytest tests/peers
+	@$(PARALLEL) $(BIN)/pytest tests/peers
 
 perf: build $(VENV)/.peers
 	$(BIN)/python -m perf $(ARGS)
@@ -47,13 +61,14 @@ gpu-check:
 	PYTHON=$(PYTHON) .ci/gpu-check
 
 $(VENV)/.triton: | $(VENV)/.installed
-	$(BIN)/python -m pip install "$(TRITON)"
-	touch $@
+	@echo "Installing $(TRITON) ..."
+	@$(BIN)/python $(PIP) "$(TRITON)"
+	@touch $@
 
 # All of the GPU code that can be checked without one.
 test-gpu: build $(VENV)/.triton
-	PYTHON=$(BIN)/python .ci/gpu-check --rehearse
-	$(BIN)/pytest -m compiler
+	@$(PARALLEL) PYTHON=$(BIN)/python .ci/gpu-check --rehearse
+	@$(PARALLEL) $(BIN)/pytest tests/backends/test_compiled.py -m "compiler and not exhaustive"
 
 lint: build
 	$(BIN)/ruff check .
@@ -66,26 +81,43 @@ format: $(VENV)/.installed
 	$(BIN)/ruff format .
 	@$(BIN)/clang-format -i $(CXX_FILES)
 
-# $(call on_copy,FOLDER) runs pytest on the package in FOLDER, and makes sure that it does.
+# $(call on_copy,FOLDER,BIN,TESTS) runs pytest on the package in FOLDER, and makes sure that it does.
 on_copy = cd $(1) && export PYTHONPATH=$$PWD && \
-	$(BIN)/python -c "import fused_pool, os; assert fused_pool.__file__.startswith(os.getcwd())" && \
-	$(BIN)/pytest $(CURDIR)/tests -p no:cacheprovider
+	$(2)/python -c "import fused_pool, os; assert fused_pool.__file__.startswith(os.getcwd())" && \
+	$(PARALLEL) $(2)/pytest -p no:cacheprovider $(addprefix $(CURDIR)/tests/,$(3))
 
-# Builds an sdist, a wheel from that, and tests the installed wheel.
-test-packages: build
-	rm -rf build/packages
-	$(BIN)/python -m build --no-isolation --outdir build/packages > /dev/null
-	$(BIN)/python -m pip install --no-deps --target build/packages/site build/packages/*.whl
-	$(call on_copy,build/packages/site)
+# Builds an sdist and a wheel from that, and unpacks the wheel.
+wheel: build
+	@rm -rf build/packages
+	@$(BIN)/python -m build --no-isolation --outdir build/packages > /dev/null
+	@$(BIN)/python $(PIP) --no-deps --target build/packages/site build/packages/*.whl
+
+test-packages: wheel
+	@$(call on_copy,build/packages/site,$(BIN),release test_structure.py backends/test_values.py)
 
 # GCC only. Also runs the logic of the AVX-512 kernels, on any processor with AVX2.
+SANITIZED_EXAMPLES ?= 50
 test-sanitizers: build
-	FUSED_POOL_SANITIZE=1 $(BIN)/python setup.py --quiet build \
+	@FUSED_POOL_SANITIZE=1 $(BIN)/python setup.py --quiet build \
 		--build-lib build/sanitized/lib --build-temp build/sanitized/temp
-	export ASAN_OPTIONS=detect_leaks=0 \
+	@export ASAN_OPTIONS=detect_leaks=0 FUSED_POOL_EXAMPLES=$${FUSED_POOL_EXAMPLES:-$(SANITIZED_EXAMPLES)} \
 		LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" && \
-	$(call on_copy,build/sanitized/lib) --capture=sys \
-		-k "not (test_transforms or test_examples or test_serving or restart or lost_rank or cache or forked)" $(ARGS)
+	$(call on_copy,build/sanitized/lib,$(BIN),core backends grad tables optim distributed) --capture=sys \
+		-k "not (compiled or restart or lost_rank or cache or forked)" $(ARGS)
+
+# The whole suite on that wheel under another torch: make test-torch WITH="torch==2.11.*"
+test-torch: wheel
+	@echo "Installing $(WITH) in build/other-torch ..."
+	@$(PYTHON) -m venv --clear build/other-torch
+	@build/other-torch/bin/python $(PIP) "$(WITH)" "$$(ls build/packages/*.whl)[dev]"
+	@$(call on_copy,build/packages/site,$(abspath build/other-torch/bin),.)
+
+# The exhaustive forms of what .ci/run checks, and the oldest and newest torch.
+test-all:
+	.ci/run SANITIZED_EXAMPLES=200
+	@$(PARALLEL) $(BIN)/pytest -m exhaustive
+	@$(MAKE) test-torch WITH="$(OLDEST_TORCH)"
+	@$(MAKE) test-torch WITH="$(NEWEST_TORCH)"
 
 # Needs Debian's g++-aarch64-linux-gnu and qemu-user.
 ARM := aarch64-linux-gnu-g++ -std=c++20 -O3 -Wall -Icsrc -DFP_VECTOR_BYTES=16

@@ -54,7 +54,10 @@ def active_isa() -> str:
 
 
 def empty_cache() -> None:
-    """Return the idle buffers that are kept for reuse to the system. Live tensors are untouched."""
+    """Return the idle buffers that are kept for reuse to the system. Live tensors are untouched.
+
+    >>> empty_cache()
+    """
     ops._empty_cache()
 
 

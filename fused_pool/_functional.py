@@ -1,5 +1,7 @@
 """The two public functions."""
 
+from typing import Any
+
 from torch import Tensor
 
 from ._backends import check_name
@@ -48,16 +50,16 @@ def embedding_seq_pool(
         ValueError: a shape, offset, length, device or option is wrong.
         TypeError: a type or dtype is wrong.
 
-    Example:
-        >>> weight = torch.tensor([[1.0], [10.0], [100.0]])
-        >>> embedding_seq_pool(torch.tensor([0, 2, 1]), weight, torch.tensor([0, 2, 3])).tolist()
-        [[101.0], [10.0]]
+    >>> weight = torch.tensor([[1.0], [10.0], [100.0]])
+    >>> embedding_seq_pool(torch.tensor([0, 2, 1]), weight, torch.tensor([0, 2, 3])).tolist()
+    [[101.0], [10.0]]
     """
-    call = ids, offsets, lengths, per_sample_weights, False
-    options = read_options(mode, sparse, False, backend)
-    if backend is None and (out := direct.pool(weight, *call, padding_idx, options)) is not None:
-        return out
-    return _pool(Call(*call), weight, options, padding_idx)
+    options, weights = read_options(mode, sparse, False, backend), per_sample_weights
+    if backend is None:
+        out = direct.pool(weight, ids, offsets, lengths, weights, False, padding_idx, options)
+        if out is not None:
+            return out
+    return _pool(Call(ids, offsets, lengths, weights, False), weight, options, padding_idx)
 
 
 def embedding_bag(
@@ -81,31 +83,24 @@ def embedding_bag(
     or without them ``[..., L]``, jagged or CSR. The result is ``[B, D]`` or ``[..., D]``. Modes and
     errors are those of `embedding_seq_pool`.
 
-    Example:
-        >>> embedding_bag(torch.tensor([[0, 1]]), torch.tensor([[1.0], [3.0]])).tolist()
-        [[2.0]]
+    >>> embedding_bag(torch.tensor([[0, 1]]), torch.tensor([[1.0], [3.0]])).tolist()
+    [[2.0]]
     """
-    rest = None, per_sample_weights, not include_last_offset
+    weights, open_end = per_sample_weights, not include_last_offset
     options = read_options(mode, sparse, scale_grad_by_freq, backend)
     if backend is None and max_norm is None and not scale_grad_by_freq:
-        out = direct.pool(weight, input, offsets, *rest, padding_idx, options)
+        out = direct.pool(weight, input, offsets, None, weights, open_end, padding_idx, options)
         if out is not None:
             return out
-    call = Call(input, drop_in_offsets(input, offsets), *rest)
-    return _pool(call, weight, options, padding_idx, max_norm, norm_type)
+    call = Call(input, drop_in_offsets(input, offsets), None, weights, open_end)
+    renorm = None if max_norm is None else (max_norm, norm_type)
+    return _pool(call, weight, options, padding_idx, renorm)
 
 
-def _pool(
-    call: Call,
-    table: Tensor,
-    options: Options,
-    padding_idx: int | None,
-    max_norm: float | None = None,
-    norm_type: float = 2,
-) -> Tensor:
+def _pool(call: Call, table: Tensor, options: Options, padding: Any, renorm: Any = None) -> Tensor:
     check_name(options.backend)
-    lookup = read_call(call, table, options, padding_idx)
-    if max_norm is not None:
-        check_renorm(max_norm, norm_type)
-        route.renormalise(lookup, max_norm, norm_type)
+    lookup = read_call(call, table, options, padding)
+    if renorm is not None:
+        check_renorm(*renorm)
+        route.renormalise(lookup, *renorm)
     return lookup.bags.shaped(route.pool(lookup))

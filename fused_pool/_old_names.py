@@ -29,9 +29,8 @@ def install(*packages: ModuleType) -> None:
         value.__module__ = name
     for old, sources in MOVED.items():
         parent, _, child = (path := f"fused_pool.{old}").rpartition(".")
-        setattr(
-            sys.modules[parent], child, module := sys.modules.setdefault(path, ModuleType(path))
-        )
+        module = sys.modules.setdefault(path, ModuleType(path))
+        setattr(sys.modules[parent], child, module)
         for source, names in sources.items():
             for name in names.split():
                 value = getattr(importlib.import_module(f"fused_pool.{source}"), name)

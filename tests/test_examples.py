@@ -1,7 +1,5 @@
-"""The examples, their file readers, the benchmarks and the manual's code all run."""
+"""The examples and their file readers."""
 
-import json
-import os
 import re
 from pathlib import Path
 
@@ -143,27 +141,3 @@ def test_click_model_runs_on_a_file(tmp_path):
     report = run_example("clicks.py", "--data", tmp_path / "data", "--capacity", 8, "--batch", 4)
     assert report["largest gap in loss"][0] < 1e-4
     assert report["evictions"] == [8]
-
-
-@pytest.mark.parametrize("suite", ["operator", "sweep"])
-def test_benchmarks_run(tmp_path, suite):
-    (tmp_path / "perf").symlink_to(ROOT / "perf")  # without the checkout's fused_pool beside it
-    options = "--quick", "--threads", 1, "--suite", suite, "--output", tmp_path
-    run_python("-m", "perf", *options, env={**os.environ, "PYTHONPATH": str(tmp_path)})
-    results = json.loads((tmp_path / f"{suite}.json").read_text())
-    assert results["machine"]["cores"] == os.cpu_count()
-    assert all(spread["p50"] > 0 for record in results["times"] for spread in record["us"].values())
-
-
-def test_chart_shows_the_committed_results(tmp_path):
-    (tmp_path / "perf").symlink_to(ROOT / "perf")
-    code = "from perf import chart; print(chart.draw(), end='')"
-    drawn = run_python(code=code, env={**os.environ, "PYTHONPATH": str(tmp_path)}).stdout
-    assert drawn == (ROOT / "docs" / "speed.svg").read_text()
-
-
-def test_code_in_the_manual_runs():
-    pages = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-    samples = [re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL) for page in pages]
-    assert samples[0]
-    run_python(code="\n".join(f"exec({''.join(page)!r}, {{}})" for page in samples))

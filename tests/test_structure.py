@@ -1,4 +1,4 @@
-"""Imports run one way, torch's private names stay in one file, and ours pickle under public ones."""
+"""Imports run one way, torch's private names stay in one file, and pickles use public names."""
 
 import ast
 import inspect
@@ -40,14 +40,14 @@ def test_imports_run_one_way():
 
 def own_names():
     """What the package defines, and what Python and the extension do."""
-    names = {"_replace", "_fields", "_like", *(path.stem for path in SOURCES)}
+    names = {"_replace", *(path.stem for path in SOURCES)}
     for node in (node for tree in SOURCES.values() for node in ast.walk(tree)):
         if isinstance(node, ast.FunctionDef | ast.ClassDef):
             names.add(node.name)
         elif isinstance(node, ast.Attribute | ast.Name) and isinstance(node.ctx, ast.Store):
             names.add(getattr(node, "attr", None) or node.id)
     # Having one of our own does not excuse a use of torch's.
-    holders = torch, torch.Tensor, torch.nn.Module(), torch.optim.SGD([torch.ones(1)])
+    holders = torch.Tensor, torch.nn.Module(), torch.optim.SGD([torch.ones(1)])
     theirs = {name for holder in holders for name in dir(holder)}
     return names - (theirs - {"_apply", "_save_to_state_dict", "_load_from_state_dict"})
 
@@ -59,6 +59,8 @@ def private_names(tree, own):
         if isinstance(node, ast.Import) or (isinstance(node, ast.ImportFrom) and not node.level):
             paths = getattr(node, "module", ""), *(x.name for x in node.names)
             yield from (x for x in ".".join(paths).split(".") if re.match("_[^_]", x))
+        elif isinstance(node, ast.Attribute) and re.fullmatch(r"torch\.[\w.]+", ast.unparse(node)):
+            yield from re.findall("^_[^_].*", node.attr)
         elif isinstance(node, ast.Attribute) and ast.unparse(node.value) != "ops":
             found = [node.attr]
         elif isinstance(node, ast.Call) and ast.unparse(node.func) in ("getattr", "hasattr"):
@@ -79,7 +81,7 @@ def test_only_one_file_knows_torchs_private_names():
     [
         "grad._indices()",
         "module._modules",
-        "torch._C.anything",
+        "torch._check(True)",
         "from torch.autograd.function import _SingleLevelFunction",
         "import torch._dynamo",
         "getattr(tensor, '_version')",
@@ -102,7 +104,7 @@ def test_pickles_name_nothing_that_may_move():
     for name, pair in zip((*programs.TRAINED, *programs.QUANTISED), pairs, strict=True):
         programs.run(name, *pair, range(1))
     public = {k: x for k, x in programs.public_values().items() if ".testing." not in k}
-    graph = torch.fx.symbolic_trace(programs.plain())
+    graph = torch.fx.symbolic_trace(torch.nn.Sequential(programs.plain()))
     data = pickle.dumps((pairs, public, graph), protocol=2)
     named = {
         x.replace(" ", ".")

@@ -8,18 +8,18 @@ from .base import Backend
 from .cusparse import Cusparse
 from .mkl import Mkl
 from .native import Native
-from .tensor_ops import TensorOps
 from .triton import Triton
 
-BACKENDS: dict[str, Backend] = {
-    kind.name: kind() for kind in (Native, Mkl, Triton, Cusparse, TensorOps)
-}
+BACKENDS: dict[str, Backend] = {x.name: x() for x in (Native, Mkl, Triton, Cusparse, Backend)}
 
 
 def available_backends() -> list[str]:
     """Return the names that ``backend=`` accepts here.
 
     ``python -m fused_pool`` also prints why each of the others is unavailable.
+
+    >>> "native" in available_backends()
+    True
     """
     return [name for name, backend in BACKENDS.items() if backend.unavailable() is None]
 

@@ -14,8 +14,8 @@ from .._core.checks import check_sizes
 from .._core.entries import locate
 from .._core.modes import Mode
 from .._core.packed import Packed
+from .base import Backend, scaled, table_gradient
 from .faults import Suspect, explain
-from .tensor_ops import TensorOps, scaled, table_gradient
 
 
 class _Spread(NamedTuple):
@@ -72,13 +72,8 @@ def _merged(entries: _Spread, weights: Tensor | None, call: Suspect, by_row: boo
     if weights is not None:
         values = weights.new_zeros(len(keys))
         values.index_add_(0, is_new_key[:-1].cumsum(0) - 1, weights.reshape(-1)[order])
-    return _Merged(
-        lines[line_starts[:-1]],
-        torch.searchsorted(key_starts, line_starts),
-        line_starts.diff(),
-        keys[key_starts[:-1]] % width,
-        values[:nonzeros],
-    )
+    offsets, columns = torch.searchsorted(key_starts, line_starts), keys[key_starts[:-1]] % width
+    return _Merged(lines[line_starts[:-1]], offsets, line_starts.diff(), columns, values[:nonzeros])
 
 
 def _product(matrix: _Merged, dense: Matrix) -> Tensor:
@@ -93,13 +88,9 @@ def _product(matrix: _Merged, dense: Matrix) -> Tensor:
     ):
         needed, columns = columns.unique(return_inverse=True)
         dense = dense.index_select(0, needed).to(dtype)
-    sparse = torch.sparse_csr_tensor(
-        matrix.offsets,
-        columns,
-        matrix.values.to(dtype),
-        (len(matrix.lines), len(dense)),
-        check_invariants=torch.sparse.check_sparse_tensor_invariants.is_enabled(),
-    )
+    parts = matrix.offsets, columns, matrix.values.to(dtype), (len(matrix.lines), len(dense))
+    is_checked = torch.sparse.check_sparse_tensor_invariants.is_enabled()
+    sparse = torch.sparse_csr_tensor(*parts, check_invariants=is_checked)
     with torch.autocast(dense.device.type, enabled=False):
         return sparse @ dense.detach()
 
@@ -114,7 +105,7 @@ def _scaled(
     return scaled(sums, entries.bag, weights, mode)
 
 
-class Cusparse(TensorOps):
+class Cusparse(Backend):
     """The GPU back end without Triton. Mode max, `dots` and the updates are tensor operations."""
 
     name = "cusparse"

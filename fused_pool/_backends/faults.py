@@ -92,6 +92,9 @@ def deferred_checks() -> Iterator[None]:
     Raises:
         IndexError: an id was outside its table.
         ValueError: an offset or length was wrong.
+
+    >>> with deferred_checks():
+    ...     out = fp.EmbeddingBag(10, 4)(torch.tensor([[1, 2]]))
     """
     _deferred.depth += 1
     try:

@@ -1,32 +1,34 @@
 """The SIMD kernels in csrc/."""
 
 from collections.abc import Sequence
-from typing import NoReturn
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from .._core.bags import Bags, Lookup, Transpose, sum_dtype
+from .._core.bags import Bags, Lookup, Transpose, row_sparse, sum_dtype
 from .._core.checks import checked_entries
 from .._core.modes import Mode
 from .._core.packed import Packed
 from .._extension import direct_update, ops
 from .._torch import coo_parts
-from .base import row_sparse
+from .base import Backend
 from .rules import Update
-from .tensor_ops import TensorOps
 
 
-def _explain(error: Exception, bags: Bags, rows: int, dim: int) -> NoReturn:
-    """Replace a kernel's brief refusal by one that names the culprit."""
+def _run(kernel: Any, arguments: tuple[Any, ...], bags: Bags, shape: Any) -> Any:
+    """Call a kernel, and replace its brief refusal by one that names the culprit."""
     try:
-        checked_entries(bags, rows, dim)
-    except (IndexError, ValueError) as explained:
-        raise explained from None
-    raise error
+        return kernel(*arguments)
+    except (IndexError, ValueError):
+        try:
+            checked_entries(bags, *shape)
+        except (IndexError, ValueError) as explained:
+            raise explained from None
+        raise
 
 
-class Native(TensorOps):
+class Native(Backend):
     """The CPU back end: our SIMD kernels. Strided parameters fall back to tensor operations."""
 
     name = "native"
@@ -37,29 +39,20 @@ class Native(TensorOps):
 
     def pool(self, lookup: Lookup, with_argmax: bool) -> tuple[Tensor, Tensor | None]:
         table, weights, bags, options = lookup
-        try:
-            if isinstance(table, Packed):
-                return ops._cpu_pool_packed(*table[:3], weights, *bags, options.mode.code), None
-            return ops._cpu_pool(
-                table, weights, *bags, options.mode.code, with_argmax, self.use_mkl
-            )
-        except (IndexError, ValueError) as error:
-            _explain(error, bags, *table.shape)
+        call = weights, *bags, options.mode.code
+        if isinstance(table, Packed):
+            return _run(ops._cpu_pool_packed, (*table[:3], *call), bags, table.shape), None
+        return _run(ops._cpu_pool, (table, *call, with_argmax, self.use_mkl), bags, table.shape)
 
     def accumulate(self, grad: Tensor, transpose: Transpose) -> Tensor:
         weights, argmax, bags, options, shape, dtype, _ = transpose
         how = options.mode.code, shape[0], dtype, options.sparse, options.by_frequency, self.use_mkl
-        try:
-            values, indices = ops._cpu_accumulate(grad, weights, argmax, *bags, *how)
-        except (IndexError, ValueError) as error:
-            _explain(error, bags, *shape)
+        call = grad, weights, argmax, *bags, *how
+        values, indices = _run(ops._cpu_accumulate, call, bags, shape)
         return values if indices is None else row_sparse(indices, values, shape)
 
     def dots(self, grad: Tensor, table: Tensor, bags: Bags) -> Tensor:
-        try:
-            return ops._cpu_dots(grad, table, *bags)
-        except (IndexError, ValueError) as error:
-            _explain(error, bags, *table.shape)
+        return _run(ops._cpu_dots, (grad, table, *bags), bags, table.shape)
 
     def pool_many(
         self, lookups: Sequence[Lookup], with_argmax: bool

@@ -1,7 +1,8 @@
 """The records that describe a call to every layer below the public functions."""
 
 import math
-from typing import NamedTuple, TypeAlias
+import warnings
+from typing import Any, NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor
@@ -107,3 +108,17 @@ def stored(table: Matrix) -> Tensor:
 def sum_dtype(dtype: torch.dtype) -> torch.dtype:
     """The dtype that sums and per-id weights are held in."""
     return torch.float64 if dtype is torch.float64 else torch.float32
+
+
+def row_sparse(indices: Tensor, values: Tensor, shape: Any, is_sorted: bool = True) -> Tensor:
+    """A COO tensor, unchecked. ``is_sorted`` promises sorted, distinct indices."""
+    return torch.sparse_coo_tensor(
+        indices, values, shape, device=values.device, check_invariants=False, is_coalesced=is_sorted
+    )
+
+
+# torch 2.11 warns of implicitly disabled checks, once, even when they are disabled explicitly.
+if torch.__version__.startswith("2.11."):
+    with warnings.catch_warnings(), torch.device("cpu"):
+        warnings.simplefilter("ignore")
+        row_sparse(torch.zeros(1, 0, dtype=torch.int64), torch.zeros(0), (0,))

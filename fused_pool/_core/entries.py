@@ -45,10 +45,8 @@ def locate(bags: Bags) -> tuple[Tensor, Tensor]:
     marks = zero.new_zeros(ids.shape[0] + 1).scatter_add(0, ends, torch.ones_like(ends))
     bag = marks.cumsum(0)[:-1]
     if ids.dim() > 1:
-        bag = (
-            bag[:, None] * ids.shape[1] + torch.arange(ids.shape[1], device=ids.device)
-        ).flatten()
-    return bag, faults
+        bag = bag[:, None] * ids.shape[1] + torch.arange(ids.shape[1], device=ids.device)
+    return bag.flatten(), faults
 
 
 def list_entries(bags: Bags) -> Entries:

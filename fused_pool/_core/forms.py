@@ -45,8 +45,7 @@ def as_table(name: str, table: Any) -> Tensor:
 def check_table(weight: Any) -> None:
     if not isinstance(weight, Tensor):
         raise TypeError(f"weight must be a tensor, not {type(weight).__name__}")
-    if weight.dtype not in TABLE_DTYPES:
-        raise TypeError(f"weight must be float32, float64, float16 or bfloat16, not {weight.dtype}")
+    check_dtype(weight.dtype, "weight")
     if weight.layout is not _STRIDED or weight.is_nested:
         raise ValueError("weight must be a dense tensor, not a sparse or nested one")
     shape = weight.shape
@@ -54,9 +53,9 @@ def check_table(weight: Any) -> None:
         raise ValueError(f"weight must be [rows, dim] with dim of 1 or more, not {list(shape)}")
 
 
-def check_dtype(dtype: torch.dtype) -> None:
+def check_dtype(dtype: torch.dtype, name: str = "dtype") -> None:
     if dtype not in TABLE_DTYPES:
-        raise TypeError(f"dtype must be float32, float64, float16 or bfloat16, not {dtype}")
+        raise TypeError(f"{name} must be float32, float64, float16 or bfloat16, not {dtype}")
 
 
 def check_renorm(max_norm: float, norm_type: float) -> None:

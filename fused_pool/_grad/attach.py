@@ -9,7 +9,7 @@ from torch.compiler import is_dynamo_compiling
 
 from .. import _torch
 from .._core.bags import HALF_DTYPES, sum_dtype
-from . import eviction, merging
+from . import eviction, merging, notes
 
 
 def gradient_dtype(table: Tensor) -> torch.dtype:
@@ -36,7 +36,8 @@ class Edge:
     def __init__(self, node: Any, table: Tensor, sparse: bool, accumulator: Any) -> None:
         self.shape: Any = table.shape
         self.dtype, self.sparse = gradient_dtype(table), sparse
-        self.guard = eviction.guard(table)
+        id_map = notes.read(table).id_map()
+        self.guard = None if id_map is None else (id_map, id_map.clock)
         self.uses = merging.expect(table, node, accumulator) if sparse else None
 
     def send(self, node: Any, index: int, terms: Sequence[Tensor], is_plain: bool) -> Tensor | None:
@@ -45,7 +46,7 @@ class Edge:
         if grad.dtype is not self.dtype:
             grad = grad.to(self.dtype)
         if self.guard:
-            grad = self.guard(grad)
+            grad = eviction.without_evicted(grad, *self.guard)
         if self.uses:
             return self.uses.deliver(node, index, grad, is_plain)
         return grad if self.sparse else grad.to_dense()
@@ -67,9 +68,8 @@ def attach(
 
     The tables are distinct and need gradients. Autograd refuses ``saved`` tensors that change.
     """
-    return FusedLookup.apply(
-        (results, sparse, saved, backward), *map(_torch.outside_transforms, tables)
-    )
+    call = results, sparse, saved, backward
+    return FusedLookup.apply(call, *map(_torch.outside_transforms, tables))
 
 
 class FusedLookup(_torch.Function):
@@ -86,12 +86,8 @@ class FusedLookup(_torch.Function):
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         if is_dynamo_compiling():  # backward() was called in a compiled function
             return _untraced_backward(ctx, *grads)
-        is_plain = (
-            not torch.is_grad_enabled()
-            and _torch.is_eager()
-            and type(grads[0]) is Tensor
-            and not _torch.is_batched(grads[0])
-        )
+        is_plain = not torch.is_grad_enabled() and _torch.is_eager()
+        is_plain = is_plain and type(grads[0]) is Tensor and not _torch.is_batched(grads[0])
         edges, results = ctx.edges, []
         for i, terms in enumerate(ctx.terms_of(ctx.saved_tensors, edges, is_plain, *grads)):
             results.append(edges[i].send(ctx, i, terms, is_plain))

@@ -4,26 +4,19 @@ That is the row's optimizer state, its part of ``.grad``, and its part of any gr
 has yet to compute.
 """
 
-import functools
-from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from .._core.bags import row_sparse
 from .._core.id_map import IdMap
 from .._torch import coo_parts
 from . import notes
 
 
-def guard(table: Tensor) -> Callable[[Tensor], Tensor] | None:
-    """For a hashed table, what drops from this call's gradient the rows that are evicted later."""
-    if (id_map := notes.read(table).id_map()) is None:
-        return None
-    return functools.partial(_without_taken, id_map, id_map.clock)
-
-
-def _without_taken(id_map: IdMap, clock: int, grad: Tensor) -> Tensor:
+def without_evicted(grad: Tensor, id_map: IdMap, clock: int) -> Tensor:
+    """A call's gradient, without the rows that have been evicted since the map's ``clock`` then."""
     if id_map.is_retired:
         raise RuntimeError("a hashed table was loaded or reset between forward and backward")
     if id_map.last_change <= clock:
@@ -39,15 +32,9 @@ def _without(sparse: Tensor, id_map: IdMap, clock: int) -> Tensor:
     indices, values = coo_parts(sparse)
     if not (dropped := id_map.taken_since(indices[0], clock)).any():
         return sparse
-    kept = (~dropped).nonzero()[:, 0]
-    values = sparse.values() if sparse.is_coalesced() else values  # which can be differentiated
-    return torch.sparse_coo_tensor(
-        indices[:, kept],
-        values.index_select(0, kept),
-        sparse.shape,
-        check_invariants=False,
-        is_coalesced=sparse.is_coalesced(),
-    )
+    kept, is_sorted = (~dropped).nonzero()[:, 0], sparse.is_coalesced()
+    values = sparse.values() if is_sorted else values  # which can be differentiated
+    return row_sparse(indices[:, kept], values.index_select(0, kept), sparse.shape, is_sorted)
 
 
 def _cleared(x: Tensor, rows: Tensor, value: Any, id_map: IdMap) -> Tensor:
@@ -88,8 +75,7 @@ def track_evictions(optimizer: torch.optim.Optimizer) -> None:
     Raises:
         TypeError: it is no optimizer, or is L-BFGS, whose state is not kept by row.
 
-    Example:
-        >>> track_evictions(torch.optim.Adagrad(fp.HashedEmbeddingBag(100, 8).parameters()))
+    >>> track_evictions(torch.optim.Adagrad(fp.HashedEmbeddingBag(100, 8).parameters()))
     """
     if not isinstance(optimizer, torch.optim.Optimizer) or isinstance(optimizer, torch.optim.LBFGS):
         raise TypeError(f"expected an optimizer with state by row, not {type(optimizer).__name__}")

@@ -29,22 +29,17 @@ class Uses:
         self._threads: set[int] = set()
         self._is_hooked = False
 
-    def expect(self, node: Any) -> None:
-        key, waiting = id(node), self._waiting
-        waiting[key] = weakref.ref(node, lambda _: waiting.pop(key, None))
-        node.handed_on = {}  # by Uses and backward pass
-
     def deliver(self, node: Any, edge: int, grad: Tensor, is_plain: bool) -> Tensor | None:
         """What ``node`` should return for the table: None if a later node will return it."""
         self._waiting.pop(id(node), None)
         self._threads.add(threading.get_ident())
         key = self, _torch.backward_pass()
-        if earlier := node.handed_on.pop(key, None):
+        if node.handed_on and (earlier := node.handed_on.pop(key, None)):
             grad = add([*earlier, grad], is_plain)
         if not is_plain:
             return grad
         # The newest first, as autograd runs them.
-        for reference in reversed(list(self._waiting.values())):
+        for reference in reversed(list(self._waiting.values())) if self._waiting else ():
             if (other := reference()) is not None and _torch.will_run(other):
                 other.handed_on.setdefault(key, []).append(grad)
                 return None
@@ -71,11 +66,13 @@ class Uses:
 
 def expect(table: Tensor, node: Any, accumulator: Any) -> Uses | None:
     """Note that ``node`` will send the table a sparse gradient, through the result's `deliver`."""
-    if not (table.is_cpu and table.is_leaf and _torch.SEES_ENGINE):
+    if not (table.is_cpu and table.is_leaf and _torch.will_run):
         return None
     notes = accumulator.metadata
     uses = notes.get("fused_pool") or notes.setdefault("fused_pool", Uses(table))
-    uses.expect(node)
+    key, waiting = id(node), uses._waiting
+    waiting[key] = weakref.ref(node, lambda _: waiting.pop(key, None))
+    node.handed_on = {}  # by Uses and backward pass
     return uses
 
 

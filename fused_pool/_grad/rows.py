@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from .._backends import default
-from .._core.bags import TABLE_DTYPES, sum_dtype
+from .._core.bags import TABLE_DTYPES, row_sparse, sum_dtype
 from .._torch import coo_parts
 
 
@@ -64,10 +64,6 @@ def _rows_of_elements(indices: Tensor, values: Tensor, shape: torch.Size) -> Row
     """The rows of a gradient that lists elements. A row with any listed counts as touched."""
     _check_indices(indices, shape)
     rows, group = indices[0].unique(return_inverse=True)
-    compact = torch.sparse_coo_tensor(
-        torch.cat([group[None], indices[1:]]),
-        values,
-        (len(rows), *shape[1:]),
-        check_invariants=False,
-    )
+    places = torch.cat([group[None], indices[1:]])
+    compact = row_sparse(places, values, (len(rows), *shape[1:]), is_sorted=False)
     return Rows(rows[None], compact.coalesce().to_dense())

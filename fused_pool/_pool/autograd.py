@@ -33,7 +33,7 @@ def _differentiated(tensor: Tensor | None) -> bool:
     return not tensor.is_inference() and unpack_dual(tensor, level=0).tangent is not None
 
 
-def _differentiate(name: str, vjp: Callable[..., Any], jvp: Callable[..., Any]) -> None:
+def _differentiate(name: str, vjp: Callable[..., Any]) -> None:
     """Give ``op(a, b, *rest, bags, options)``, which is linear in a and in b, its derivatives."""
     op = getattr(library, name)
 
@@ -43,7 +43,7 @@ def _differentiate(name: str, vjp: Callable[..., Any], jvp: Callable[..., Any]) 
 
     def forward(ctx: Any, a: Tensor, b: Any, rest: Any, bags: Bags, options: Options) -> Any:
         # A Function's forward turns both modes off, but outer transforms still need them.
-        with torch.enable_grad(), _torch.forward_ad_enabled():
+        with torch.enable_grad(), _torch.set_forward_ad(True):
             result = below_autograd(a, b, rest, bags, options)
         if op is library.accumulate:
             argmax, ctx.rows, ctx.dtype = rest
@@ -57,19 +57,25 @@ def _differentiate(name: str, vjp: Callable[..., Any], jvp: Callable[..., Any]) 
         ctx.save_for_forward(a, b, argmax, *bags[:3])
         # A table that backward does not need may change in place meanwhile, as max_norm does.
         ctx.save_for_backward(a if ctx.needs_input_grad[1] else None, b, argmax, *bags[:3])
-        ctx.bag_settings, ctx.options = bags[3:], options
+        ctx.bag_settings, ctx.options, ctx.rest = bags[3:], options, rest[1:]
         return result
 
     def backward(ctx: Any, grad: Tensor | None, *_: Any) -> tuple[Tensor | None, ...]:
         return *((None, None) if grad is None else vjp(ctx, grad, *_saved(ctx))), None, None, None
 
     def tangent(ctx: Any, d_a: Any, d_b: Any, *_: Any) -> Any:
+        """The product rule."""
         a, b, argmax, bags = _saved(ctx)
         # Forward AD is off in here, which would hide the cross term from an outer jvp.
-        with _torch.forward_ad_enabled():
+        with _torch.set_forward_ad(True):
+            if op is library.pool and argmax is not None:
+                return derivatives.at_argmax(d_a, argmax, bags), None
             a, b = (x if x is None else unpack_dual(x, level=0).primal for x in (a, b))
-            result = jvp(ctx, d_a, d_b, a, b, argmax, bags)
-        return (result, None) if op is library.pool else result
+            pairs = [(d_a, b)] * (d_a is not None) + [(a, d_b)] * (d_b is not None)
+            rest = (argmax, *ctx.rest) if ctx.rest else ()
+            terms = [op(*pair, *rest, bags, ctx.options) for pair in pairs]
+            first, *others = [x[0] for x in terms] if op is library.pool else terms
+            return (sum(others, first), None) if op is library.pool else sum(others, first)
 
     methods: dict[str, Any] = {"forward": forward, "backward": backward, "jvp": tangent}
     methods = {key: staticmethod(method) for key, method in methods.items()}
@@ -91,6 +97,6 @@ def _differentiate(name: str, vjp: Callable[..., Any], jvp: Callable[..., Any]) 
 
 
 def register() -> None:
-    _differentiate("pool", derivatives.pool_vjp, derivatives.pool_jvp)
-    _differentiate("accumulate", derivatives.accumulate_vjp, derivatives.accumulate_jvp)
-    _differentiate("dots", derivatives.dots_vjp, derivatives.dots_jvp)
+    _differentiate("pool", derivatives.pool_vjp)
+    _differentiate("accumulate", derivatives.accumulate_vjp)
+    _differentiate("dots", derivatives.dots_vjp)

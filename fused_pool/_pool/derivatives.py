@@ -1,11 +1,11 @@
-"""The derivatives of the operators in `library`, each written with the others."""
+"""The vector-Jacobian products of the operators in `library`, each written with the others."""
 
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from .._backends.tensor_ops import widest_float
+from .._backends.base import widest_float
 from .._core.bags import Bags, Options, sum_dtype
 from .._core.modes import SUM, Denominator
 from . import library
@@ -22,17 +22,12 @@ def _dots(grad: Tensor, table: Tensor, bags: Bags, options: Options) -> Tensor:
     return library.dots(grad.to(sum_dtype(table.dtype)), table, bags, options)
 
 
-def _at_argmax(table: Tensor, argmax: Tensor, bags: Bags) -> Tensor:
+def at_argmax(table: Tensor, argmax: Tensor, bags: Bags) -> Tensor:
     """The elements that max chose. With its argmax fixed, max is this linear map."""
     if bags.ids.numel() == 0:
         return table.new_zeros(argmax.shape)
     rows = bags.ids.reshape(-1)[argmax.clamp(min=0)].long().masked_fill(argmax < 0, 0)
     return table.gather(0, rows).masked_fill(argmax < 0, 0)
-
-
-def _total(*terms: Tensor | None) -> Tensor:
-    first, *rest = (term for term in terms if term is not None)
-    return sum(rest, first)
 
 
 def scaled_weights(weights: Tensor, rows: int, bags: Bags, denominator: Denominator) -> Tensor:
@@ -66,17 +61,6 @@ def pool_vjp(
     return of_table, of_weights
 
 
-def pool_jvp(
-    ctx: Any, d_table: Any, d_weights: Any, table: Tensor, weights: Any, argmax: Any, bags: Bags
-) -> Tensor:
-    if argmax is not None:
-        return _at_argmax(d_table, argmax, bags)
-    return _total(
-        None if d_table is None else _pool(d_table, weights, bags, ctx.options),
-        None if d_weights is None else _pool(table, d_weights, bags, ctx.options),
-    )
-
-
 def accumulate_vjp(
     ctx: Any, upstream: Tensor, grad: Tensor, weights: Tensor | None, argmax: Any, bags: Bags
 ) -> tuple[Tensor | None, Tensor | None]:
@@ -89,22 +73,12 @@ def accumulate_vjp(
         upstream = upstream / counts.clamp(min=1)
     of_grad = of_weights = None
     if ctx.needs_input_grad[0] and argmax is not None:
-        of_grad = _at_argmax(upstream, argmax, bags)
+        of_grad = at_argmax(upstream, argmax, bags)
     elif ctx.needs_input_grad[0]:
         of_grad = _pool(upstream, weights, bags, options)
     if ctx.needs_input_grad[1]:
         of_weights = _dots(grad, upstream, bags, options)
     return of_grad, of_weights
-
-
-def accumulate_jvp(
-    ctx: Any, d_grad: Any, d_weights: Any, grad: Tensor, weights: Any, argmax: Any, bags: Bags
-) -> Tensor:
-    rest = (argmax, ctx.rows, ctx.dtype, bags, ctx.options)
-    return _total(
-        None if d_grad is None else accumulate(d_grad, weights, *rest),
-        None if d_weights is None else accumulate(grad, d_weights, *rest),
-    )
 
 
 def dots_vjp(
@@ -116,12 +90,3 @@ def dots_vjp(
     if ctx.needs_input_grad[1]:
         of_table = accumulate(grad, upstream, None, ctx.rows, ctx.dtype, bags, ctx.options)
     return of_grad, of_table
-
-
-def dots_jvp(
-    ctx: Any, d_grad: Any, d_table: Any, grad: Tensor, table: Tensor, argmax: None, bags: Bags
-) -> Tensor:
-    return _total(
-        None if d_grad is None else _dots(d_grad, table, bags, ctx.options),
-        None if d_table is None else _dots(grad, d_table, bags, ctx.options),
-    )

@@ -5,7 +5,6 @@ tried first. It gives None for what it declines, and a longer route then serves 
 the error.
 """
 
-import functools
 from collections.abc import Iterable
 from typing import Any
 
@@ -19,11 +18,7 @@ from .._core.packed import Packed
 from .._extension import direct_pool
 from . import eager
 
-
-@functools.cache
-def _no_rows(dim: int) -> Tensor:
-    """What the extension models a packed table's result on."""
-    return torch.empty(0, dim, dtype=torch.float32, device="cpu")
+_new = tuple.__new__  # a named tuple's own constructor runs in Python, once for each feature
 
 
 def _is_row(padding_idx: Any, table: Tensor) -> bool:
@@ -40,7 +35,8 @@ def pool(
     padding_idx: int | None,
     options: Options,
 ) -> Tensor | None:
-    data: Any = table.data if type(table) is Packed else table
+    packed: Any = type(table) is Packed and table
+    data: Any = packed.data if packed else table
     if not (
         _torch.is_eager()
         and eager.is_plain(data, ids, weights)
@@ -56,17 +52,15 @@ def pool(
             return None
         if weights.dtype in HALF_DTYPES and weights.is_contiguous():
             weights = weights.float()
-    mode, padding = options.mode, NO_PADDING if padding_idx is None else padding_idx
-    call = data, weights, ids, offsets, lengths, open_end, padding, mode.code
-    if type(table) is Packed:
-        return direct_pool(*call, table.bits, _no_rows(table.dim))
+    padding, code = NO_PADDING if padding_idx is None else padding_idx, options.mode.code
+    call = data, weights, ids, offsets, lengths, open_end, padding, code
+    if packed:
+        return direct_pool(*call, packed.bits, packed.like)
     if not (data.requires_grad and torch.is_grad_enabled()):
         return direct_pool(*call)
-    if mode.is_max or (out := direct_pool(*call)) is None:  # it gives no argmax
+    if options.mode.is_max or (out := direct_pool(*call)) is None:  # it gives no argmax
         return None
-    return eager.record(
-        out, data, None, weights, (ids, offsets, lengths, open_end, padding), options
-    )
+    return eager.record(out, data, None, weights, call[2:7], options)
 
 
 def pool_many(calls: Iterable[tuple[Any, Call, int | None, Options | None]]) -> Tensor | None:
@@ -84,10 +78,9 @@ def pool_many(calls: Iterable[tuple[Any, Call, int | None, Options | None]]) -> 
             and (padding_idx is None or _is_row(padding_idx, table))
         ):
             return None
-        bags = Bags(
-            ids, offsets, lengths, False, NO_PADDING if padding_idx is None else padding_idx
-        )
-        lookups.append(Lookup(table, weights, bags, options))
+        padding = NO_PADDING if padding_idx is None else padding_idx
+        bags = _new(Bags, (ids, offsets, lengths, False, padding))
+        lookups.append(_new(Lookup, (table, weights, bags, options)))
     try:
         return eager.pool_many(lookups)
     except (LookupError, RuntimeError, TypeError, ValueError):

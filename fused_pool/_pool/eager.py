@@ -1,6 +1,4 @@
-"""The eager route: a back end is called without the registered operators, which cost more than a
-small batch does.
-"""
+"""The eager route: a back end is called without the registered operators, which cost more."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -20,11 +18,8 @@ _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 
 def is_plain(table: Any, ids: Any, weights: Any) -> bool:
     """Whether these are ordinary tensors, of which at most the table needs a gradient."""
-    return (
-        type(table) in _PLAIN_TYPES
-        and type(ids) is Tensor
-        and (weights is None or (type(weights) is Tensor and not weights.requires_grad))
-    )
+    has_plain_weights = weights is None or (type(weights) is Tensor and not weights.requires_grad)
+    return has_plain_weights and type(table) in _PLAIN_TYPES and type(ids) is Tensor
 
 
 def pool(lookup: Lookup) -> Tensor:
@@ -36,29 +31,16 @@ def pool(lookup: Lookup) -> Tensor:
     return record(out, data, argmax, weights, bags, options)
 
 
-def record(
-    out: Tensor, table: Tensor, argmax: Any, weights: Any, bags: tuple[Any, ...], options: Options
-) -> Tensor:
+def record(out: Tensor, table: Tensor, argmax: Any, weights: Any, bags: Any, how: Options) -> Any:
     """Put one lookup's result into the graph. ``bags`` has the fields of `Bags`."""
-    ids, offsets, lengths, open_end, padding = bags
-    saved = weights, argmax, ids, offsets, lengths
-    return attach(
-        out, (table,), (options.sparse,), saved, partial(_of_one, open_end, padding, options)
-    )
+    saved, backward = (weights, argmax, *bags[:3]), partial(_of_one, (bags[3:], how))
+    return attach(out, (table,), (how.sparse,), saved, backward)
 
 
-def _of_one(
-    open_end: bool,
-    padding: int,
-    options: Options,
-    saved: Any,
-    edges: Any,
-    is_plain: bool,
-    grad: Any,
-) -> list[list[Tensor]]:
-    (weights, argmax, ids, offsets, lengths), (edge,) = saved, edges
+def _of_one(call: Any, saved: Any, edges: Any, is_plain: bool, grad: Tensor) -> list[list[Tensor]]:
+    ((open_end, padding), options), (weights, argmax, ids, offsets, lengths) = call, saved
     bags = Bags(ids, offsets, lengths, open_end, padding)
-    transpose = Transpose(weights, argmax, bags, options, edge.shape, edge.dtype)
+    transpose = Transpose(weights, argmax, bags, options, edges[0].shape, edges[0].dtype)
     if is_plain:
         return [[choose(options.backend, grad, options.mode).accumulate(grad, transpose)]]
     return [[library.accumulate_transpose(grad, transpose)]]

@@ -23,6 +23,8 @@ _TAIL = (
     "Tensor ids, Tensor? offsets, Tensor? lengths, bool open_end, int padding, "
     "str reduce, bool sparse, bool by_frequency, str? backend"
 )
+_PACKED = "Tensor table, int bits, int dim, Tensor? weights"
+_RENORM = "Tensor(a!) table, float max_norm, float norm_type"
 _ACCUMULATE = "Tensor grad, Tensor? weights, Tensor? winners, SymInt rows, ScalarType dtype"
 
 library = torch.library.Library("fused_pool", "FRAGMENT")
@@ -80,7 +82,7 @@ def _accumulate_fake(grad: Tensor, *args: Any) -> Tensor:
     dense = grad.new_empty((rows, grad.shape[1]), dtype=dtype)
     if not options.sparse:
         return dense
-    if _torch.is_fake(grad):
+    if _torch.fake_mode([grad]):
         raise NotImplementedError("a sparse gradient cannot be traced; use sparse=False here")
     return torch.zeros(dense.shape, dtype=dtype, device=grad.device, layout=torch.sparse_coo)
 
@@ -112,16 +114,8 @@ def _renorm(table: Tensor, max_norm: float, norm_type: float, bags: Bags, option
 pool = _define("pool", "Tensor table, Tensor? weights", "(Tensor, Tensor)", _pool, _pool_fake)
 accumulate = _define("accumulate", _ACCUMULATE, "Tensor", _accumulate, _accumulate_fake)
 dots = _define("dots", "Tensor grad, Tensor table", "Tensor", _dots, _dots_fake)
-_pool_packed = _define(
-    "pool_packed",
-    "Tensor table, int bits, int dim, Tensor? weights",
-    "Tensor",
-    _packed,
-    _packed_fake,
-)
-renorm_ = _define(
-    "renorm_", "Tensor(a!) table, float max_norm, float norm_type", "()", _renorm, lambda *_: None
-)
+_pool_packed = _define("pool_packed", _PACKED, "Tensor", _packed, _packed_fake)
+renorm_ = _define("renorm_", _RENORM, "()", _renorm, lambda *_: None)
 
 
 def pool_lookup(lookup: Lookup) -> Tensor:

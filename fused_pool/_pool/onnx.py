@@ -10,10 +10,6 @@ from .._core.bags import Lookup, sum_dtype
 from .._core.entries import locate
 
 
-def is_exporting() -> bool:
-    return torch.compiler.is_exporting() and torch.onnx.is_in_onnx_export()
-
-
 def pool(lookup: Lookup) -> Tensor:
     table, weights, bags, (mode, *_) = lookup
     (rows, dim), dtype, (bag, faults) = table.shape, sum_dtype(table.dtype), locate(bags)

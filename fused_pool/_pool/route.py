@@ -18,12 +18,8 @@ def is_eager(table: Tensor, ids: Tensor, weights: Tensor | None = None) -> bool:
 
 def traces_backward(table: Matrix) -> bool:
     """Whether torch.compile would trace the table's gradient, which it cannot for a sparse one."""
-    return (
-        torch.compiler.is_dynamo_compiling()
-        and not _torch.is_exporting()
-        and table.requires_grad
-        and torch.is_grad_enabled()
-    )
+    is_traced = torch.compiler.is_dynamo_compiling() and not _torch.is_exporting()
+    return is_traced and table.requires_grad and torch.is_grad_enabled()
 
 
 def pool(lookup: Lookup) -> Tensor:
@@ -33,7 +29,8 @@ def pool(lookup: Lookup) -> Tensor:
         return eager.pool(lookup)
     if options.sparse and traces_backward(table):
         return _untraced_pool(lookup)
-    return onnx.pool(lookup) if onnx.is_exporting() else library.pool_lookup(lookup)
+    is_onnx = torch.compiler.is_exporting() and torch.onnx.is_in_onnx_export()
+    return onnx.pool(lookup) if is_onnx else library.pool_lookup(lookup)
 
 
 _untraced_pool = _torch.untraced(pool)

@@ -35,11 +35,10 @@ class EmbeddingBagCollection(nn.Module):
         ValueError: there is no feature, a name is unknown or unusable, or the tables differ in
             device or dtype.
 
-    Example:
-        >>> tables = {"items": fp.EmbeddingBag(100, 8), "tags": fp.EmbeddingBag(20, 4)}
-        >>> ids = torch.tensor([[1, 2], [3, 4]])
-        >>> EmbeddingBagCollection(tables)({"items": ids, "tags": ids}).shape
-        torch.Size([2, 12])
+    >>> tables = {"items": fp.EmbeddingBag(100, 8), "tags": fp.EmbeddingBag(20, 4)}
+    >>> ids = torch.tensor([[1, 2], [3, 4]])
+    >>> EmbeddingBagCollection(tables)({"items": ids, "tags": ids}).shape
+    torch.Size([2, 12])
     """
 
     def __init__(
@@ -92,11 +91,8 @@ class EmbeddingBagCollection(nn.Module):
         """Each table's matrix, and the dtype of the result."""
         rows, first = {}, None
         for name, table in self._tables().items():
-            weight = table.weight
-            rows[name], kind = (
-                table._pooled_rows(weight),
-                (table._result_dtype(weight), weight.device),
-            )
+            rows[name] = table._pooled_rows(weight := _torch.weight_of(table))
+            kind = table._result_dtype(weight), weight.device
             first = first or kind
             if kind != first:
                 raise ValueError(
@@ -107,10 +103,8 @@ class EmbeddingBagCollection(nn.Module):
         return rows, first[0]
 
     def _read_inputs(self, inputs: Any, rows: Mapping[str, Matrix]) -> list[Feature]:
-        tables, calls = (
-            self._tables(),
-            inputs if isinstance(inputs, Mapping) else split_keyed(inputs),
-        )
+        tables = self._tables()
+        calls = inputs if isinstance(inputs, Mapping) else split_keyed(inputs)
         return [
             Feature(feature, name, tables[name], rows[name], _call(feature, calls.get(feature)))
             for feature, name in self._features.items()
@@ -129,7 +123,7 @@ def _check_name(name: Any, holder: nn.ModuleDict) -> None:
 def _call(feature: str, value: Any) -> Call:
     if value is None:
         raise named(ValueError("it is missing from the input"), feature)
-    if not isinstance(value, tuple | list):
+    if not isinstance(value, (tuple, list)):
         return Call(value, None, None, None, False)
     if type(value) is Call:
         return value

@@ -1,6 +1,6 @@
 """Runs the stages of `protocol.Table` for a module, for a collection, and for a shard."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
@@ -57,38 +57,29 @@ def pool_features(features: Sequence[Feature], dtype: torch.dtype) -> Tensor:
     if (out := direct.pool_many(calls)) is not None:
         return out
     lookups = read(features)
-    users = by_table(x.table for x in features)
-    batches = [Batch([lookups[i] for i in own]) for own in users]
-    firsts = [features[own[0]] for own in users]
-    if any(x.table._calls_change_it() for x in firsts):
+    batches = by_table(features, lookups)
+    if any(table._calls_change_it() for table in batches):
         check_values(features, lookups)
-        for first, batch in zip(firsts, batches, strict=True):
+        for table, batch in batches.items():
             try:
-                first.table._check_batch(batch)
+                table._check_batch(batch)
             except ValueError as error:
-                raise ValueError(f"table {first.table_name!r}: {error}") from None
-    ready = [x.table._commit_batch(batch) for x, batch in zip(firsts, batches, strict=True)]
+                name = next(x.table_name for x in features if x.table is table)
+                raise ValueError(f"table {name!r}: {error}") from None
+    ready = {table: iter(table._commit_batch(batch)) for table, batch in batches.items()}
     try:
-        return route.pool_many(in_order(users, ready), dtype)
+        return route.pool_many([next(ready[x.table]) for x in features], dtype)
     except (IndexError, ValueError):
         check_values(features, lookups)  # to name the feature
         raise
 
 
-def by_table(tables: Iterable["Table"]) -> list[list[int]]:
-    """The positions of each distinct table. All of a table's features are one batch to it."""
-    users: dict[int, list[int]] = {}
-    for i, table in enumerate(tables):
-        users.setdefault(id(table), []).append(i)
-    return list(users.values())
-
-
-def in_order(users: list[list[int]], lookups: list[list[Lookup]]) -> list[Lookup]:
-    """Undo `by_table`."""
-    found = {
-        i: own[at] for its, own in zip(users, lookups, strict=True) for at, i in enumerate(its)
-    }
-    return [found[i] for i in range(len(found))]
+def by_table(features: Sequence[Feature], lookups: Sequence[Lookup]) -> dict["Table", Batch]:
+    """Each distinct table's batch, which is all of its features."""
+    batches = {x.table: Batch([]) for x in features}
+    for feature, lookup in zip(features, lookups, strict=True):
+        batches[feature.table].lookups.append(lookup)
+    return batches
 
 
 def read(features: Sequence[Feature]) -> list[Lookup]:

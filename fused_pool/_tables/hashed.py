@@ -19,9 +19,7 @@ from .._core.id_map import COUNTS, LAST_BATCH, IdMap, Mapped, draw_rows
 from .._core.layout import Moves, Place
 from .._core.modes import SUM, mode_named
 from .._core.ranks import refuse_ddp
-from .._extension import use_huge_pages
 from .._grad import eviction, notes
-from .._grad.attach import widen_gradient
 from .._pool import eager, route
 from .hashed_state import FORMAT_VERSION, NAMES, checked_map, resharded
 from .protocol import SortedIds, Trainable
@@ -65,11 +63,10 @@ class HashedEmbeddingBag(Trainable):
     Raises:
         ValueError, TypeError: an argument is out of range, or of the wrong type.
 
-    Example:
-        >>> table = HashedEmbeddingBag(capacity=2, embedding_dim=8)
-        >>> _ = table(torch.tensor([[10**15, -7]])), table(torch.tensor([[-7, 42]]))
-        >>> 42 in table, 10**15 in table
-        (True, False)
+    >>> table = HashedEmbeddingBag(capacity=2, embedding_dim=8)
+    >>> _ = table(torch.tensor([[10**15, -7]])), table(torch.tensor([[-7, 42]]))
+    >>> 42 in table, 10**15 in table
+    (True, False)
     """
 
     def __init__(
@@ -153,15 +150,14 @@ class HashedEmbeddingBag(Trainable):
         self._prepare_table()
 
     def _prepare_table(self) -> None:
-        use_huge_pages(self.weight)
-        if self.sparse:
-            widen_gradient(self.weight)
+        super()._prepare_table()
         notes.mark_hashed(self.weight, self._id_map)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
         was_meta = self.weight.is_meta
         super()._apply(fn, recurse)
-        self.reset_parameters() if was_meta else self._prepare_table()
+        if was_meta:
+            self.reset_parameters()
         return self
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -192,12 +188,10 @@ class HashedEmbeddingBag(Trainable):
 
     def _exported(self, bags: Bags, device: torch.device) -> Bags:
         """The bags by row number, through a copy of the map that is a constant of the graph."""
-        with _torch.outside_graph():
+        with _torch.without_modes(), _torch.without_functions():
             ids, rows, size = self._sorted_ids("cpu")
-            ids, rows = (
-                ids[: max(size, 1)].clone(),
-                F.pad(rows[: max(size, 1)], (0, 1), value=len(rows)),
-            )
+            ids = ids[: max(size, 1)].clone()
+            rows = F.pad(rows[: len(ids)], (0, 1), value=self.capacity)
         places = with_sorted_ids(bags, ids.to(device), size, self.padding_idx).ids
         return bags._replace(ids=rows.to(device)[places], padding=self.capacity)
 

@@ -2,14 +2,12 @@
 
 import copy
 import warnings
-from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from .. import _torch
 from .._core.bags import Lookup, Matrix, Options
 from .._core.batch import Batch
 from .._core.forms import Array, Call, as_table, check_renorm, padding_row, read_call, read_options
@@ -17,7 +15,6 @@ from .._core.id_map import draw_rows
 from .._core.layout import Place
 from .._core.modes import mode_named
 from .._extension import use_huge_pages
-from .._grad.attach import widen_gradient
 from .._pool import route
 from .protocol import Trainable
 
@@ -38,10 +35,9 @@ class EmbeddingBag(Trainable, nn.EmbeddingBag):
     Raises:
         ValueError: ``mode`` is unknown, or ``padding_idx`` is outside the table.
 
-    Example:
-        >>> table = EmbeddingBag(1000, 16, mode="sum", sparse=True)
-        >>> table(torch.tensor([1, 2, 4]), offsets=torch.tensor([0, 2])).shape
-        torch.Size([2, 16])
+    >>> table = EmbeddingBag(1000, 16, mode="sum", sparse=True)
+    >>> table(torch.tensor([1, 2, 4]), offsets=torch.tensor([0, 2])).shape
+    torch.Size([2, 16])
     """
 
     def __init__(
@@ -80,17 +76,6 @@ class EmbeddingBag(Trainable, nn.EmbeddingBag):
     def reset_parameters(self) -> None:
         use_huge_pages(self.weight)
         super().reset_parameters()
-
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
-        super()._apply(fn, recurse)
-        self._prepare_table()
-        return self
-
-    def _prepare_table(self) -> None:
-        if (weight := _torch.parameters(self).get("weight")) is not None:
-            use_huge_pages(weight)
-            if self.sparse:
-                widen_gradient(weight)
 
     def _calls_change_it(self) -> bool:
         return self.max_norm is not None
@@ -149,9 +134,8 @@ def convert(model: _Model) -> _Model:
     Raises:
         TypeError: ``model`` is no `torch.nn.Module`.
 
-    Example:
-        >>> type(convert(torch.nn.Sequential(torch.nn.EmbeddingBag(10, 4)))[0])
-        <class 'fused_pool.EmbeddingBag'>
+    >>> type(convert(torch.nn.Sequential(torch.nn.EmbeddingBag(10, 4)))[0])
+    <class 'fused_pool.EmbeddingBag'>
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")

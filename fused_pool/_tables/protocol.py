@@ -7,10 +7,12 @@ import torch
 from torch import Tensor, nn
 from torch.compiler import is_compiling
 
+from .. import _torch
 from .._core.bags import Lookup, Matrix, Options
 from .._core.batch import Batch
 from .._core.forms import Array, Call, Ids
 from .._core.layout import Moves, Place
+from .._extension import use_huge_pages
 from .._grad.attach import widen_gradient
 from .driver import _forward
 
@@ -46,7 +48,7 @@ class Table(nn.Module):
         ``lengths``, ``[..., L]``, a jagged tensor or a CSR matrix. The result is ``[B, D]``, or
         ``[..., D]``.
         """
-        return _forward(self, self.weight, input, offsets, lengths, per_sample_weights)
+        return _forward(self, _torch.weight_of(self), input, offsets, lengths, per_sample_weights)
 
     def _has_raw_ids(self) -> bool:
         """Whether any int64 is an id, which the commit turns into a row number."""
@@ -104,6 +106,18 @@ class Trainable(Table):
         if self.sparse and not is_compiling():
             widen_gradient(weight)  # deepcopy, pickle and load_state_dict(assign=True) all undo it
         return weight
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
+        super()._apply(fn, recurse)
+        self._prepare_table()
+        return self
+
+    def _prepare_table(self) -> None:
+        """Set up a weight that is new, or has changed its dtype or device."""
+        if (weight := _torch.parameters(self).get("weight")) is not None:
+            use_huge_pages(weight)
+            if self.sparse:
+                widen_gradient(weight)
 
     def _shard_settings(self) -> list[Any]:
         """What the ranks must agree on, beside the weight. Raises if it cannot be sharded."""

@@ -46,9 +46,8 @@ class QuantizedEmbeddingBag(Table):
     Raises:
         ValueError, TypeError: ``packed`` is not in that layout, or an option is wrong.
 
-    Example:
-        >>> QuantizedEmbeddingBag.from_float(fp.EmbeddingBag(10, 64), bits=4).weight.shape
-        torch.Size([10, 36])
+    >>> QuantizedEmbeddingBag.from_float(fp.EmbeddingBag(10, 64), bits=4).weight.shape
+    torch.Size([10, 36])
     """
 
     ids: Tensor | None  # of a hashed table's rows, sorted
@@ -77,9 +76,8 @@ class QuantizedEmbeddingBag(Table):
         self.bits, self.num_embeddings, self.embedding_dim = bits, len(data), embedding_dim
         self.mode, self.include_last_offset = mode, include_last_offset
         self.padding_idx = None if padding_idx is None else padding_row(padding_idx, len(data))
-        self.register_buffer("weight", data)
-        self.register_buffer("ids", None)
-        self.register_buffer("size", None)
+        for name, buffer in {"weight": data, "ids": None, "size": None}.items():
+            self.register_buffer(name, buffer)
         # No buffer, so that it is never saved; it follows `.half()` and the like.
         self._like = torch.empty(0, embedding_dim, dtype=dtype, device="cpu")
         self._id_map: IdMap | None = None
@@ -99,15 +97,10 @@ class QuantizedEmbeddingBag(Table):
             raise TypeError(f"expected an EmbeddingBag, not {type(bag).__name__}")
         table, is_raw = bag.weight.detach(), isinstance(bag, Trainable) and bag._has_raw_ids()
         known = cast(Trainable, bag)._sorted_ids(table.device) if is_raw else None
-        result = cls(
-            _packed_rows(bag, bits, known),
-            bits,
-            embedding_dim=table.shape[1],
-            mode=bag.mode,
-            include_last_offset=bag.include_last_offset,
-            padding_idx=None if is_raw else bag.padding_idx,
-            dtype=table.dtype,
-        )
+        settings: Any = {name: getattr(bag, name) for name in ("mode", "include_last_offset")}
+        settings |= {"embedding_dim": table.shape[1], "dtype": table.dtype}
+        padding = None if is_raw else bag.padding_idx
+        result = cls(_packed_rows(bag, bits, known), bits, padding_idx=padding, **settings)
         if known is not None:
             result.ids, result.size = known.ids, torch.tensor(known.size, device=table.device)
             result.padding_idx = bag.padding_idx
@@ -123,11 +116,10 @@ class QuantizedEmbeddingBag(Table):
         return False
 
     def _shortcut_options(self) -> Options | None:
-        is_usual = _torch.buffers(self)["ids"] is None and self._like.dtype is torch.float32
-        return read_options(self.mode, False) if is_usual else None
+        return read_options(self.mode, False) if _torch.buffers(self)["ids"] is None else None
 
     def _pooled_rows(self, weight: Tensor) -> Matrix:
-        return Packed(weight, self.bits, self.embedding_dim)
+        return Packed(weight, self.bits, self.embedding_dim, self._like)
 
     def _result_dtype(self, weight: Tensor) -> torch.dtype:
         return self._like.dtype
@@ -148,9 +140,8 @@ class QuantizedEmbeddingBag(Table):
         if (ids := self.ids) is None:
             return lookups
         if not all(route.is_eager(self.weight, x.bags.ids) for x in lookups):
-            return [
-                x._replace(bags=with_sorted_ids(x.bags, ids, self.size, padding)) for x in lookups
-            ]
+            known = ids, self.size, padding
+            return [x._replace(bags=with_sorted_ids(x.bags, *known)) for x in lookups]
         if self._id_map is None:
             self._id_map = IdMap.of(ids[: int(cast(Tensor, self.size))], len(ids))
         mapped = self._id_map.find(batch.ids(), padding)
@@ -228,9 +219,8 @@ def quantize(model: nn.Module, bits: int = 8) -> nn.Module:
     Raises:
         ValueError: a table has a row that cannot be quantised. The model is then unchanged.
 
-    Example:
-        >>> quantize(torch.nn.Sequential(torch.nn.EmbeddingBag(10, 4)))[0]
-        QuantizedEmbeddingBag(10, 4, bits=8, mode='mean')
+    >>> quantize(torch.nn.Sequential(torch.nn.EmbeddingBag(10, 4)))[0]
+    QuantizedEmbeddingBag(10, 4, bits=8, mode='mean')
     """
     _check_bits(bits)
     if not isinstance(model, nn.Module):

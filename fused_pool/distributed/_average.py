@@ -8,9 +8,8 @@ import torch.distributed as dist
 from torch import Tensor
 
 from .._backends import default
-from .._backends.base import row_sparse
 from .._core import ranks
-from .._core.bags import sum_dtype
+from .._core.bags import row_sparse, sum_dtype
 from .._grad import notes
 from .._grad.rows import Rows, checked_gradient
 
@@ -76,6 +75,8 @@ def average_gradients(parameters: Tensor | Iterable[Tensor], group: ranks.Group 
     Raises:
         ValueError: on every rank, with no gradient changed, for a hashed or sharded table, or if
             the ranks list different parameters. A malformed gradient raises everywhere too.
+
+    >>> average_gradients(fp.EmbeddingBag(10, 4, sparse=True).parameters())  # after backward()
     """
     world, device = dist.get_world_size(group), ranks.device_of(group)
     with ranks.together(group):

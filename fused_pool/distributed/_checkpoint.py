@@ -117,6 +117,8 @@ def save(
 
     Raises:
         FileExistsError: the folder holds a complete checkpoint, which a crash could then destroy.
+
+    >>> save("step-100", model := fp.EmbeddingBag(10, 4), fp.optim.Adam(model.parameters()))
     """
     _check_same_path(path, group)
     with _together(group):
@@ -131,9 +133,8 @@ def save(
         for i, optimizer in enumerate(_listed(optimizers)):
             own, keys = optimizer.state_dict(), names.of(optimizer)
             groups = list(zip(own["param_groups"], keys, strict=True))
-            state[f"optimizer.{i}.groups"] = [
-                {**g, "params": [names(key)[0] for key in listed]} for g, listed in groups
-            ]
+            by_name = [g | {"params": [names(key)[0] for key in listed]} for g, listed in groups]
+            state[f"optimizer.{i}.groups"] = by_name
             for number, key in (x for g, ks in groups for x in zip(g["params"], ks, strict=True)):
                 name, place = names(key)
                 for field, x in own["state"].get(number, {}).items():
@@ -265,6 +266,10 @@ def load(
     Raises:
         OSError: the checkpoint is missing, incomplete or unreadable.
         ValueError: it does not fit, or a hashed table would overflow a rank.
+
+    >>> fp.distributed.save("step-7", model := fp.EmbeddingBag(10, 4), extra={"step": 7})
+    >>> load("step-7", model)
+    {'step': 7}
     """
     _check_same_path(path, group)
     before = [(x, x.state, x.param_groups) for x in _listed(optimizers)]

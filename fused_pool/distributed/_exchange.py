@@ -9,9 +9,8 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from .._backends import default
-from .._backends.base import row_sparse
 from .._core import ranks
-from .._core.bags import sum_dtype
+from .._core.bags import row_sparse, sum_dtype
 from .._extension import ops
 from .._grad.attach import attach
 from .._torch import coo_parts
@@ -75,15 +74,11 @@ def _all_to_all(
     else:
         parts = [x.split(list(sizes)) for x, sizes in zip(tensors, sending, strict=True)]
         buffer = _joined([own[rank].reshape(-1) for rank in world for own in parts])
-    result = _buffer(buffer, sum(map(sum, incoming)))
-    dist.all_to_all_single(
-        result, buffer, list(map(sum, incoming)), list(map(sum, outgoing)), group
-    )
+    splits = list(map(sum, incoming)), list(map(sum, outgoing))
+    dist.all_to_all_single(result := _buffer(buffer, sum(splits[0])), buffer, *splits, group)
     pieces = [result] if len(tensors) == 1 else result.split([n for own in incoming for n in own])
-    return [
-        _joined(pieces[t :: len(tensors)]).view(sum(receiving[t]), *x.shape[1:])
-        for t, x in enumerate(tensors)
-    ]
+    joined = (_joined(pieces[t :: len(tensors)]) for t in range(len(tensors)))
+    return [x.view(sum(receiving[t]), *tensors[t].shape[1:]) for t, x in enumerate(joined)]
 
 
 class Served(NamedTuple):

@@ -1,5 +1,6 @@
 """A module whose rows are spread over the ranks."""
 
+import inspect
 import secrets
 import zlib
 from typing import Any, NamedTuple
@@ -22,6 +23,8 @@ from .._tables import driver
 from .._tables.protocol import Trainable
 from ._exchange import Exchange, Served, fetch
 from ._split import describe, layout_of, split
+
+_SIGNATURE = inspect.signature(Trainable.forward)
 
 
 class _Request(NamedTuple):
@@ -69,17 +72,10 @@ def _whole(table: Trainable) -> Matrix:
     return table.weight.new_empty(1, 1).expand(table.num_embeddings, table.embedding_dim)
 
 
-def _read_table(
-    table: Any,
-    /,
-    input: Any,
-    offsets: Any = None,
-    per_sample_weights: Any = None,
-    *,
-    lengths: Any = None,
-) -> list[driver.Feature]:
-    bags = input, drop_in_offsets(input, offsets), lengths, per_sample_weights
-    call = Call(*bags, not table.include_last_offset)
+def _read_table(table: Trainable, /, *arguments: Any, **keywords: Any) -> list[driver.Feature]:
+    (given := _SIGNATURE.bind(table, *arguments, **keywords)).apply_defaults()
+    _, ids, offsets, weights, lengths = given.arguments.values()
+    call = Call(ids, drop_in_offsets(ids, offsets), lengths, weights, not table.include_last_offset)
     return [driver.Feature(None, None, table, _whole(table), call)]
 
 
@@ -123,10 +119,8 @@ def _serve(
         elif (most := table._repeats_counted()) > 1:
             more = ids[:, 0].repeat_interleave(ids[:, 1].clamp(max=most) - 1)
             ids = torch.cat([ids[:, 0], more])[:, None]
-        singly = Bags(ids, None, None, False, NO_PADDING)
-        batches.append(
-            Batch([Lookup(table._pooled_rows(table.weight), None, singly, Options(SUM))])
-        )
+        rows, singly = table._pooled_rows(table.weight), Bags(ids, None, None, False, NO_PADDING)
+        batches.append(Batch([Lookup(rows, None, singly, Options(SUM))]))
     if any(table._has_raw_ids() for table in tables):  # the senders have checked row numbers
         with ranks.together(module._group):
             for table, batch in zip(tables, batches, strict=True):
@@ -138,9 +132,8 @@ def _serve(
         rows = bags.ids[: len(ids), 0].long()
         known = None if bags.padding == NO_PADDING else rows != bags.padding
         notes.mark_shard(table.weight, module._group)  # the Parameter may have been replaced
-        served.append(
-            Served(table.weight, rows if known is None else rows * known, known, table.sparse)
-        )
+        rows = rows if known is None else rows * known
+        served.append(Served(table.weight, rows, known, table.sparse))
     return served
 
 
@@ -164,32 +157,29 @@ def _places(
 def _forward(module: Sharded, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Tensor:
     """The driver's stages, with the commit at the rows' owners and the pooling on fetched rows."""
     by_name, names = layout_of(shard := next(module.children()))
-    used = [by_name[name] for name in (by_name if names is None else names.values())]
-    users, requests, error = driver.by_table(used), [], None
-    tables: list[Any] = [used[own[0]] for own in users]
+    tables = list(dict.fromkeys(by_name[x] for x in (by_name if names is None else names.values())))
+    read: Any = _read_table if names is None else _read_collection
+    requests, error = [], None
     try:
-        features = (_read_table if names is None else _read_collection)(
-            shard, *arguments, **keywords
-        )
+        features = read(shard, *arguments, **keywords)
         driver.check_values(features, lookups := driver.read(features))
-        batches = [Batch([lookups[i] for i in own]) for own in users]
-        for table, batch in zip(tables, batches, strict=True):
+        batches = driver.by_table(features, lookups)
+        for table in tables:
             ranks.refuse_ddp(table.weight)
             how = module._place.world, table._has_raw_ids(), table.padding_idx
-            requests.append(_Request(*ops._cpu_route(batch.ids(), *how)))
+            requests.append(_Request(*ops._cpu_route(batches[table].ids(), *how)))
     except Exception as caught:
         error = caught
     exchange = _agree(module, tables, requests, error)
     served = _serve(module, tables, requests, exchange)
-    places, ready = _places(tables, requests, served, exchange), []
-    for table, batch, rows, own in zip(
-        tables, batches, fetch(exchange, served), places, strict=True
-    ):
-        moved = batch.with_rows(rows, own, table.padding_idx is not None or table._has_raw_ids())
-        ready.append([x._replace(options=x.options._replace(sparse=True)) for x in moved])
+    places, ready, dtype = _places(tables, requests, served, exchange), {}, tables[0].weight.dtype
+    for table, rows, own in zip(tables, fetch(exchange, served), places, strict=True):
+        has_gaps = table.padding_idx is not None or table._has_raw_ids()
+        moved = batches[table].with_rows(rows, own, has_gaps)
+        ready[table] = (x._replace(options=x.options._replace(sparse=True)) for x in moved)
     if names is None:
-        return lookups[0].bags.shaped(route.cast(route.pool(ready[0][0]), tables[0].weight.dtype))
-    return route.pool_many(driver.in_order(users, ready), tables[0].weight.dtype)
+        return lookups[0].bags.shaped(route.cast(route.pool(next(ready[shard])), dtype))
+    return route.pool_many([next(ready[x.table]) for x in features], dtype)
 
 
 _untraced_forward = _torch.untraced(_forward)
@@ -207,6 +197,9 @@ def shard(module: nn.Module, group: ranks.Group = None) -> nn.Module:
         TypeError: the module is of another kind.
         ValueError: the ranks' modules differ, a table has ``scale_grad_by_freq`` or a tied weight,
             or a hashed table's ids would overflow a rank.
+
+    >>> shard(fp.EmbeddingBag(1000, 8, sparse=True))(torch.tensor([[1, 2, 999]])).shape
+    torch.Size([1, 8])
     """
     with ranks.together(group):
         identity = describe(module)

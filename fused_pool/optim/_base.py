@@ -41,11 +41,8 @@ class Dense(NamedTuple):
         ]
 
 
-class _Job(NamedTuple):
-    parameter: Tensor
-    states: tuple[Tensor, ...]
-    step: int  # taken so far
-    number: int  # among all the optimizer's parameters
+# A parameter, its states, the steps that it has taken, and its number among all the parameters.
+_Job = tuple[Tensor, tuple[Tensor, ...], int, int]
 
 
 @dataclass
@@ -102,9 +99,8 @@ class RowOptimizer(torch.optim.Optimizer):
                 check_number(name, value)
         if type(group["seed"]) is not int:
             raise TypeError(f"seed must be an integer, not {group['seed']!r}")
-        for name in ("capturable", "differentiable"):
-            if group.get(name):
-                raise ValueError(f"{name}=True is not supported")
+        if group.get(name := "capturable") or group.get(name := "differentiable"):
+            raise ValueError(f"{name}=True is not supported")
         if group.get("fused") and group.get("foreach"):
             raise ValueError("fused and foreach cannot both be True")
 
@@ -119,7 +115,7 @@ class RowOptimizer(torch.optim.Optimizer):
         A bad setting or a malformed gradient raises before any parameter has changed.
         """
         # A subclass's own step is wrapped by torch, which has then run the hooks.
-        if _is_watched(self) and type(self).step is RowOptimizer.step:
+        if _torch.is_watched(self) and type(self).step is RowOptimizer.step:
             return _watched_step(self) if closure is None else _watched_step(self, closure)
         return _step(self, closure)
 
@@ -128,7 +124,7 @@ class RowOptimizer(torch.optim.Optimizer):
     step.hooked = True  # type: ignore[attr-defined]
 
     def zero_grad(self, set_to_none: bool = True) -> None:
-        if not set_to_none or _is_watched(self):
+        if not set_to_none or torch.compiler.is_compiling() or _torch.is_profiling():
             return super().zero_grad(set_to_none)
         for group in self.param_groups:
             for parameter in group["params"]:
@@ -145,7 +141,7 @@ class RowOptimizer(torch.optim.Optimizer):
                 if parameter.grad is not None:
                     state = self.state.get(parameter, {})
                     states = tuple([self._state(group, parameter, n, state.get(n)) for n in names])
-                    jobs.append(_Job(parameter, states, int(state.get("step", 0)), number))
+                    jobs.append((parameter, states, int(state.get("step", 0)), number))
             plan.append((group, jobs))
         return plan
 
@@ -168,8 +164,8 @@ class RowOptimizer(torch.optim.Optimizer):
         for group, jobs in plan:
             dense = []
             for job in jobs:
-                parameter, grad = job.parameter, job.parameter.grad
-                assert grad is not None
+                parameter, states, step, _ = job
+                grad: Any = parameter.grad
                 is_rows = grad.is_sparse and grad.sparse_dim() == 1
                 if trusting and is_rows and grad.shape == parameter.shape:
                     updates.append(self._update(group, job, *_torch.coo_parts(grad)))
@@ -178,7 +174,7 @@ class RowOptimizer(torch.optim.Optimizer):
                 elif self._has_torch_rule(parameter) and parameter.dtype not in HALF_DTYPES:
                     if group["fused"] and parameter.is_complex():
                         raise ValueError("fused=True cannot update complex parameters")
-                    dense.append((parameter, checked.to(parameter.dtype), job.states, job.step))
+                    dense.append((parameter, checked.to(parameter.dtype), states, step))
                 elif parameter.dtype in TABLE_DTYPES:
                     values = checked.to(sum_dtype(parameter.dtype)).resolve_neg()
                     updates.append(self._update(group, job, None, values))
@@ -193,12 +189,13 @@ class RowOptimizer(torch.optim.Optimizer):
     def _update_parameters(self) -> None:
         plan = self._plan()
         updates, for_torch = self._sort_out(plan, trusting=True)
-        if updates and not default(updates[0].parameter).update_at_once(tuple(updates)):
-            updates, for_torch = self._sort_out(plan, trusting=False)
-            for update in updates:
-                default(update.parameter).update(update)
-        for group, dense in for_torch:
-            self._torch_step(group, dense)
+        is_done = not updates or default(updates[0].parameter).update_at_once(tuple(updates))
+        if for_torch or not is_done:
+            with torch.no_grad():  # which the kernels do not need, and a small step would notice
+                for update in [] if is_done else self._sort_out(plan, trusting=False)[0]:
+                    default(update.parameter).update(update)
+                for group, dense in for_torch:
+                    self._torch_step(group, dense)
         for group, jobs in plan:
             names = self._state_names(group)
             for parameter, states, step, _ in jobs:
@@ -213,7 +210,7 @@ class RowOptimizer(torch.optim.Optimizer):
         self._check_state(parameter, name, old)
         if old.dtype is _state_dtype(parameter) and old.device == parameter.device:
             return old
-        return self._new_state(parameter).copy_(old)
+        return self._new_state(parameter).copy_(old.detach())
 
     def _check_state(self, parameter: Tensor, name: str, state: Any) -> None:
         shape = self._state_shape(parameter)
@@ -289,18 +286,12 @@ class RowOptimizer(torch.optim.Optimizer):
             values.update({name: x.tensor for name, x in values.items() if isinstance(x, _Loaded)})
 
 
-def _is_watched(optimizer: RowOptimizer) -> bool:
-    # Spelt out, since dynamo skips a frame that has no tensor and does not name torch.
-    return torch.compiler.is_compiling() or _torch.is_profiling() or _torch.has_hooks(optimizer)
-
-
 def _step(optimizer: RowOptimizer, closure: Callable[[], Any] | None = None) -> Any:
     loss = None
     if closure is not None:
         with torch.enable_grad():
             loss = closure()
-    with torch.set_grad_enabled(False):
-        optimizer._update_parameters()
+    optimizer._update_parameters()
     return loss
 
 

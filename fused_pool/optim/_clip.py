@@ -9,9 +9,8 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
-from .._backends.base import row_sparse
 from .._core import ranks
-from .._core.bags import HALF_DTYPES
+from .._core.bags import HALF_DTYPES, row_sparse
 from .._core.forms import check_renorm
 from .._grad import notes
 from .._grad.rows import Rows, checked_gradient
@@ -73,11 +72,10 @@ def clip_grad_norm_(
 
     With sharded tables among the parameters it is a collective, and the norm covers all ranks.
 
-    Example:
-        >>> table = fp.EmbeddingBag(10, 4, sparse=True)
-        >>> table(torch.tensor([[7]])).sum().backward()
-        >>> clip_grad_norm_(table.parameters(), max_norm=1)
-        tensor(2.)
+    >>> table = fp.EmbeddingBag(10, 4, sparse=True)
+    >>> table(torch.tensor([[7]])).sum().backward()
+    >>> clip_grad_norm_(table.parameters(), max_norm=1)
+    tensor(2.)
     """
     listed = [parameters] if isinstance(parameters, Tensor) else list(parameters)
     shards: dict[ranks.Group, list[Tensor]] = {}
@@ -119,6 +117,8 @@ def clip_grad_value_(
 
     Repeated rows of a sparse gradient are summed first. ``foreach`` has no effect. A malformed
     gradient raises before any gradient has changed.
+
+    >>> clip_grad_value_(fp.EmbeddingBag(10, 4, sparse=True).parameters(), 0.5)  # after backward()
     """
     limit = float(clip_value)
     if not limit >= 0:

@@ -34,12 +34,11 @@ class SGD(RowOptimizer):
     Raises:
         ValueError, TypeError: a setting is out of range, or of the wrong type.
 
-    Example:
-        >>> table = fp.EmbeddingBag.from_pretrained(torch.zeros(3, 1), freeze=False, sparse=True)
-        >>> table(torch.tensor([[0, 2]])).sum().backward()
-        >>> SGD(table.parameters(), lr=1).step()
-        >>> table.weight.tolist()
-        [[-0.5], [0.0], [-0.5]]
+    >>> table = fp.EmbeddingBag.from_pretrained(torch.zeros(3, 1), freeze=False, sparse=True)
+    >>> table(torch.tensor([[0, 2]])).sum().backward()
+    >>> SGD(table.parameters(), lr=1).step()
+    >>> table.weight.tolist()
+    [[-0.5], [0.0], [-0.5]]
     """
 
     _numbers = ("lr", "momentum", "dampening", "weight_decay")
@@ -94,6 +93,8 @@ class Adagrad(RowOptimizer):
     """`torch.optim.Adagrad`, lazy on sparse gradients, where it also allows ``weight_decay``.
 
     The state is ``sum``, shaped like the parameter. ``seed`` and errors are as in `SGD`.
+
+    >>> optimizer = Adagrad(fp.EmbeddingBag(10, 4, sparse=True).parameters(), lr=0.1)
     """
 
     _numbers = ("lr", "lr_decay", "weight_decay", "initial_accumulator_value", "eps")
@@ -129,6 +130,8 @@ class RowwiseAdagrad(Adagrad):
 
     A row is axis 0, in dense parameters too. Parameters of fewer than two axes get plain Adagrad.
     The state is ``sum``, ``[rows]``. The arguments and errors are `Adagrad`'s.
+
+    >>> optimizer = RowwiseAdagrad(fp.EmbeddingBag(10, 4, sparse=True).parameters(), lr=0.1)
     """
 
     def _state_shape(self, parameter: Tensor) -> torch.Size:
@@ -147,6 +150,8 @@ class Adam(RowOptimizer):
 
     The state is ``exp_avg`` and ``exp_avg_sq``, shaped like the parameter. ``seed`` and errors are
     as in `SGD`.
+
+    >>> optimizer = Adam(fp.EmbeddingBag(10, 4, sparse=True).parameters(), lr=1e-3)
     """
 
     _numbers = ("lr", "eps", "weight_decay")
@@ -204,6 +209,8 @@ class AdamW(Adam):
 
     The state is ``exp_avg`` and ``exp_avg_sq``, shaped like the parameter. ``seed`` and errors are
     as in `SGD`.
+
+    >>> optimizer = AdamW(fp.EmbeddingBag(10, 4, sparse=True).parameters(), weight_decay=0.1)
     """
 
     def __init__(
@@ -235,6 +242,8 @@ class FTRL(RowOptimizer):
     A touched weight is computed from ``z`` and ``n`` alone, which start at 0. So the first step
     shrinks an initial weight by ``|g| / (beta + |g|)``; ``beta=0`` keeps it. The state is shaped
     like the parameter. ``seed`` and errors are as in `SGD`.
+
+    >>> optimizer = FTRL(fp.EmbeddingBag(10, 4, sparse=True).parameters(), l1=0.01)
     """
 
     _numbers = ("lr", "l1", "l2", "beta")

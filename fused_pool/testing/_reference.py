@@ -40,6 +40,9 @@ def reference(
     Raises:
         IndexError: an id is outside the table.
         ValueError: ``mode`` is unknown.
+
+    >>> reference([[0, 1]], torch.tensor([[1.0], [3.0]]), mode="mean").output.tolist()
+    [[2.0]]
     """
     if mode not in ("sum", "mean", "sqrtn", "max"):
         raise ValueError(f"unknown mode {mode!r}")
@@ -109,8 +112,8 @@ def _max(
     every = np.arange(table.shape[1])
     for bag in np.flatnonzero(np.diff(starts)):
         members = column[starts[bag] : starts[bag + 1]]
-        winners = members[table[members].argmax(0)]  # the first maximum, or the first NaN
-        output[bag] = table[winners, every]
+        argmax = members[table[members].argmax(0)]  # the first maximum, or the first NaN
+        output[bag] = table[argmax, every]
         if grad is not None:
-            grad_rows[winners, every] += grad[bag]
+            grad_rows[argmax, every] += grad[bag]
     return output, None if grad is None else grad_rows

@@ -38,6 +38,8 @@ def cases(
     in ``per_sample_weights``, if that is a dense tensor. Values are small integers and halves, so
     sums are exact in any order. The forms are "offsets", "lengths", "lines", "padded", "slots",
     "jagged", "torch_csr" and "scipy_csr".
+
+    >>> sums = cases(modes=["sum"], dtypes=[torch.float32])  # for hypothesis.given
     """
     mode, dtype, form = draw(st.tuples(*(st.sampled_from(x) for x in (modes, dtypes, forms))))
     rng = np.random.default_rng(draw(st.integers(0, 2**32 - 1)))
@@ -125,16 +127,9 @@ def _lay_out(
         matrix = scipy.sparse.csr_array((values, ids, offsets), shape=(len(bags), rows))
         return {"ids": matrix}, shape, None
     if form == "torch_csr":
-        parts = (
-            torch.from_numpy(offsets),
-            torch.tensor(ids.tolist()).long(),
-            floats.new_tensor(floats.tolist()),
-        )
-        return (
-            {"ids": torch.sparse_csr_tensor(*parts, (len(bags), rows), check_invariants=True)},
-            shape,
-            None,
-        )
+        columns, entries = torch.tensor(ids.tolist()).long(), floats.new_tensor(floats.tolist())
+        parts = torch.from_numpy(offsets), columns, entries, (len(bags), rows)
+        return {"ids": torch.sparse_csr_tensor(*parts, check_invariants=True)}, shape, None
     if form == "jagged":
         bounds = torch.from_numpy(offsets)
         jagged = torch.nested.nested_tensor_from_jagged

@@ -1,10 +1,11 @@
-"""Compiles every variant of the Triton kernels for one architecture, and prints a report of each.
+"""Compiles variants of the Triton kernels for one architecture, and prints a report of each.
 
 It needs no GPU, and a process in which TRITON_INTERPRET is not set.
 """
 
 import importlib
 import json
+import random
 import re
 import subprocess
 import sys
@@ -45,10 +46,22 @@ def report(kernel, settings, capability):
     }
 
 
+def sample(variants, seed):
+    """A few, among which each kernel has each value of each of its settings."""
+
+    def values(variant):
+        return {(variant.function.__name__, name, str(x)) for name, x in variant.settings.items()}
+
+    variants, missing = random.Random(seed).sample(variants, len(variants)), set()
+    missing.update(*map(values, variants))
+    while missing:
+        yield (best := max(variants, key=lambda variant: len(values(variant) & missing)))
+        missing -= values(best)
+
+
 if __name__ == "__main__":
-    capability, *names = sys.argv[1:]
+    capability, which, *names = sys.argv[1:]
     for name in names:
-        for variant in importlib.import_module(f"fused_pool._backends.triton.{name}").VARIANTS:
-            print(
-                json.dumps(report(variant.function, variant.settings, int(capability))), flush=True
-            )
+        variants = importlib.import_module(f"fused_pool._backends.triton.{name}").VARIANTS
+        for x in variants if which == "all" else sample(variants, capability):
+            print(json.dumps(report(x.function, x.settings, int(capability))), flush=True)

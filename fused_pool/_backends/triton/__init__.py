@@ -12,9 +12,9 @@ from torch import Tensor
 from ..._core.bags import Bags, Lookup, Options, Transpose, sum_dtype
 from ..._core.checks import check_sizes
 from ..._core.modes import SUM, Mode
+from ..base import Backend, table_gradient
 from ..faults import explain, flags_for, new_flags, raise_if_set
 from ..rules import Update
-from ..tensor_ops import TensorOps, table_gradient
 
 _OLDEST = (3, 6)
 
@@ -60,7 +60,7 @@ def _scaled(grad: Tensor, transpose: Transpose) -> Tensor:
     return denominator.divide(grad, totals[:, 0])
 
 
-class Triton(TensorOps):
+class Triton(Backend):
     """The GPU back end: fused kernels. Empty calls and odd layouts take tensor operations."""
 
     name = "triton"

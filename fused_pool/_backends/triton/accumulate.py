@@ -155,12 +155,8 @@ def sum_groups(
     source, dim, size = launch.with_whole_rows(source), source.shape[1], groups.keys.shape[0]
     kind = source.dtype, launch.lanes(source.dtype, source), launch.tile_width(dim)
     details = groups.sources, groups.order, launch.flat(weights), launch.flat(argmax)
-    shared: tuple[int, ...] = (
-        launch.address(groups.offsets),
-        *launch.integers_at(groups.keys),
-        groups.end,
-    )
-    shared += launch.address(source), source.stride(0), dim, *map(launch.address, details)
+    grouping = launch.address(groups.offsets), *launch.integers_at(groups.keys), groups.end
+    shared = *grouping, launch.address(source), source.stride(0), dim, *map(launch.address, details)
     pieces: list[Tensor | None] = [None, None]
 
     def run(rows: int, span: int) -> Tensor:

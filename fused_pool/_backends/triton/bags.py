@@ -22,12 +22,8 @@ def describe(bags: Bags) -> tuple[tuple[Tensor | None, ...], tuple[int, ...]]:
     elif lengths is not None and len(shape) == 1:
         bounds, kind = lengths.cumsum(0), _ENDS
     tensors = launch.flat(ids), launch.flat(bounds)
-    layout = (
-        *launch.integers_at(tensors[1]),
-        kind.value,
-        shape[0],
-        shape[-1] if len(shape) > 1 else 1,
-    )
+    width = shape[-1] if len(shape) > 1 else 1
+    layout = *launch.integers_at(tensors[1]), kind.value, shape[0], width
     return tensors, (*launch.integers_at(tensors[0]), padding, *layout)
 
 

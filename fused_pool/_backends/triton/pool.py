@@ -50,10 +50,8 @@ def _fetch(
         byte = tl.load(start + column * BITS // 8, used & in_row, 0).to(tl.int32)
         level = byte >> (column * BITS % 8).to(tl.int32) & (2**BITS - 1)
         trailer = start + (dim.to(tl.int64) * BITS + 7) // 8
-        scale, minimum = (
-            _number(trailer, used, BITS // 2),
-            _number(trailer + BITS // 2, used, BITS // 2),
-        )
+        scale = _number(trailer, used, BITS // 2)
+        minimum = _number(trailer + BITS // 2, used, BITS // 2)
         x = level.to(tl.float32) * scale + minimum
     return x, used, _any(listed & is_outside)
 
@@ -210,9 +208,8 @@ def _pool_many(
     job = ()
     for i in tl.static_range(_JOB_FIELDS):
         job += (tl.load(pointer(jobs, tl.int64, 1) + tl.program_id(1) * _JOB_FIELDS + i),)
-    _pool_tile(
-        job, (count, out_stride, blocks, flags), STORED, SUM, LANES, BITS, AHEAD, BAGS, WIDTH
-    )
+    shared = count, out_stride, blocks, flags
+    _pool_tile(job, shared, STORED, SUM, LANES, BITS, AHEAD, BAGS, WIDTH)
 
 
 @functools.cache
@@ -224,22 +221,13 @@ def _variant(singly: bool, dtype: torch.dtype, lanes: int, width: int | None, bi
         bags = max(32 * max(lanes, 2) // width, 1)
         tile = {"AHEAD": 8, "BAGS": bags, "WIDTH": width, "num_warps": 1}
     tile["maxnreg"] = 128  # left to itself, ptxas spills a few registers to fit more warps
-    return Variant(
-        _pool_one if singly else _pool_many, **launch.types(dtype, lanes), BITS=bits, **tile
-    )
+    function = _pool_one if singly else _pool_many
+    return Variant(function, **launch.types(dtype, lanes), BITS=bits, **tile)
 
 
-VARIANTS = [
-    _variant(singly, *types, width, 0)
-    for singly in (True, False)
-    for types in launch.TYPES
-    for width in (*launch.WIDTHS, None)
-]
-VARIANTS += [
-    _variant(True, torch.float32, 1, width, bits)
-    for width in (*launch.WIDTHS, None)
-    for bits in (8, 4)
-]
+_WIDTHS = (*launch.WIDTHS, None)
+VARIANTS = [_variant(x, *t, w, 0) for x in (True, False) for t in launch.TYPES for w in _WIDTHS]
+VARIANTS += [_variant(True, torch.float32, 1, w, bits) for w in _WIDTHS for bits in (8, 4)]
 
 
 def pool(

@@ -1,0 +1,114 @@
+"""Ordinary calls take the fast routes. No other test shows it, since all give the same values."""
+
+import pytest
+import torch
+from helpers import DTYPES, MODES, T
+
+import fused_pool as fp
+from fused_pool._backends import BACKENDS, native
+from fused_pool._grad import merging
+from fused_pool._pool import direct, eager, library
+from fused_pool._tables import driver
+
+IDS, OFFSETS, WEIGHTS = T([0, 2, 1]), T([0, 2, 3]), T([1.0, 2.0, 3.0])
+FORMS = {
+    "offsets": {"ids": IDS, "offsets": OFFSETS},
+    "int32": {"ids": IDS.int(), "offsets": OFFSETS.int()},
+    "lengths": {"ids": IDS, "lengths": T([2, 1])},
+    "lines": {"ids": IDS[None]},
+    "padded": {"ids": IDS[None], "lengths": T([2])},
+    "weights": {"ids": IDS, "offsets": OFFSETS, "per_sample_weights": WEIGHTS},
+    "padding": {"ids": IDS, "offsets": OFFSETS, "padding_idx": 0},
+}
+
+
+@pytest.fixture
+def taken(monkeypatch):
+    """Returns the routes that have served a call since it was last asked."""
+    routes = []
+
+    def watch(holder, name, route):
+        original = getattr(holder, name)
+
+        def watched(*arguments):
+            result = original(*arguments)
+            routes.extend([] if result is None else [route])
+            return result
+
+        monkeypatch.setattr(holder, name, watched)
+
+    watch(direct, "direct_pool", "direct")
+    watch(eager, "pool", "eager")
+    watch(library, "pool_lookup", "operator")
+    watch(library, "accumulate_transpose", "operator")
+    watch(driver, "read", "stages")
+    watch(native, "direct_update", "direct update")
+    watch(merging, "merge", "merge")
+    for name in ("pool_many", "accumulate", "accumulate_many", "coalesce"):
+        watch(BACKENDS["native"], name, name)
+    return lambda: [routes.pop(0) for _ in list(routes)]
+
+
+def table(**options):
+    return fp.EmbeddingBag(4, 3, include_last_offset=True, **{"sparse": True, **options})
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("form", FORMS)
+def test_function(taken, form, dtype):
+    call = FORMS[form] | {"weight": torch.ones(4, 3, dtype=dtype, requires_grad=True)}
+    if form == "weights":
+        call["per_sample_weights"] = WEIGHTS.to(dtype)
+    fp.embedding_seq_pool(**call).sum().backward()
+    assert taken() == ["direct", "accumulate"]
+
+
+@pytest.mark.parametrize("mode", MODES)
+@torch.no_grad()
+def test_serving(taken, mode):
+    fp.embedding_bag(IDS, torch.ones(4, 3), OFFSETS[:-1], mode=mode)
+    for module in (table(mode=mode), fp.quantize(table(mode=mode), 4), fp.quantize(table())):
+        module(IDS, OFFSETS)
+    assert taken() == ["direct"] * 4
+
+
+@pytest.mark.parametrize("rule", [x for x in fp.optim.__all__ if x[0].isupper()])
+@pytest.mark.parametrize(
+    ("make", "route"),
+    [
+        (table, "direct"),
+        (lambda: table(dtype=torch.bfloat16), "direct"),
+        (lambda: table(mode="max"), "eager"),
+        (lambda: fp.HashedEmbeddingBag(4, 3, include_last_offset=True), "eager"),
+    ],
+)
+def test_training_step(taken, make, route, rule):
+    module = make()
+    module(IDS, OFFSETS).sum().backward()
+    getattr(fp.optim, rule)(module.parameters()).step()
+    assert taken() == [route, "accumulate", "direct update"]
+
+
+def test_several_uses_are_merged(taken):
+    module = table()
+    (module(IDS, OFFSETS) + module(IDS + 1, OFFSETS)).sum().backward()
+    assert taken()[-1] == "merge"
+    module(IDS, OFFSETS).sum().backward()
+    assert taken()[-1] == "merge"
+
+
+@pytest.mark.parametrize("is_raw", [False, True])
+def test_collection_is_one_call_each_way(taken, is_raw):
+    tables = {"a": table(), "b": fp.HashedEmbeddingBag(4, 3) if is_raw else table(mode="max")}
+    collection = fp.EmbeddingBagCollection(tables)
+    collection({"a": (IDS, OFFSETS, WEIGHTS), "b": (IDS, OFFSETS)}).sum().backward()
+    fp.optim.SGD(collection.parameters()).step()
+    assert taken() == [*["stages"] * is_raw, "pool_many", "accumulate_many", "direct update"]
+
+
+def test_other_calls_take_longer_routes(taken):
+    weight = torch.ones(4, 3)
+    fp.embedding_seq_pool(IDS, weight, OFFSETS, backend="native")
+    fp.embedding_seq_pool(IDS.numpy(), weight, OFFSETS)
+    fp.embedding_seq_pool(IDS, weight, OFFSETS, per_sample_weights=WEIGHTS.clone().requires_grad_())
+    assert taken() == ["eager", "eager", "operator"]
