@@ -13,7 +13,7 @@ BIN := $(abspath $(VENV))/bin
 SOURCES := $(shell find csrc -type f)
 CXX_FILES := $(SOURCES) $(wildcard tests/*.cpp perf/*.cpp)
 EXTENSION := fused_pool/_C.abi3.so
-PIP := -m pip install --quiet --disable-pip-version-check
+PIP := -m pip install -qq
 # Spinning OpenMP threads would take the cores from the other process.
 PARALLEL := OMP_WAIT_POLICY=passive PYTEST_ADDOPTS="-n $(JOBS) --dist worksteal"
 # Every build below shares its objects, so a source is compiled once for each set of flags.

@@ -46,18 +46,26 @@ def measure(suite: Suite, threads: list[int], seconds: float, quick: bool) -> di
     def sized(workload: Workload) -> Workload:
         return workload.shrunk() if quick else workload
 
-    jobs = [(races, workload) for races, workloads in suite.races for workload in workloads]
+    jobs = [
+        (benchmarks, workload)
+        for benchmarks, workloads in suite.benchmarks
+        for workload in workloads
+    ]
     results: dict[str, Any] = {"machine": machine(), "times": [], "memory": {}}
     with tqdm(total=len(jobs) + len(suite.memory)) as progress:
-        for races, workload in jobs:
-            for race in races(sized(workload)):
-                progress.set_description(f"{workload.name}: {race.name}")
-                for count in [1] if race.measured else threads:
+        for benchmarks, workload in jobs:
+            for benchmark in benchmarks(sized(workload)):
+                progress.set_description(f"{workload.name}: {benchmark.name}")
+                for count in [1] if benchmark.measured else threads:
                     torch.set_num_threads(count)
-                    record = {"workload": workload.name, "race": race.name, "threads": count}
+                    record = {
+                        "workload": workload.name,
+                        "benchmark": benchmark.name,
+                        "threads": count,
+                    }
                     record |= {
-                        "bytes_gathered": race.bytes_gathered,
-                        "us": race.measured or timing.run(race, seconds * suite.pace),
+                        "bytes_gathered": benchmark.bytes_gathered,
+                        "us": benchmark.measured or timing.run(benchmark, seconds * suite.pace),
                     }
                     results["times"].append(record)
             progress.update()
@@ -89,7 +97,9 @@ def main() -> None:
     on_cpu = [name for name in SUITES if name != "gpu"]
     parser.add_argument("--suite", nargs="+", choices=list(SUITES), default=on_cpu)
     parser.add_argument("--threads", nargs="+", type=int, default=[1, 2])
-    parser.add_argument("--seconds", type=float, default=0.6, help="for each contender in a race")
+    parser.add_argument(
+        "--seconds", type=float, default=0.6, help="for each contender in a benchmark"
+    )
     parser.add_argument(
         "--output", type=Path, default=HERE.parent / "build" / "perf", metavar="DIR"
     )
@@ -99,7 +109,7 @@ def main() -> None:
     args = parser.parse_args()
     if "gpu" in args.suite and not (args.quick or torch.cuda.is_available()):
         parser.error("torch sees no GPU")
-    gc.freeze()  # or collecting before each race would outlast the short ones
+    gc.freeze()  # or collecting before each benchmark would outlast the short ones
     for name in args.suite:
         results = measure(SUITES[name], args.threads, 0 if args.quick else args.seconds, args.quick)
         path = (HERE / "results" if args.publish else args.output) / f"{name}.json"

@@ -20,7 +20,7 @@ import fused_pool as fp
 from fused_pool.testing import reference
 
 from . import memory, trainers
-from .timing import Call, Race, check, percentiles
+from .timing import Benchmark, Call, check, percentiles
 from .trainers import EPS, LR
 from .workloads import TABLE_COUNT, TABLES, Batch, Workload
 
@@ -130,8 +130,8 @@ def _steps(workload: Workload) -> dict[str, dict[str, float]]:
     return percentiles(samples)
 
 
-def steps(workload: Workload) -> Iterator[Race]:
-    yield Race("rowwise", {}, [], measured=_on_ranks(_steps, workload))
+def steps(workload: Workload) -> Iterator[Benchmark]:
+    yield Benchmark("rowwise", {}, [], measured=_on_ranks(_steps, workload))
 
 
 def _sent_mib(step: Call, batches: list[Any]) -> float:
@@ -163,7 +163,7 @@ def _traffic(workload: Workload) -> dict[str, float]:
     )
     return {
         "table": round(workload.rows * workload.dim * 4 / 2**20, 1),
-        "peak a rank, building its share": round(share, 1),
+        "peak a rank, building its shard": round(share, 1),
         "sent, sharded": _sent_mib(lambda batch: sharded.step([{"t0": batch}]), batches),
         "sent, replicated": _sent_mib(replica.step, batches),
         "sent, dense all-reduce": _sent_mib(dist.all_reduce, replica.tables()),

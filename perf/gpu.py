@@ -12,7 +12,7 @@ from torch import Tensor, nn
 import fused_pool as fp
 from fused_pool.testing import reference
 
-from .timing import Call, Race, check
+from .timing import Benchmark, Call, check
 from .trainers import EPS, LR, Ordinary
 from .workloads import Batch, Workload
 
@@ -53,7 +53,7 @@ def _pool(function: Any, table: Tensor, batch: Batch, **options: Any) -> Tensor:
     )
 
 
-def _forward(name: str, table: Tensor, batches: list[Batch]) -> Race:
+def _forward(name: str, table: Tensor, batches: list[Batch]) -> Benchmark:
     ours = functools.partial(_pool, fp.embedding_bag, table)
     calls: dict[str, Call] = {
         "torch": functools.partial(_pool, F.embedding_bag, table),
@@ -72,10 +72,10 @@ def _forward(name: str, table: Tensor, batches: list[Batch]) -> Race:
     runs = {who: _waiting(call) for who, call in calls.items()}
     runs["fused_pool"] = fp.deferred_checks()(runs["checked"])
     runs["copy"] = _waiting(lambda _: target.copy_(source))
-    return Race(name, runs, [batches[i : i + RUN] for i in range(0, len(batches), RUN)])
+    return Benchmark(name, runs, [batches[i : i + RUN] for i in range(0, len(batches), RUN)])
 
 
-def _step(name: str, table: Tensor, batches: list[Batch], upstream: Tensor) -> Race:
+def _step(name: str, table: Tensor, batches: list[Batch], upstream: Tensor) -> Benchmark:
     runs, head = {}, _head(batches[0])
     result, rows = _expected(head, table, upstream[:CHECKED])
     g = result.grad_rows
@@ -95,10 +95,10 @@ def _step(name: str, table: Tensor, batches: list[Batch], upstream: Tensor) -> R
         moved = -LR * g / ((squares + 1).sqrt() + EPS)
         check(f"{who} in {name}", bag.weight[rows].cpu() * 10, moved * 10, table.dtype)
         runs[who] = _waiting(Ordinary(bag, optimizer, upstream).step)
-    return Race(name, runs, [[batch] for batch in batches])
+    return Benchmark(name, runs, [[batch] for batch in batches])
 
 
-def _hot_rows(name: str, table: Tensor, offsets: Tensor, upstream: Tensor) -> Race:
+def _hot_rows(name: str, table: Tensor, offsets: Tensor, upstream: Tensor) -> Benchmark:
     def backward(out: Tensor, _: Any) -> Tensor:
         return torch.autograd.grad(out, table, upstream[: len(out)], retain_graph=True)[0]
 
@@ -110,10 +110,10 @@ def _hot_rows(name: str, table: Tensor, offsets: Tensor, upstream: Tensor) -> Ra
         expected = _expected(head, table, upstream[:CHECKED])[0].grad_rows
         check(f"{who} in {name}", backward(pool(head), None)._values().cpu(), expected, table.dtype)
         runs[who] = _waiting(functools.partial(backward, pool(Batch(ids, offsets))))
-    return Race(name, runs, [[None]])
+    return Benchmark(name, runs, [[None]])
 
 
-def races(workload: Workload) -> Iterator[Race]:
+def benchmarks(workload: Workload) -> Iterator[Benchmark]:
     if not HAS_GPU:
         workload = replace(workload, bags=2, longest=3)
     batches = [Batch(*(x.to(DEVICE) for x in batch)) for batch in workload.batches()[:8]]

@@ -12,7 +12,7 @@ import fused_pool as fp
 from fused_pool.testing import reference
 
 from . import memory, trainers
-from .timing import Call, Race, check, on_part
+from .timing import Benchmark, Call, check, on_part
 from .workloads import Batch, Workload
 
 GROUP = 10  # batches in a timed call, so that occasional work counts too
@@ -71,7 +71,7 @@ def _check_one_to_one(what: str, ids: Tensor, rows: Tensor) -> None:
         raise SystemExit(f"{what} does not give each id a row of its own")
 
 
-def races(workload: Workload) -> Iterator[Race]:
+def benchmarks(workload: Workload) -> Iterator[Benchmark]:
     stream, capacity = _stream(workload), workload.rows // 4
     groups = [[batch.ids for batch in group] for group in stream]
     first = groups[0][0]
@@ -79,7 +79,7 @@ def races(workload: Workload) -> Iterator[Race]:
     for name, call in maps.items():
         _check_one_to_one(name, first, call(first))
     maps["torchrec, every 10"] = _torchrec(capacity, GROUP)
-    yield Race("map", {name: _warmed(call, groups) for name, call in maps.items()}, groups)
+    yield Benchmark("map", {name: _warmed(call, groups) for name, call in maps.items()}, groups)
 
     table = _table(workload, workload.dim)
     optimizer = fp.optim.RowwiseAdagrad(table.parameters(), trainers.LR)
@@ -93,7 +93,7 @@ def races(workload: Workload) -> Iterator[Race]:
         "plain": on_part(_warmed(plain.step, folded), 0),
         "fused_pool": on_part(_warmed(hashed.step, stream), 1),
     }
-    yield Race("step", steps, list(zip(folded, stream, strict=True)))
+    yield Benchmark("step", steps, list(zip(folded, stream, strict=True)))
 
     scattered = torch.randint(-(2**63), 2**63 - 1, (workload.rows,))
     ranks = torch.cat([x for group in groups for x in group]).bincount(minlength=workload.rows)
@@ -104,10 +104,10 @@ def races(workload: Workload) -> Iterator[Race]:
         name: on_part(_warmed(_ours(_table(workload, 1)), streams[i]), i)
         for i, name in enumerate(spellings)
     }
-    yield Race("patterns", calls, list(zip(*streams, strict=True)))
+    yield Benchmark("patterns", calls, list(zip(*streams, strict=True)))
 
 
-def eviction(workload: Workload) -> Iterator[Race]:
+def eviction(workload: Workload) -> Iterator[Benchmark]:
     """Every id is new."""
 
     def evict(table: fp.HashedEmbeddingBag, _: None) -> None:
@@ -117,7 +117,7 @@ def eviction(workload: Workload) -> Iterator[Race]:
     count = workload.rows // 400
     sizes = {"1×": workload, "10×": replace(workload, rows=10 * workload.rows)}
     calls = {name: functools.partial(evict, _table(size, 1)) for name, size in sizes.items()}
-    yield Race("capacity", calls, [None])
+    yield Benchmark("capacity", calls, [None])
 
 
 def _bytes_a_row(capacity: int, admit_after: int) -> float:

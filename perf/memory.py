@@ -75,7 +75,7 @@ def training_peaks(workload: Workload) -> dict[str, dict[str, float | str]]:
             who: in_fresh_process(_training_peak, workload, rule, who) if who in names else ""
             for who in ("fused_pool", "fbgemm", "torch")
         }
-        for rule, names in training.RACES.items()
+        for rule, names in training.BENCHMARKS.items()
     }
 
 

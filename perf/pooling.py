@@ -19,7 +19,7 @@ from torch import Tensor, nn
 import fused_pool as fp
 from fused_pool.testing import reference
 
-from .timing import Call, Race, check, on_part
+from .timing import Benchmark, Call, check, on_part
 from .workloads import Batch, Workload, fill
 
 FUNCTIONS: dict[str, Any] = {"torch": F.embedding_bag, "fused_pool": fp.embedding_bag}
@@ -53,26 +53,26 @@ def _forward(function: Any, table: Tensor, **options: Any) -> Call:
     return lambda batch: call(batch.ids, table, batch.offsets)
 
 
-def _race(
+def _benchmark(
     name: str, calls: dict[str, Call], table: Tensor, batches: list[Batch], **options: Any
-) -> Race:
+) -> Benchmark:
     expected = reference(batches[0].bags(), table, **options).output
     for contender, call in calls.items():
         check(f"{contender} in {name}", call(batches[0]), expected, table.dtype)
     ids = float(np.mean([len(batch.ids) for batch in batches]))
-    return Race(name, calls, batches, ids * table[0].nbytes)
+    return Benchmark(name, calls, batches, ids * table[0].nbytes)
 
 
-def _both(name: str, table: Tensor, batches: list[Batch], **options: Any) -> Race:
+def _both(name: str, table: Tensor, batches: list[Batch], **options: Any) -> Benchmark:
     calls = {who: _forward(function, table, **options) for who, function in FUNCTIONS.items()}
-    return _race(name, calls, table, batches, **options)
+    return _benchmark(name, calls, table, batches, **options)
 
 
-def forward(workload: Workload) -> Iterator[Race]:
+def forward(workload: Workload) -> Iterator[Benchmark]:
     table, batches = workload.table(), workload.batches()
-    race = _both("sum", table, batches, mode="sum")
+    benchmark = _both("sum", table, batches, mode="sum")
     limits = {f"gather {n} ahead": functools.partial(_gather, table, n) for n in (8, 16, 32)}
-    yield replace(race, contenders={**race.contenders, **limits})
+    yield replace(benchmark, contenders={**benchmark.contenders, **limits})
     yield _both("mean", table, batches, mode="mean")
     yield _both("max", table, batches, mode="max")
     yield _both("padding", table, batches, mode="sum", padding_idx=int(batches[0].ids[0]))
@@ -81,17 +81,17 @@ def forward(workload: Workload) -> Iterator[Race]:
     others: dict[str, Call] = {"scipy": functools.partial(_scipy, table.numpy(), ones)}
     if "mkl" in fp.available_backends():
         others["mkl"] = _forward(fp.embedding_bag, table, mode="sum", backend="mkl")
-    yield _race("libraries", others, table, batches)
+    yield _benchmark("libraries", others, table, batches)
 
     options: dict[str, Any] = {"mode": "sum", "include_last_offset": True}
     theirs = nn.EmbeddingBag.from_pretrained(table, **options)
     ours = fp.EmbeddingBag(workload.rows, workload.dim, **options).requires_grad_(False)
     fill(ours.weight)
     modules: dict[str, Call] = {"torch": lambda b: theirs(*b), "fused_pool": lambda b: ours(*b)}
-    yield _race("module", modules, table, batches)
+    yield _benchmark("module", modules, table, batches)
     theirs.requires_grad_()
     ours.requires_grad_()
-    yield _race("module, training", modules, table, batches)
+    yield _benchmark("module, training", modules, table, batches)
 
     for dtype in ("float16", "bfloat16"):
         half = workload.table(getattr(torch, dtype))
@@ -112,7 +112,7 @@ def with_backward(function: Any, table: Tensor, upstream: Tensor, **options: Any
     return call
 
 
-def _backward_race(name: str, calls: dict[str, Call], *inputs: Any) -> Race:
+def _backward_benchmark(name: str, calls: dict[str, Call], *inputs: Any) -> Benchmark:
     table, upstream, batches = inputs
     expected = reference(batches[0].bags(), table, grad_output=upstream)
     assert expected.grad_rows is not None
@@ -122,10 +122,10 @@ def _backward_race(name: str, calls: dict[str, Call], *inputs: Any) -> Race:
             raise SystemExit(f"{contender} in {name} lists the wrong rows")
         rows = grad._values() if grad.is_sparse else grad[expected.rows]
         check(f"{contender} in {name}", rows, expected.grad_rows)
-    return Race(name, calls, batches)
+    return Benchmark(name, calls, batches)
 
 
-def backward(workload: Workload) -> Iterator[Race]:
+def backward(workload: Workload) -> Iterator[Benchmark]:
     table, upstream = workload.table().requires_grad_(), torch.randn(workload.bags, workload.dim)
     batches = workload.batches()
     for name, sparse in [("sparse backward", True), ("dense backward", False)]:
@@ -136,10 +136,10 @@ def backward(workload: Workload) -> Iterator[Race]:
             calls["mkl"] = with_backward(
                 fp.embedding_bag, table, upstream, sparse=True, backend="mkl"
             )
-        yield _backward_race(name, calls, table, upstream, batches)
+        yield _backward_benchmark(name, calls, table, upstream, batches)
 
 
-def ten_times_the_batch(workload: Workload) -> Iterator[Race]:
+def ten_times_the_batch(workload: Workload) -> Iterator[Benchmark]:
     table = workload.table().requires_grad_()
     sizes = {"1×": workload, "10×": replace(workload, bags=10 * workload.bags)}
     pairs = list(zip(*(size.batches() for size in sizes.values()), strict=False))
@@ -149,8 +149,8 @@ def ten_times_the_batch(workload: Workload) -> Iterator[Race]:
         own, upstream = [pair[i] for pair in pairs], torch.randn(size.bags, size.dim)
         pool = _forward(fp.embedding_bag, table.detach(), mode="sum")
         both = with_backward(fp.embedding_bag, table, upstream, sparse=True)
-        _race(name, {"fused_pool": pool}, table, own)
-        _backward_race(name, {"fused_pool": both}, table, upstream, own)
+        _benchmark(name, {"fused_pool": pool}, table, own)
+        _backward_benchmark(name, {"fused_pool": both}, table, upstream, own)
         forwards[name], backwards[name] = on_part(pool, i), on_part(both, i)
-    yield Race("batch size, forward", forwards, pairs)
-    yield Race("batch size, sparse backward", backwards, pairs)
+    yield Benchmark("batch size, forward", forwards, pairs)
+    yield Benchmark("batch size, sparse backward", backwards, pairs)

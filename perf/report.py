@@ -37,7 +37,9 @@ def _speed_ups(target: Target, results: Results, threads: int) -> list[tuple[flo
             r["workload"],
         )
         for r in results["times"]
-        if r["threads"] == threads and r["race"] in target.races and r["workload"] in names
+        if r["threads"] == threads
+        and r["benchmark"] in target.benchmarks
+        and r["workload"] in names
     ]
 
 
@@ -70,7 +72,7 @@ def targets(suite: Suite, results: Results) -> str:
 
 
 def times(results: Results) -> str:
-    """Medians in µs, one row for each race and contender; a cell holds each thread count's."""
+    """Medians in µs, one row for each benchmark and contender; a cell holds each thread count's."""
     cells: dict[tuple[str, str], dict[str, list[str]]] = {}
     for record in results["times"]:
         medians = {name: spread["p50"] for name, spread in record["us"].items()}
@@ -80,7 +82,7 @@ def times(results: Results) -> str:
             for name, us in {**medians, "gather only": min(gathers)}.items():
                 shown[f"{name}, GB/s"] = f"{record['bytes_gathered'] / us / 1000:.1f}"
         for name, text in shown.items():
-            row = cells.setdefault((record["race"], name), {})
+            row = cells.setdefault((record["benchmark"], name), {})
             row.setdefault(record["workload"], []).append(text)
     workloads = list(dict.fromkeys(record["workload"] for record in results["times"]))
     rows = ([*key, *(" / ".join(row.get(w, [])) for w in workloads)] for key, row in cells.items())
@@ -93,10 +95,12 @@ def ratios(results: Results) -> str:
     for record in results["times"]:
         ratio = record["us"]["torch"]["p50"] / record["us"]["fused_pool"]["p50"]
         text = f"**{ratio:.2f}**" if ratio < 0.995 else f"{ratio:.1f}"
-        cells.setdefault(record["workload"], {}).setdefault(record["race"], []).append(text)
-    races = list(dict.fromkeys(record["race"] for record in results["times"]))
-    rows = ([name, *(" / ".join(row.get(r, [])) for r in races)] for name, row in cells.items())
-    return _table([f"speed-up on {_all_threads(results)}", *races], rows)
+        cells.setdefault(record["workload"], {}).setdefault(record["benchmark"], []).append(text)
+    benchmarks = list(dict.fromkeys(record["benchmark"] for record in results["times"]))
+    rows = (
+        [name, *(" / ".join(row.get(r, [])) for r in benchmarks)] for name, row in cells.items()
+    )
+    return _table([f"speed-up on {_all_threads(results)}", *benchmarks], rows)
 
 
 def _unit(title: str) -> str:

@@ -17,7 +17,7 @@ import fused_pool as fp
 from fused_pool.testing import reference
 
 from . import memory
-from .timing import Call, Race, check, on_part
+from .timing import Benchmark, Call, check, on_part
 from .workloads import ONLINE, Batch, Workload
 
 
@@ -82,13 +82,15 @@ def _contenders(workload: Workload, bits: int, batch: Batch) -> dict[str, Call]:
     return calls
 
 
-def forward(workload: Workload) -> Iterator[Race]:
+def forward(workload: Workload) -> Iterator[Benchmark]:
     pairs = [(b, Batch(b.ids.int(), b.offsets.int())) for b in workload.batches()]
     for bits in (8, 4):
         calls = _contenders(workload, bits, pairs[0][1])
         # Each gets int32 ids, which suit all of them best; torch also gets int64.
         contenders = {name: on_part(call, 1) for name, call in calls.items()}
-        yield Race(f"{bits}-bit", {**contenders, "torch int64": on_part(calls["torch"], 0)}, pairs)
+        yield Benchmark(
+            f"{bits}-bit", {**contenders, "torch int64": on_part(calls["torch"], 0)}, pairs
+        )
 
 
 def _latencies(call: Call, batches: list[Batch]) -> list[float]:

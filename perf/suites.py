@@ -5,19 +5,19 @@ from dataclasses import dataclass
 from typing import Any
 
 from . import distributed, gpu, hashed, memory, pooling, serving, sweep, training
-from .timing import Race
+from .timing import Benchmark
 from .workloads import GPU_HISTORY, GPU_WIDE, HISTORY, LARGE, ONLINE, RAW, SKEWED, TABLES, Workload
 
 
 @dataclass
 class Target:
-    """The fastest peer's time over ours, in the named races."""
+    """The fastest peer's time over ours, in the named benchmarks."""
 
     title: str
-    races: list[str]
+    benchmarks: list[str]
     workloads: list[Workload]
     mean: float | None = None  # geometric, over the large workloads if there are several
-    floor: float | None = None  # for every race and workload
+    floor: float | None = None  # for every benchmark and workload
     peers: tuple[str, ...] = ("torch",)
     ours: str = "fused_pool"
     headline: str = ""  # its label in the README's chart
@@ -25,11 +25,11 @@ class Target:
 
 @dataclass
 class Suite:
-    races: list[tuple[Callable[[Workload], Iterator[Race]], list[Workload]]]
+    benchmarks: list[tuple[Callable[[Workload], Iterator[Benchmark]], list[Workload]]]
     memory: list[tuple[Callable[[Workload], Any], Workload]]
     targets: list[Target]
     as_ratios: bool = False  # a row of speed-ups for each workload, in place of its times
-    pace: float = 1  # the share of --seconds that each of its races gets
+    pace: float = 1  # the share of --seconds that each of its benchmarks gets
 
 
 _HALVES = [f"{mode} {dtype}" for mode in ("sum", "mean") for dtype in ("float16", "bfloat16")]
@@ -54,7 +54,7 @@ def _gpu_targets(dtype: str) -> list[Target]:
 
 SUITES = {
     "operator": Suite(
-        races=[
+        benchmarks=[
             (pooling.forward, [*_UNEVEN, ONLINE]),
             (pooling.backward, [*_UNEVEN, ONLINE]),
             (pooling.ten_times_the_batch, [HISTORY]),
@@ -93,7 +93,7 @@ SUITES = {
         ],
     ),
     "training": Suite(
-        races=[
+        benchmarks=[
             (training.steps, [*LARGE, ONLINE]),
             (training.accumulation, LARGE),
             (training.many_tables, [TABLES]),
@@ -161,7 +161,7 @@ SUITES = {
         ],
     ),
     "hashed": Suite(
-        races=[(hashed.races, [RAW]), (hashed.eviction, [RAW])],
+        benchmarks=[(hashed.benchmarks, [RAW]), (hashed.eviction, [RAW])],
         memory=[(hashed.bytes_a_row, RAW)],
         targets=[
             Target("mapping, against TorchRec", ["map"], [RAW], None, 10, _TORCHREC),
@@ -175,7 +175,7 @@ SUITES = {
         ],
     ),
     "distributed": Suite(
-        races=[(distributed.steps, [HISTORY, TABLES])],
+        benchmarks=[(distributed.steps, [HISTORY, TABLES])],
         memory=[(distributed.a_step_on_one_rank, HISTORY)],
         targets=[
             Target(f"`{w.name}`, against TorchRec", ["rowwise"], [w], None, 2, _SHARDINGS)
@@ -183,7 +183,7 @@ SUITES = {
         ],
     ),
     "serving": Suite(
-        races=[(serving.forward, [*LARGE, ONLINE])],
+        benchmarks=[(serving.forward, [*LARGE, ONLINE])],
         memory=[(serving.call_latency, ONLINE), (serving.mapped_table, ONLINE)],
         targets=[
             Target(
@@ -199,10 +199,14 @@ SUITES = {
         ],
     ),
     "sweep": Suite(
-        races=[(sweep.races, sweep.CELLS)], memory=[], targets=[], as_ratios=True, pace=0.15
+        benchmarks=[(sweep.benchmarks, sweep.CELLS)],
+        memory=[],
+        targets=[],
+        as_ratios=True,
+        pace=0.15,
     ),
     "gpu": Suite(
-        races=[(gpu.races, [GPU_WIDE, GPU_HISTORY])],
+        benchmarks=[(gpu.benchmarks, [GPU_WIDE, GPU_HISTORY])],
         memory=[],
         targets=[target for dtype in gpu.DTYPES for target in _gpu_targets(dtype)],
     ),

@@ -12,7 +12,7 @@ from fused_pool.testing import reference
 
 from . import trainers
 from .pooling import FUNCTIONS
-from .timing import Call, Race, check
+from .timing import Benchmark, Call, check
 from .workloads import Batch, Workload
 
 _BASE = Workload("", 100_000, 64, 512, 39, zipf=False)
@@ -58,7 +58,7 @@ def _head(batch: Batch) -> Batch:
     return Batch(batch.ids[:_CHECKED_IDS], batch.offsets.clamp(max=_CHECKED_IDS))
 
 
-def races(cell: Workload) -> Iterator[Race]:
+def benchmarks(cell: Workload) -> Iterator[Benchmark]:
     table, batches, upstream = cell.table(), cell.batches(), trainers.upstream(cell)
     head, ramp = _head(batches[0]), torch.rand(max(len(b.ids) for b in batches), dtype=cell.dtype)
     # torch rounds some half-precision sums at every id, and would fail.
@@ -72,7 +72,7 @@ def races(cell: Workload) -> Iterator[Race]:
         expected = reference(head.bags(), table, mode=mode, per_sample_weights=own).output
         for who in checked:
             check(f"{who} in {name}, {cell.name}", calls[who](head), expected, cell.dtype)
-        yield Race(name, calls, batches)
+        yield Benchmark(name, calls, batches)
 
     result = reference(head.bags(), table, grad_output=upstream)
     assert result.grad_rows is not None
@@ -86,7 +86,7 @@ def races(cell: Workload) -> Iterator[Race]:
     for who in checked:
         grad = calls[who](head)[result.rows]
         check(f"{who} in backward, {cell.name}", grad, result.grad_rows, cell.dtype)
-    yield Race("dense backward", calls, batches)
+    yield Benchmark("dense backward", calls, batches)
 
     if cell.dtype is not torch.float16:  # torch cannot add sparse float16 tensors on the CPU
         steppers = {"torch": trainers.torchs(cell, "sgd"), "fused_pool": trainers.ours(cell, "sgd")}
@@ -95,4 +95,4 @@ def races(cell: Workload) -> Iterator[Race]:
             steppers[who].step(head)
             after = steppers[who].tables()[0][result.rows]
             check(f"{who} in SGD, {cell.name}", after, moved, cell.dtype)
-        yield Race("sparse SGD step", {who: x.step for who, x in steppers.items()}, batches)
+        yield Benchmark("sparse SGD step", {who: x.step for who, x in steppers.items()}, batches)

@@ -15,7 +15,7 @@ Call = Callable[[Any], Any]  # takes a batch
 
 
 @dataclass
-class Race:
+class Benchmark:
     """Contenders whose results have been checked, and the batches to time them on."""
 
     name: str
@@ -25,15 +25,15 @@ class Race:
     measured: dict[str, dict[str, float]] | None = None  # if other processes have run it
 
 
-def run(race: Race, seconds: float) -> dict[str, dict[str, float]]:
+def run(benchmark: Benchmark, seconds: float) -> dict[str, dict[str, float]]:
     """Percentiles in µs. Contenders take short turns, and no two calls in a row share a batch."""
-    batches = itertools.cycle(race.batches)
-    samples: dict[str, list[float]] = {name: [] for name in race.contenders}
+    batches = itertools.cycle(benchmark.batches)
+    samples: dict[str, list[float]] = {name: [] for name in benchmark.contenders}
     gc.collect()
     deadline = time.perf_counter() + seconds * len(samples)
     rounds = 0
     while rounds < 4 or time.perf_counter() < deadline:
-        for name, call in race.contenders.items():
+        for name, call in benchmark.contenders.items():
             samples[name] += _turn(call, batches, min(seconds / 4, 0.03))
         rounds += 1
     return percentiles(samples)
@@ -60,7 +60,7 @@ def _turn(call: Call, batches: Iterator[Any], seconds: float) -> list[float]:
 
 
 def on_part(call: Call, index: int) -> Call:
-    """For a race whose every batch is a tuple, with a part for each contender."""
+    """For a benchmark whose every batch is a tuple, with a part for each contender."""
     return lambda parts: call(parts[index])
 
 

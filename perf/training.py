@@ -12,7 +12,7 @@ from torch import Tensor
 from fused_pool.testing import reference
 
 from . import trainers
-from .timing import Call, Race, check, on_part
+from .timing import Benchmark, Call, check, on_part
 from .trainers import EPS, LR
 from .workloads import TABLE_COUNT, Batch, Workload
 
@@ -21,7 +21,7 @@ CONTENDERS: dict[str, Callable[[Workload, str], Any]] = {
     "fbgemm": trainers.Fbgemm,
     "torch": trainers.torchs,
 }
-RACES = {
+BENCHMARKS = {
     "sgd": ("fused_pool", "fbgemm", "torch"),
     "rowwise": ("fused_pool", "fbgemm"),
     "adam": ("fused_pool", "torch"),
@@ -57,9 +57,9 @@ def _narrowed(batch: Batch) -> Batch:
     return Batch(batch.ids.int(), batch.offsets.int())
 
 
-def steps(workload: Workload) -> Iterator[Race]:
+def steps(workload: Workload) -> Iterator[Benchmark]:
     pairs = [(batch, _narrowed(batch)) for batch in workload.batches()]
-    for rule, names in RACES.items():
+    for rule, names in BENCHMARKS.items():
         calls: dict[str, Call] = {}
         for name in names:
             trainer = CONTENDERS[name](workload, rule)
@@ -69,7 +69,7 @@ def steps(workload: Workload) -> Iterator[Race]:
             calls["fbgemm int32"] = on_part(
                 _checked("fbgemm", trainer, workload, rule, pairs[0][1]), 1
             )
-        yield Race(rule, calls, pairs)
+        yield Benchmark(rule, calls, pairs)
 
 
 def _plain_steps(trainer: trainers.Ordinary, batches: Sequence[Batch]) -> None:
@@ -92,7 +92,7 @@ def _one_backward(trainer: trainers.Ordinary, batches: Sequence[Batch]) -> None:
     trainer.optimizer.step()
 
 
-def accumulation(workload: Workload) -> Iterator[Race]:
+def accumulation(workload: Workload) -> Iterator[Benchmark]:
     batches = workload.batches()
     for name, count, joint in [("four", 4, _micro_batches), ("twice", 2, _one_backward)]:
         groups = [batches[i : i + count] for i in range(0, len(batches), count)]
@@ -107,10 +107,10 @@ def accumulation(workload: Workload) -> Iterator[Race]:
             _check_first_step(
                 f"{contender} in {name}", "sgd", functools.partial(call, groups[0]), parts
             )
-        yield Race(name, calls, groups)
+        yield Benchmark(name, calls, groups)
 
 
-def many_tables(workload: Workload) -> Iterator[Race]:
+def many_tables(workload: Workload) -> Iterator[Benchmark]:
     rounds = list(zip(*(workload.batches(seed) for seed in range(TABLE_COUNT)), strict=True))
     inputs = []
     for batches in rounds:
@@ -134,11 +134,11 @@ def many_tables(workload: Workload) -> Iterator[Race]:
         expected = torch.cat([reference(bags, table).output for table, bags, _ in parts], 1)
         check(f"{name} in forward", forwards[name](inputs[0]), expected)
         _check_first_step(name, "rowwise", functools.partial(whole_steps[name], inputs[0]), parts)
-    yield Race("forward", forwards, inputs)
-    yield Race("rowwise", whole_steps, inputs)
+    yield Benchmark("forward", forwards, inputs)
+    yield Benchmark("rowwise", whole_steps, inputs)
 
 
-def ten_times_the_rows(workload: Workload) -> Iterator[Race]:
+def ten_times_the_rows(workload: Workload) -> Iterator[Benchmark]:
     sizes = {"1×": workload, "10×": replace(workload, rows=10 * workload.rows)}
     pairs = list(zip(*(size.batches() for size in sizes.values()), strict=True))
     calls = {
@@ -147,4 +147,4 @@ def ten_times_the_rows(workload: Workload) -> Iterator[Race]:
         )
         for i, (name, size) in enumerate(sizes.items())
     }
-    yield Race("rows", calls, pairs)
+    yield Benchmark("rows", calls, pairs)

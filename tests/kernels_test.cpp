@@ -84,7 +84,7 @@ bool products_agree(Dtype dtype, int64_t dim, Mode mode, bool weighted) {
   for (int64_t b = 0; b < count; ++b) {
     for (int64_t d = 0; d < dim; ++d) {
       double& result = out[b * dim + d];
-      int64_t winner = -1, members = 0;
+      int64_t chosen = -1, members = 0;
       for (int64_t i = offsets[b]; i < offsets[b + 1]; ++i) {
         if (ids[i] == padding) continue;
         const double x = table[ids[i] * dim + d], w = weighted ? weights[i] : 1;
@@ -94,11 +94,11 @@ bool products_agree(Dtype dtype, int64_t dim, Mode mode, bool weighted) {
           table_grad[ids[i] * dim + d] += w * grad[b * dim + d];
         } else if (members == 0 || x > result) {
           result = x;
-          winner = ids[i];
+          chosen = ids[i];
         }
         ++members;
       }
-      if (winner >= 0) table_grad[winner * dim + d] += grad[b * dim + d];
+      if (chosen >= 0) table_grad[chosen * dim + d] += grad[b * dim + d];
       if (mode == Mode::kMean && members) result /= members;
     }
   }
@@ -111,8 +111,8 @@ bool products_agree(Dtype dtype, int64_t dim, Mode mode, bool weighted) {
                    .table_rows = rows,
                    .padding = padding});
   const Reducer reduce = active_kernels().reduce;
-  std::vector<int32_t> winners(count * dim);
-  for (int32_t* wanted : {static_cast<int32_t*>(nullptr), winners.data()}) {
+  std::vector<int32_t> argmax(count * dim);
+  for (int32_t* wanted : {static_cast<int32_t*>(nullptr), argmax.data()}) {
     const Table result(dtype, count, dim);
     Pooling pooling(bags, mode, table.m, result.m, wanted);
     Pooling::run(&pooling, 1, reduce);
@@ -122,7 +122,7 @@ bool products_agree(Dtype dtype, int64_t dim, Mode mode, bool weighted) {
 
   const Table dense(dtype, rows, dim), products(sum_type(dtype), size, 1);
   fill_zeros(dense.m.data, rows * row_bytes(dense.m));
-  Transpose(bags, mode, grad.m, winners.data()).accumulate(dense.m, true, false, reduce);
+  Transpose(bags, mode, grad.m, argmax.data()).accumulate(dense.m, true, false, reduce);
   Table wide(sum_type(dtype), count, dim);
   for (int64_t i = 0; i < count * dim; ++i) wide.set(i, grad[i]);
   fill_zeros(products.m.data, size * row_bytes(products.m));

@@ -56,11 +56,11 @@ void reduce_groups(const Groups& groups, Reduction whole, bool scatter, bool ave
   }
 }
 
-Transpose::Transpose(const Bags& bags, Mode mode, const Matrix& grad, const int32_t* winners) {
+Transpose::Transpose(const Bags& bags, Mode mode, const Matrix& grad, const int32_t* argmax) {
   reduction_.table = grad;
   if (mode == Mode::kMax) {
-    reduction_.combine = Combine::kWinnersSum;
-    reduction_.winners = const_cast<int32_t*>(winners);
+    reduction_.combine = Combine::kArgMaxSum;
+    reduction_.argmax = const_cast<int32_t*>(argmax);
   } else if (bags.weighted()) {
     reduction_.combine = Combine::kWeightedSum;
   }
@@ -71,8 +71,8 @@ Transpose::Transpose(const Bags& bags, Mode mode, const Matrix& grad, const int3
   const Plan plan(bags.offsets(), bags.count(), sizeof(Key));
   Array<Key> keys(most);
   const Array<Detail> details(detailed ? most : 0);
-  const Array<double> masses(is_scaled(mode) ? bags.count() : 0);
-  std::vector<double> piece_masses(plan.pieces);
+  const Array<double> weight_sums(is_scaled(mode) ? bags.count() : 0);
+  std::vector<double> piece_weight_sums(plan.pieces);
 
   // Each thread packs the keys of its tasks from where the first would stand without padding.
   std::vector<Part> parts = equal_parts(plan.tasks.size(), grouping_threads(most));
@@ -85,7 +85,9 @@ Transpose::Transpose(const Bags& bags, Mode mode, const Matrix& grad, const int3
       const Task& task = plan.tasks[i];
       bags.read(task, detailed, chunk);
       if (is_scaled(mode)) {
-        bags.masses(chunk, mode, task.piece < 0 ? &masses[task.first] : &piece_masses[task.piece]);
+        bags.weight_sums(
+            chunk, mode,
+            task.piece < 0 ? &weight_sums[task.first] : &piece_weight_sums[task.piece]);
       }
       Key* key = keys.data() + at;
       for (int64_t s = 0; s < task.count; ++s) {
@@ -114,11 +116,11 @@ Transpose::Transpose(const Bags& bags, Mode mode, const Matrix& grad, const int3
 
   if (is_scaled(mode)) {
     for (const LongSegment& bag : plan.long_segments) {
-      const double* first = &piece_masses[bag.first_piece];
-      masses[bag.segment] = std::accumulate(first, first + bag.pieces, 0.0);
+      const double* first = &piece_weight_sums[bag.first_piece];
+      weight_sums[bag.segment] = std::accumulate(first, first + bag.pieces, 0.0);
     }
-    masses_to_divisors(mode, masses.data(), bags.count());
-    scale_gradient(masses.data());
+    weight_sums_to_divisors(mode, weight_sums.data(), bags.count());
+    scale_gradient(weight_sums.data());
   } else if (grad.dtype != sum_type(grad.dtype)) {
     scale_gradient(nullptr);
   }
@@ -157,7 +159,7 @@ void Transpose::sort_details(const Detail* details) {
   };
   extras_ = Buffer(total * size_of(sum_type(reduction_.table.dtype)));
   Segments& segments = reduction_.segments;
-  if (reduction_.combine == Combine::kWinnersSum) {
+  if (reduction_.combine == Combine::kArgMaxSum) {
     segments.positions = unpack(static_cast<int32_t*>(extras_.data()), &Detail::position);
   } else if (reduction_.table.dtype == Dtype::kFloat64) {
     segments.weights = unpack(static_cast<double*>(extras_.data()), &Detail::weight);

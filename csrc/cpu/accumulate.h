@@ -13,8 +13,8 @@ void reduce_groups(const Groups& groups, Reduction r, bool scatter, bool average
 
 class Transpose {
  public:
-  // `grad` has one row a bag. `winners` is what the forward pass of a max wrote.
-  Transpose(const Bags& bags, Mode mode, const Matrix& grad, const int32_t* winners);
+  // `grad` has one row a bag. `argmax` is what the forward pass of a max wrote.
+  Transpose(const Bags& bags, Mode mode, const Matrix& grad, const int32_t* argmax);
 
   const Groups& groups() const { return groups_; }
 

@@ -185,7 +185,7 @@ void Bags::read_unchecked(const Task& task, Chunk& chunk) const {
 
 void throw_bad_id() { throw IndexError("an id is outside the table"); }
 
-void Bags::masses(const Chunk& chunk, Mode mode, double* out) const {
+void Bags::weight_sums(const Chunk& chunk, Mode mode, double* out) const {
   if (!weighted()) {
     const uint32_t* offsets = chunk.segments.offsets;
     for (int64_t s = 0; s < chunk.segments.count; ++s) {
@@ -198,9 +198,9 @@ void Bags::masses(const Chunk& chunk, Mode mode, double* out) const {
   }
 }
 
-void masses_to_divisors(Mode mode, double* masses, int64_t count) {
+void weight_sums_to_divisors(Mode mode, double* weight_sums, int64_t count) {
   if (mode != Mode::kSqrtn) return;
-  for (int64_t i = 0; i < count; ++i) masses[i] = std::sqrt(masses[i]);
+  for (int64_t i = 0; i < count; ++i) weight_sums[i] = std::sqrt(weight_sums[i]);
 }
 
 }  // namespace fp

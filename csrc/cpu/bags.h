@@ -60,7 +60,7 @@ class Bags {
   void read_unchecked(const Task& task, Chunk& chunk) const;
 
   // What `mode` sums to scale a bag by, for each of the chunk's segments: w for mean, w² for sqrtn.
-  void masses(const Chunk& chunk, Mode mode, double* out) const;
+  void weight_sums(const Chunk& chunk, Mode mode, double* out) const;
 
  private:
   template <class T>
@@ -79,6 +79,6 @@ class Bags {
 
 inline bool is_scaled(Mode mode) { return mode == Mode::kMean || mode == Mode::kSqrtn; }
 
-void masses_to_divisors(Mode mode, double* masses, int64_t count);
+void weight_sums_to_divisors(Mode mode, double* weight_sums, int64_t count);
 
 }  // namespace fp

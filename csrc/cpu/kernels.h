@@ -26,8 +26,8 @@ enum class Combine {
   kSum,
   kWeightedSum,
   kMax,
-  kArgMax,      // kMax that also writes the winning positions
-  kWinnersSum,  // sums the elements whose winner is the entry's position: the adjoint of kArgMax
+  kArgMax,     // kMax that also writes the winning positions
+  kArgMaxSum,  // sums the elements whose argmax is the entry's position: the adjoint of kArgMax
 };
 
 // out[s] = combine(table[rows[e]] for e in segment s) / divisors[s]
@@ -38,7 +38,7 @@ struct Reduction {
   Matrix out;                          // of the table's type or its sum type; any from float32
   const uint32_t* out_rows = nullptr;  // if set, segment s goes to out[out_rows[s]]
   const double* divisors = nullptr;    // if set; a zero divisor gives zeros
-  int32_t* winners = nullptr;          // [segments, dim] for kArgMax, [table rows, dim] to read
+  int32_t* argmax = nullptr;           // [segments, dim] for kArgMax, [table rows, dim] to read
 };
 
 // out[positions[e]] = <grad[s], table[rows[e]]>, with grad and out in the table's sum type

@@ -7,11 +7,11 @@
 namespace fp {
 
 Pooling::Pooling(const Bags& bags, Mode mode, const Matrix& table, const Matrix& out,
-                 int32_t* winners)
+                 int32_t* argmax)
     : bags_(bags), mode_(mode), plan_(bags.offsets(), bags.count(), row_bytes(table)) {
   if (mode == Mode::kMax) {
-    whole_.combine = winners ? Combine::kArgMax : Combine::kMax;
-    whole_.winners = winners;
+    whole_.combine = argmax ? Combine::kArgMax : Combine::kMax;
+    whole_.argmax = argmax;
   } else if (bags.weighted()) {
     whole_.combine = Combine::kWeightedSum;
   }
@@ -20,51 +20,52 @@ Pooling::Pooling(const Bags& bags, Mode mode, const Matrix& table, const Matrix&
   if (plan_.pieces == 0) return;
   pieces_.resize(plan_.pieces);
   sums_ = scratch_matrix(sums_buffer_, sum_type(table.dtype), plan_.pieces, table.dim);
-  if (whole_.winners) piece_winners_ = Array<int32_t>(plan_.pieces * table.dim);
+  if (whole_.argmax) piece_argmax_ = Array<int32_t>(plan_.pieces * table.dim);
 }
 
 void Pooling::run_task(const Task& task, Reducer reduce) {
   Chunk chunk;
-  double masses[kPiece];
-  whole_.winners ? bags_.read(task, true, chunk) : bags_.read_unchecked(task, chunk);
-  if (is_scaled(mode_)) bags_.masses(chunk, mode_, masses);
+  double weight_sums[kPiece];
+  whole_.argmax ? bags_.read(task, true, chunk) : bags_.read_unchecked(task, chunk);
+  if (is_scaled(mode_)) bags_.weight_sums(chunk, mode_, weight_sums);
 
   Reduction r = whole_;
   r.segments = chunk.segments;
   if (task.piece < 0) {
     r.out = slice_rows(r.out, task.first, task.count);
-    if (r.winners) r.winners += task.first * r.table.dim;
+    if (r.argmax) r.argmax += task.first * r.table.dim;
     if (is_scaled(mode_)) {
-      masses_to_divisors(mode_, masses, task.count);
-      r.divisors = masses;
+      weight_sums_to_divisors(mode_, weight_sums, task.count);
+      r.divisors = weight_sums;
     }
   } else {
     r.out = slice_rows(sums_, task.piece, 1);
-    if (r.winners) r.winners = &piece_winners_[task.piece * r.table.dim];
-    pieces_[task.piece] = {is_scaled(mode_) ? masses[0] : 0, chunk.offsets[1] == chunk.offsets[0]};
+    if (r.argmax) r.argmax = &piece_argmax_[task.piece * r.table.dim];
+    pieces_[task.piece] = {is_scaled(mode_) ? weight_sums[0] : 0,
+                           chunk.offsets[1] == chunk.offsets[0]};
   }
   if (!reduce(r)) throw_bad_id();
 }
 
 void Pooling::join_pieces(const LongSegment& bag, Reducer reduce) {
   std::vector<uint32_t> filled;
-  double mass = 0;
+  double weight_sum = 0;
   for (int64_t p = bag.first_piece; p < bag.first_piece + bag.pieces; ++p) {
     if (!pieces_[p].empty) filled.push_back(static_cast<uint32_t>(p));
-    mass += pieces_[p].mass;
+    weight_sum += pieces_[p].weight_sum;
   }
-  masses_to_divisors(mode_, &mass, 1);
+  weight_sums_to_divisors(mode_, &weight_sum, 1);
 
   Reduction r = whole_;
   const int64_t dim = r.table.dim;
   if (mode_ != Mode::kMax) r.combine = Combine::kSum;
   r.table = sums_;
   r.out = slice_rows(r.out, bag.segment, 1);
-  if (is_scaled(mode_)) r.divisors = &mass;
-  if (r.winners) r.winners += bag.segment * dim;
+  if (is_scaled(mode_)) r.divisors = &weight_sum;
+  if (r.argmax) r.argmax += bag.segment * dim;
   reduce_pieces(reduce, r, filled);
-  if (!r.winners || filled.empty()) return;
-  for (int64_t d = 0; d < dim; ++d) r.winners[d] = piece_winners_[r.winners[d] * dim + d];
+  if (!r.argmax || filled.empty()) return;
+  for (int64_t d = 0; d < dim; ++d) r.argmax[d] = piece_argmax_[r.argmax[d] * dim + d];
 }
 
 void Pooling::run(Pooling* poolings, int64_t count, Reducer reduce) {

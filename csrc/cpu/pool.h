@@ -5,11 +5,11 @@
 
 namespace fp {
 
-// One pooling, cut into tasks. `out` has the table's type and one row a bag. For max, `winners`
+// One pooling, cut into tasks. `out` has the table's type and one row a bag. For max, `argmax`
 // may be [bags, dim]; it receives each maximum's position among the ids, or -1 in an empty bag.
 class Pooling {
  public:
-  Pooling(const Bags& bags, Mode mode, const Matrix& table, const Matrix& out, int32_t* winners);
+  Pooling(const Bags& bags, Mode mode, const Matrix& table, const Matrix& out, int32_t* argmax);
 
   // Runs all the poolings' tasks in one parallel region.
   static void run(Pooling* poolings, int64_t count, Reducer reduce);
@@ -25,13 +25,13 @@ class Pooling {
 
   // The results of the pieces of long bags.
   struct Piece {
-    double mass;
+    double weight_sum;
     bool empty;
   };
   std::vector<Piece> pieces_;
   Buffer sums_buffer_;
   Matrix sums_;
-  Array<int32_t> piece_winners_;
+  Array<int32_t> piece_argmax_;
 };
 
 // out[p] = <grad[bag of p], table[id at p]> for each position p that takes part in a bag.

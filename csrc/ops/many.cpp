@@ -63,7 +63,8 @@ Matrix slice_columns(Matrix m, int64_t first, int64_t count) {
   return m;
 }
 
-// Each job is a table, a feature, and whether it wants winners. Returns the result and those.
+// Each job is a table, a feature, and whether it wants the argmax. Returns the result and each
+// argmax.
 std::tuple<Tensor, std::vector<Tensor>> pool_many(std::vector<Tensor> tensors,
                                                   std::vector<int64_t> integers) {
   struct Job {
@@ -71,11 +72,11 @@ std::tuple<Tensor, std::vector<Tensor>> pool_many(std::vector<Tensor> tensors,
         : weight(in.tensor()),
           table(read_matrix(weight)),
           feature(in, table.rows, table.dtype),
-          with_winners(in.integer()) {}
+          with_argmax(in.integer()) {}
     Tensor weight;
     Matrix table;
     Feature feature;
-    bool with_winners;
+    bool with_argmax;
   };
   std::vector<Job> jobs;
   int64_t width = 0;
@@ -90,25 +91,25 @@ std::tuple<Tensor, std::vector<Tensor>> pool_many(std::vector<Tensor> tensors,
   Tensor result =
       empty_reused({jobs[0].feature.bags->count(), width}, jobs[0].weight.scalar_type());
   const Matrix out = output_matrix(result);
-  std::vector<Tensor> all_winners;
+  std::vector<Tensor> all_argmax;
   std::vector<Pooling> poolings;
   poolings.reserve(jobs.size());
   int64_t column = 0;
   for (const Job& job : jobs) {
-    int32_t* winners = nullptr;
-    if (job.with_winners) {
-      all_winners.push_back(empty_reused({out.rows, job.table.dim}, ScalarType::Int));
-      winners = all_winners.back().mutable_data_ptr<int32_t>();
+    int32_t* argmax = nullptr;
+    if (job.with_argmax) {
+      all_argmax.push_back(empty_reused({out.rows, job.table.dim}, ScalarType::Int));
+      argmax = all_argmax.back().mutable_data_ptr<int32_t>();
     }
     poolings.emplace_back(*job.feature.bags, job.feature.mode, job.table,
-                          slice_columns(out, column, job.table.dim), winners);
+                          slice_columns(out, column, job.table.dim), argmax);
     column += job.table.dim;
   }
   Pooling::run(poolings.data(), poolings.size(), active_kernels().reduce);
-  return {std::move(result), std::move(all_winners)};
+  return {std::move(result), std::move(all_argmax)};
 }
 
-// Each job is: rows, first column, dim, a feature, winners?, by_frequency, and whether the result
+// Each job is: rows, first column, dim, a feature, argmax?, by_frequency, and whether the result
 // is in the sum type. Returns each one's row-sparse gradient, as indices and then values.
 std::vector<Tensor> accumulate_many(Tensor grad_tensor, std::vector<Tensor> tensors,
                                     std::vector<int64_t> integers) {
@@ -118,15 +119,15 @@ std::vector<Tensor> accumulate_many(Tensor grad_tensor, std::vector<Tensor> tens
           column(in.integer()),
           grad(slice_columns(all, column, in.integer())),
           feature(in, rows, grad.dtype),
-          winners_tensor(in.optional_tensor()),
-          winners(read_winners(winners_tensor, feature.mode, grad)),
+          argmax_tensor(in.optional_tensor()),
+          argmax(read_argmax(argmax_tensor, feature.mode, grad)),
           by_frequency(in.integer()),
           is_wide(in.integer()) {}
     int64_t rows, column;
     Matrix grad;
     Feature feature;
-    OptionalTensor winners_tensor;
-    const int32_t* winners;
+    OptionalTensor argmax_tensor;
+    const int32_t* argmax;
     bool by_frequency, is_wide;
     std::optional<Transpose> transpose;
     Matrix out;
@@ -144,7 +145,7 @@ std::vector<Tensor> accumulate_many(Tensor grad_tensor, std::vector<Tensor> tens
     for_each_task(small.size(), [&](int64_t i) { f(*small[i]); });
   };
   for_each_job([](Job& job) {
-    job.transpose.emplace(*job.feature.bags, job.feature.mode, job.grad, job.winners);
+    job.transpose.emplace(*job.feature.bags, job.feature.mode, job.grad, job.argmax);
   });
   std::vector<Tensor> results;
   for (Job& job : jobs) {

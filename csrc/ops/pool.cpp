@@ -13,20 +13,20 @@ namespace {
 std::tuple<Tensor, OptionalTensor> pool(Tensor weight, OptionalTensor weights, Tensor ids,
                                         OptionalTensor offsets, OptionalTensor lengths,
                                         bool open_end, int64_t padding, int64_t mode_number,
-                                        bool with_winners, bool use_mkl) {
+                                        bool with_argmax, bool use_mkl) {
   const Matrix table = read_matrix(weight);
   const Mode mode = mode_of(mode_number, weights.has_value());
   const Bags bags(
       read_bags(ids, offsets, lengths, open_end, padding, weights, table.rows, table.dtype));
   Tensor out = empty({bags.count(), table.dim}, weight.scalar_type());
-  OptionalTensor winners;
-  if (with_winners && mode == Mode::kMax) {
-    winners = empty_reused({bags.count(), table.dim}, ScalarType::Int);
+  OptionalTensor argmax;
+  if (with_argmax && mode == Mode::kMax) {
+    argmax = empty_reused({bags.count(), table.dim}, ScalarType::Int);
   }
   Pooling pooling(bags, mode, table, output_matrix(out),
-                  winners ? winners->mutable_data_ptr<int32_t>() : nullptr);
+                  argmax ? argmax->mutable_data_ptr<int32_t>() : nullptr);
   Pooling::run(&pooling, 1, use_mkl ? mkl::product : active_kernels().reduce);
-  return {std::move(out), std::move(winners)};
+  return {std::move(out), std::move(argmax)};
 }
 
 Tensor pool_packed(Tensor packed, int64_t bits, int64_t dim, OptionalTensor weights, Tensor ids,
@@ -43,7 +43,7 @@ Tensor pool_packed(Tensor packed, int64_t bits, int64_t dim, OptionalTensor weig
 
 // Returns the dense gradient, or with `sparse` the touched rows' values and their [1, n] indices.
 std::tuple<Tensor, OptionalTensor> accumulate(Tensor grad_tensor, OptionalTensor weights,
-                                              OptionalTensor winners, Tensor ids,
+                                              OptionalTensor argmax, Tensor ids,
                                               OptionalTensor offsets, OptionalTensor lengths,
                                               bool open_end, int64_t padding, int64_t mode_number,
                                               int64_t table_rows, ScalarType type, bool sparse,
@@ -55,7 +55,7 @@ std::tuple<Tensor, OptionalTensor> accumulate(Tensor grad_tensor, OptionalTensor
   require(grad.rows == bags.count(), "the gradient must have one row a bag");
   require(sum_type(dtype_of(type)) == sum_type(grad.dtype), "the types do not go together");
 
-  const Transpose transpose(bags, mode, grad, read_winners(winners, mode, grad));
+  const Transpose transpose(bags, mode, grad, read_argmax(argmax, mode, grad));
   const Groups& groups = transpose.groups();
   Tensor values = empty_reused({sparse ? groups.count : table_rows, grad.dim}, type);
   const Matrix out = output_matrix(values);
@@ -84,8 +84,8 @@ Tensor dots(Tensor grad_tensor, Tensor weight, Tensor ids, OptionalTensor offset
 
 STABLE_TORCH_LIBRARY_FRAGMENT(fused_pool, m) {
   m.def("_cpu_pool(Tensor weight, Tensor? weights, " FP_BAGS
-        ", int mode, bool with_winners, bool use_mkl) -> (Tensor, Tensor?)");
-  m.def("_cpu_accumulate(Tensor grad, Tensor? weights, Tensor? winners, " FP_BAGS
+        ", int mode, bool with_argmax, bool use_mkl) -> (Tensor, Tensor?)");
+  m.def("_cpu_accumulate(Tensor grad, Tensor? weights, Tensor? argmax, " FP_BAGS
         ", int mode, int rows, ScalarType dtype, bool sparse, bool by_frequency, bool use_mkl)"
         " -> (Tensor, Tensor?)");
   m.def("_cpu_pool_packed(Tensor packed, int bits, int dim, Tensor? weights, " FP_BAGS

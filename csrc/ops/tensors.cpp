@@ -174,12 +174,12 @@ BagsInput read_bags(Tensor& ids, OptionalTensor& offsets, OptionalTensor& length
                  table_rows, table_type);
 }
 
-const int32_t* read_winners(OptionalTensor& winners, Mode mode, const Matrix& grad) {
+const int32_t* read_argmax(OptionalTensor& argmax, Mode mode, const Matrix& grad) {
   if (mode != Mode::kMax) return nullptr;
-  require(winners && winners->scalar_type() == ScalarType::Int &&
-              winners->numel() == grad.rows * grad.dim,
-          "max needs the winners of its forward pass");
-  return static_cast<const int32_t*>(read_flat(*winners).data);
+  require(
+      argmax && argmax->scalar_type() == ScalarType::Int && argmax->numel() == grad.rows * grad.dim,
+      "max needs the argmax of its forward pass");
+  return static_cast<const int32_t*>(read_flat(*argmax).data);
 }
 
 void advise_if_mapped(void* data, size_t bytes) {

@@ -60,7 +60,7 @@ BagsInput read_bags(Tensor& ids, OptionalTensor& offsets, OptionalTensor& length
                     int64_t padding, OptionalTensor& weights, int64_t table_rows, Dtype table_type);
 
 // What the forward pass of a max wrote for these bags; null in the other modes.
-const int32_t* read_winners(OptionalTensor& winners, Mode mode, const Matrix& grad);
+const int32_t* read_argmax(OptionalTensor& argmax, Mode mode, const Matrix& grad);
 
 // Asks for huge pages under fresh memory that is too large to share its pages with anything else.
 void advise_if_mapped(void* data, size_t bytes);

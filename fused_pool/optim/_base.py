@@ -181,8 +181,8 @@ class RowOptimizer(torch.optim.Optimizer):
                 else:
                     raise TypeError(f"{type(self).__name__} cannot update {parameter.dtype}")
             if dense:
-                parameters, grads, states, steps = map(list, zip(*dense, strict=True))
-                by_name = list(map(list, zip(*states, strict=True)))
+                parameters, grads, own, steps = map(list, zip(*dense, strict=True))
+                by_name = list(map(list, zip(*own, strict=True)))
                 for_torch.append((group, Dense(parameters, grads, by_name, steps)))
         return updates, for_torch
 

@@ -63,15 +63,15 @@ struct WeightedSum : Sum<In, L, N> {
 };
 
 template <class In, int L, int N>
-struct WinnersSum : Sum<In, L, N> {
+struct ArgMaxSum : Sum<In, L, N> {
   using V = Vec<SumOf<In>, L>;
   static constexpr int kMostVectors = 4;
 
   FP_INLINE void add(const Reduction& r, Row<In> row, Columns<L, N> at, int64_t entry) {
-    const int32_t* winners = r.winners + r.segments.rows[entry] * r.table.dim;
+    const int32_t* argmax = r.argmax + r.segments.rows[entry] * r.table.dim;
     const int32_t position = r.segments.positions[entry];
     FP_UNROLL for (int v = 0; v < N; ++v) {
-      const auto won = load_lanes<int32_t, L>(winners + at[v]) == position;
+      const auto won = load_lanes<int32_t, L>(argmax + at[v]) == position;
       const V x = row.template values<L>(at[v]);
       this->value[v] += __builtin_convertvector(won, Vec<MaskOf<In>, L>) ? x : V{};
     }
@@ -107,11 +107,11 @@ struct ArgMax : Max<In, L, N> {
   using Base = Max<In, L, N>;
   using M = Vec<MaskOf<In>, L>;
   static constexpr int kMostVectors = 4;
-  M winner[N];
+  M chosen[N];
 
   FP_INLINE void clear() {
     Base::clear();
-    FP_UNROLL for (int v = 0; v < N; ++v) winner[v] = splat<M>(-1);
+    FP_UNROLL for (int v = 0; v < N; ++v) chosen[v] = splat<M>(-1);
   }
   FP_INLINE void add(const Reduction& r, Row<In> row, Columns<L, N> at, int64_t entry) {
     const M position = splat<M>(r.segments.positions[entry]);
@@ -119,7 +119,7 @@ struct ArgMax : Max<In, L, N> {
       const auto x = row.template values<L>(at[v]);
       const auto wins = Base::beats(x, this->value[v]);
       this->value[v] = wins ? x : this->value[v];
-      winner[v] = wins ? position : winner[v];
+      chosen[v] = wins ? position : chosen[v];
     }
   }
   FP_INLINE void finish(const Reduction& r, Columns<L, N> at, int64_t s) {
@@ -128,8 +128,8 @@ struct ArgMax : Max<In, L, N> {
     const uint32_t begin = r.segments.offsets[s];
     const M first = splat<M>(begin == r.segments.offsets[s + 1] ? -1 : r.segments.positions[begin]);
     FP_UNROLL for (int v = 0; v < N; ++v) {
-      store_lanes<L>(r.winners + s * r.table.dim + at[v],
-                     __builtin_convertvector(winner[v] < 0 ? first : winner[v], Vec<int32_t, L>));
+      store_lanes<L>(r.argmax + s * r.table.dim + at[v],
+                     __builtin_convertvector(chosen[v] < 0 ? first : chosen[v], Vec<int32_t, L>));
     }
   }
 };

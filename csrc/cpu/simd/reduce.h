@@ -89,7 +89,7 @@ bool reduce_rows(const Reduction& task) {
   const bool is_plain = !r.divisors && !r.out_rows && is_out;
   Out* out_row = static_cast<Out*>(r.out.data);
   const uintptr_t out_ahead = (1024 / (dim * sizeof(Out)) + 1) * r.out.stride * sizeof(Out);
-  int32_t* const winners = r.winners;
+  int32_t* const argmax = r.argmax;
   uint32_t high_words = 0;
   for (int64_t s = 0; s < r.segments.count; ++s) {
     prefetch_line(reinterpret_cast<uintptr_t>(id) + 2048);
@@ -97,7 +97,7 @@ bool reduce_rows(const Reduction& task) {
     for (int64_t column = 0;;) {
       const In* table = static_cast<const In*>(r.table.data) + column / kPer;
       const Columns<L, N> at{(dim - column < kWidth || !kHasBlocks ? dim - column : kWidth) - L};
-      if (winners) r.winners = winners + column;
+      if (argmax) r.argmax = argmax + column;
       Combiner<In, L, N> combiner;
       combiner.clear();
       // A loop for each way of prefetching, so that neither has to test for it.
@@ -178,9 +178,9 @@ bool reduce(const Reduction& r) {
       case Combine::kArgMax:
         if constexpr (!kIsQuantised<In>) return reduce_with<ArgMax, In>(r);
         break;
-      case Combine::kWinnersSum:
+      case Combine::kArgMaxSum:
         // Its table is a gradient, which is widened first.
-        if constexpr (kSame<In, SumOf<In>>) return reduce_with<WinnersSum, In>(r);
+        if constexpr (kSame<In, SumOf<In>>) return reduce_with<ArgMaxSum, In>(r);
     }
     return false;
   };
