@@ -109,8 +109,8 @@ def _single_bags(rank, world):
     bag(ids[rank], None, weights[0]).sin().sum().backward()
     for r in range(world):
         whole(ids[r], None, weights[1] if r == rank else weights[1].detach()).sin().sum().backward()
-    (shard,) = bag.parameters()
-    assert_close(shard.grad, whole.weight.grad[rank::world] / world, atol=1e-4, rtol=1e-4)
+    (own,) = bag.parameters()
+    assert_close(own.grad, whole.weight.grad[rank::world] / world, atol=1e-4, rtol=1e-4)
     assert_close(weights[0].grad, weights[1].grad)
 
     bag = shard(fp.EmbeddingBag(4, 1, mode="sum", sparse=True, dtype=torch.bfloat16))
