@@ -31,13 +31,16 @@ if SANITIZE:
     FLAGS += [*SANITIZERS, "-O1", "-g1", "-fno-wrapv", "-DFP_EMULATE_AVX512"]
 
 
-def instruction_sets() -> dict[str, list[str]]:
+def instruction_sets(is_gcc: bool) -> dict[str, list[str]]:
     """The flags of each build of the SIMD source. csrc/cpu/isa.cpp chooses among them."""
     sets = {"baseline": ["-DFP_VECTOR_BYTES=16"]}
     machine = platform.machine().lower()
     if machine in ("x86_64", "amd64"):
         sets["avx2"] = ["-DFP_VECTOR_BYTES=32", *AVX2]
         sets["avx512"] = ["-DFP_VECTOR_BYTES=64", *(AVX2 if SANITIZE else AVX512)]
+        if is_gcc:
+            # In GCC 12 this pass makes a mask of a scalar condition, and only lane 0 obeys it.
+            sets["avx512"].append("-fno-tree-loop-if-convert")
     elif machine in ("aarch64", "arm64"):
         sets["neon"] = ["-DFP_VECTOR_BYTES=16", "-DFP_NEON"]
     return sets
@@ -68,11 +71,12 @@ class BuildExtension(build_ext):
             path = OBJECTS / f"{Path(source).stem}-{key}.o"
             if not path.exists():
                 unfinished = path.with_suffix(f".{os.getpid()}")
-                self.compiler.spawn([*command, "-c", "-o", str(unfinished)])
+                subprocess.check_call([*command, "-c", "-o", unfinished])
                 unfinished.replace(path)
             return str(path)
 
-        jobs = [(SIMD_SOURCE, [f"-DFP_TARGET={x}", *own]) for x, own in instruction_sets().items()]
+        sets = instruction_sets(is_gcc=b"clang" not in version)
+        jobs = [(SIMD_SOURCE, [f"-DFP_TARGET={x}", *own]) for x, own in sets.items()]
         jobs += [(source, []) for source in ext.sources if source != SIMD_SOURCE]
         with ThreadPoolExecutor(os.cpu_count()) as pool:
             objects = list(pool.map(lambda job: compile_one(*job), jobs))

@@ -22,6 +22,7 @@ TORCH_RULES = [
     ("Adagrad", {"lr_decay": 0.1, "weight_decay": 0.1, "initial_accumulator_value": 0.5}),
     ("Adam", {"weight_decay": 0.1, "maximize": True}),
     ("Adam", {"amsgrad": True, "betas": (0.5, 0.6), "eps": 0.1}),
+    ("Adam", {"amsgrad": True, "weight_decay": 0.1}),
     ("AdamW", {"weight_decay": 0.3}),
 ]
 OWN_RULES = [
