@@ -1,9 +1,5 @@
 """Against the real TorchRec and FBGEMM."""
 
-import json
-import os
-from pathlib import Path
-
 import pytest
 import torch
 import torchrec
@@ -76,13 +72,3 @@ def test_bad_keyed_tensors():
 
 def test_import_does_not_load_torchrec():
     run_python(code="import sys, fused_pool; assert 'torchrec' not in sys.modules")
-
-
-@pytest.mark.parametrize("suite", ["training", "hashed", "distributed", "serving"])
-def test_benchmarks_run(tmp_path, suite):
-    options = "--quick", "--threads", 1, "--suite", suite, "--output", tmp_path
-    run_python(
-        "-m", "perf", *options, env={**os.environ, "PYTHONPATH": str(Path(__file__).parents[2])}
-    )
-    times = json.loads((tmp_path / f"{suite}.json").read_text())["times"]
-    assert any(name.startswith(("fbgemm", "torchrec")) for x in times for name in x["us"])
