@@ -111,13 +111,6 @@ def coo_parts(sparse: Tensor) -> tuple[Tensor, Tensor]:
     return sparse._indices(), sparse._values()
 
 
-def weight_of(module: Any) -> Tensor:
-    """``module.weight`` without the failed lookup that comes first, which a small call notices."""
-    if "weight" in module._parameters:
-        return module.__getattr__("weight")  # which torch.fx patches
-    return module.weight if (buffer := module._buffers.get("weight")) is None else buffer
-
-
 def submodules(module: nn.Module) -> dict[str, Any]:
     return module._modules
 

@@ -49,7 +49,7 @@ class Edge:
             grad = eviction.without_evicted(grad, *self.guard)
         if self.uses:
             return self.uses.deliver(node, index, grad, is_plain)
-        return grad if self.sparse else grad.to_dense()
+        return grad if self.sparse or not grad.is_sparse else grad.to_dense()
 
 
 # From the saved tensors, the edges, whether the pass is plain, and the results' gradients, to the

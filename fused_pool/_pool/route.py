@@ -40,7 +40,7 @@ def pool_many(lookups: Sequence[Lookup], dtype: torch.dtype) -> Tensor:
     """The results side by side. The lookups share a device and their number of bags."""
     if all(isinstance(x[0], Tensor) and is_eager(x[0], x.bags.ids, x.weights) for x in lookups):
         return cast(eager.pool_many(lookups), dtype)
-    return torch.cat([cast(pool(lookup), dtype) for lookup in lookups], 1)
+    return cast(torch.cat([pool(lookup) for lookup in lookups], 1), dtype)
 
 
 def cast(out: Tensor, dtype: torch.dtype) -> Tensor:

@@ -66,7 +66,7 @@ class EmbeddingBagCollection(nn.Module):
                 raise ValueError(f"feature {feature!r} names the unknown table {name!r}")
             self.columns[feature] = slice(width, width + tables[name].embedding_dim)
             width += tables[name].embedding_dim
-        self._rows()
+        self._read_tables()
 
     def forward(self, inputs: Any) -> Tensor:
         """Pool a batch of B samples into ``[B, ΣD]``.
@@ -87,11 +87,11 @@ class EmbeddingBagCollection(nn.Module):
     def _tables(self) -> dict[str, Table]:
         return _torch.submodules(self.embedding_bags)
 
-    def _rows(self) -> tuple[dict[str, Matrix], torch.dtype]:
+    def _read_tables(self) -> tuple[dict[str, Matrix], torch.dtype]:
         """Each table's matrix, and the dtype of the result."""
         rows, first = {}, None
         for name, table in self._tables().items():
-            rows[name] = table._pooled_rows(weight := _torch.weight_of(table))
+            rows[name] = table._pooled_rows(weight := table.weight)
             kind = table._result_dtype(weight), weight.device
             first = first or kind
             if kind != first:
@@ -133,7 +133,7 @@ def _call(feature: str, value: Any) -> Call:
 
 
 def _forward(collection: EmbeddingBagCollection, inputs: Any) -> Tensor:
-    rows, dtype = collection._rows()
+    rows, dtype = collection._read_tables()
     return pool_features(collection._read_inputs(inputs, rows), dtype)
 
 

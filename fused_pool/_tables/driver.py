@@ -10,7 +10,7 @@ from torch.compiler import is_compiling
 from .. import _torch
 from .._core.bags import Lookup, Matrix
 from .._core.batch import Batch
-from .._core.checks import check_bags, check_bounds
+from .._core.checks import check_bags
 from .._core.forms import Call, drop_in_offsets
 from .._pool import direct, route
 
@@ -107,7 +107,8 @@ def check_values(features: Sequence[Feature], lookups: Sequence[Lookup]) -> None
         return
     for feature, (rows, _, bags, _) in zip(features, lookups, strict=True):
         try:
-            (check_bounds if feature.table._has_raw_ids() else check_bags)(bags, *rows.shape)
+            if not feature.table._has_raw_ids():  # whose bounds are checked as they are read
+                check_bags(bags, *rows.shape)
         except (IndexError, ValueError) as error:
             raise named(error, feature.name) from None
 

@@ -10,7 +10,7 @@ from torch.compiler import is_compiling
 from .. import _torch
 from .._core.bags import Lookup, Matrix, Options
 from .._core.batch import Batch
-from .._core.forms import Array, Call, Ids
+from .._core.forms import Array, Call, Ids, check_table
 from .._core.layout import Moves, Place
 from .._extension import use_huge_pages
 from .._grad.attach import widen_gradient
@@ -48,7 +48,7 @@ class Table(nn.Module):
         ``lengths``, ``[..., L]``, a jagged tensor or a CSR matrix. The result is ``[B, D]``, or
         ``[..., D]``.
         """
-        return _forward(self, _torch.weight_of(self), input, offsets, lengths, per_sample_weights)
+        return _forward(self, self.weight, input, offsets, lengths, per_sample_weights)
 
     def _has_raw_ids(self) -> bool:
         """Whether any int64 is an id, which the commit turns into a row number."""
@@ -148,9 +148,12 @@ class Trainable(Table):
 
 def check_member(name: str, table: Any, kind: type[Table]) -> None:
     """Raise unless the driver can run the table in place of its ``forward``."""
-    if not (isinstance(table, kind) and type(table).forward is Table.forward):
+    kinds: list[Any] = [x for x in type(table).__mro__ if {Table, Trainable} & {*x.__bases__}]
+    if not (isinstance(table, kind) and type(table).forward is kinds[0].forward):
         raise TypeError(
             f"table {name!r} is a {type(table).__module__}.{type(table).__name__}; expected "
             f"{'a trainable table' if kind is Trainable else 'a table'} such as "
             "fused_pool.EmbeddingBag, with its own forward (fused_pool.convert converts torch's)"
         )
+    if isinstance(table, Trainable):
+        check_table(table.weight)

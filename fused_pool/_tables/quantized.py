@@ -8,15 +8,17 @@ import torch
 from torch import Tensor, nn
 
 from .. import _torch
+from .._core import forms
 from .._core.bags import Lookup, Matrix, Options
 from .._core.batch import Batch, with_sorted_ids
 from .._core.checks import check_bounds
-from .._core.forms import Array, Call, as_table, check_dtype, padding_row, read_call, read_options
+from .._core.forms import Array, Call, Ids, padding_row
 from .._core.id_map import IdMap
 from .._core.modes import mode_named
 from .._core.packed import TRAILERS, Packed, check_packed, pack, row_bytes
 from .._extension import use_huge_pages
 from .._pool import route
+from .driver import _forward
 from .protocol import SortedIds, Table, Trainable
 
 FORMAT_VERSION = 1
@@ -68,8 +70,8 @@ class QuantizedEmbeddingBag(Table):
         super().__init__()
         _check_bits(bits)
         mode_named(mode)
-        check_dtype(dtype)
-        data = as_table("packed", packed)
+        forms.check_dtype(dtype)
+        data = forms.as_table("packed", packed)
         if embedding_dim is None:
             embedding_dim = (data.shape[-1] - bits) * 8 // bits if data.dim() else 0
         check_packed(Packed(data, bits, embedding_dim))
@@ -106,6 +108,20 @@ class QuantizedEmbeddingBag(Table):
             result.padding_idx = bag.padding_idx
         return result.train(bag.training)
 
+    def forward(
+        self,
+        input: Ids,
+        offsets: Array | None = None,
+        per_sample_weights: Array | None = None,
+        *,
+        lengths: Array | None = None,
+    ) -> Tensor:
+        """Pool each bag, with the forms, results and errors of `EmbeddingBag.forward`."""
+        # A small call would notice nn.Module's search, which only a subclass can redirect.
+        is_ours = type(self) is QuantizedEmbeddingBag
+        data = _torch.buffers(self)["weight"] if is_ours else self.weight
+        return _forward(self, data, input, offsets, lengths, per_sample_weights)
+
     def extra_repr(self) -> str:
         return f"{self.num_embeddings}, {self.embedding_dim}, bits={self.bits}, mode={self.mode!r}"
 
@@ -116,7 +132,7 @@ class QuantizedEmbeddingBag(Table):
         return False
 
     def _shortcut_options(self) -> Options | None:
-        return read_options(self.mode, False) if _torch.buffers(self)["ids"] is None else None
+        return forms.read_options(self.mode, False) if _torch.buffers(self)["ids"] is None else None
 
     def _pooled_rows(self, weight: Tensor) -> Matrix:
         return Packed(weight, self.bits, self.embedding_dim, self._like)
@@ -125,8 +141,8 @@ class QuantizedEmbeddingBag(Table):
         return self._like.dtype
 
     def _read_call(self, call: Call, rows: Matrix) -> Lookup:
-        options, is_raw = read_options(self.mode, False), self._has_raw_ids()
-        lookup = read_call(call, rows, options, self.padding_idx, is_raw)
+        options, is_raw = forms.read_options(self.mode, False), self._has_raw_ids()
+        lookup = forms.read_call(call, rows, options, self.padding_idx, is_raw)
         if is_raw and route.is_eager(self.weight, lookup.bags.ids):
             check_bounds(lookup.bags, *rows.shape)
         if (weights := lookup.weights) is None:

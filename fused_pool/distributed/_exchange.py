@@ -100,7 +100,8 @@ def fetch(exchange: Exchange, served: list[Served]) -> list[Tensor]:
     tables, all_rows, known, sparse = zip(*(served[t] for t in learners), strict=True)
 
     def terms(_: Any, edges: Any, is_plain: bool, *grads: Tensor) -> list[list[Tensor]]:
-        return [[x] for x in _to_owners(exchange.only(learners), all_rows, known, edges, *grads)]
+        sent = _to_owners(exchange.only(learners), all_rows, known, edges, *grads)
+        return [[sent]] if isinstance(sent, Tensor) else [[x] for x in sent]  # torch unwraps one
 
     attached = iter(attach(tuple(fetched[t] for t in learners), tables, sparse, (), terms))
     return [next(attached) if t in learners else x for t, x in enumerate(fetched)]

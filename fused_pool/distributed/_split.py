@@ -7,7 +7,6 @@ import torch
 from torch import nn
 
 from .. import _torch
-from .._core.forms import check_table
 from .._core.layout import Place
 from .._tables.collection import EmbeddingBagCollection
 from .._tables.protocol import Trainable, check_member
@@ -28,11 +27,8 @@ def describe(module: nn.Module) -> str:
     lines, owners = [repr(features)], dict[int, Trainable]()
     for name, table in tables.items():
         check_member(name, table, Trainable)
-        check_table(weight := table.weight)
-        if (
-            "weight" not in _torch.parameters(table)
-            or owners.setdefault(id(weight), table) is not table
-        ):
+        weight = _torch.parameters(table).get("weight")
+        if weight is None or owners.setdefault(id(weight), table) is not table:
             raise ValueError("a table whose weight is parametrized or tied cannot be sharded")
         lines.append(f"{name} {list(weight.shape)} {weight.dtype} {table._shard_settings()}")
         if not weight.is_meta:

@@ -189,13 +189,11 @@ class RowOptimizer(torch.optim.Optimizer):
     def _update_parameters(self) -> None:
         plan = self._plan()
         updates, for_torch = self._sort_out(plan, trusting=True)
-        is_done = not updates or default(updates[0].parameter).update_at_once(tuple(updates))
-        if for_torch or not is_done:
-            with torch.no_grad():  # which the kernels do not need, and a small step would notice
-                for update in [] if is_done else self._sort_out(plan, trusting=False)[0]:
-                    default(update.parameter).update(update)
-                for group, dense in for_torch:
-                    self._torch_step(group, dense)
+        if updates and not default(updates[0].parameter).update_at_once(tuple(updates)):
+            for update in self._sort_out(plan, trusting=False)[0]:
+                default(update.parameter).update(update)
+        for group, dense in for_torch:
+            self._torch_step(group, dense)
         for group, jobs in plan:
             names = self._state_names(group)
             for parameter, states, step, _ in jobs:
@@ -291,7 +289,8 @@ def _step(optimizer: RowOptimizer, closure: Callable[[], Any] | None = None) -> 
     if closure is not None:
         with torch.enable_grad():
             loss = closure()
-    optimizer._update_parameters()
+    with torch.set_grad_enabled(False):  # lighter than no_grad, which a small step would notice
+        optimizer._update_parameters()
     return loss
 
 

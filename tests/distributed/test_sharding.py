@@ -123,6 +123,31 @@ def test_single_bags():
     assert on_ranks(2, _single_bags) == [[3001, 0], [3001, 6002]]
 
 
+def _create_graph(rank, world):
+    bag = shard(fp.EmbeddingBag.from_pretrained(powers().detach(), freeze=False, mode="sum"))
+    loss = bag(T([[0, 3]])).square().sum()
+    (grad,) = torch.autograd.grad(loss, list(bag.parameters()), create_graph=True)
+    with pytest.raises(RuntimeError, match="once_differentiable"):
+        grad.sum().backward()
+    return column(grad.detach())
+
+
+def test_create_graph():
+    assert on_ranks(2, _create_graph) == [[2002, 0], [0, 2002]]
+
+
+def _autocast(rank, world):
+    table = fp.EmbeddingBag.from_pretrained(powers().detach().half(), freeze=False, mode="sum")
+    tables = shard(fp.EmbeddingBagCollection({"a": table}))
+    with torch.autocast("cpu", torch.bfloat16):
+        out = tables({"a": (T([1, 2]), T([0, 2]), torch.ones(2, requires_grad=True))})
+    return out.dtype, column(out)
+
+
+def test_learned_weights_of_a_half_table_under_autocast():
+    assert on_ranks(2, _autocast) == [(torch.float16, [110])] * 2
+
+
 def _on_meta(rank, world):
     bag = shard(fp.EmbeddingBag(1001, 64, padding_idx=4, device="meta"))
     assert len(next(bag.parameters())) in (1001 // world, -(-1001 // world))

@@ -5,6 +5,7 @@ import inspect
 import io
 import math
 import pickle
+import warnings
 
 import pytest
 import torch
@@ -360,3 +361,20 @@ def test_step_is_seen_by_autograd():
     fp.optim.SGD([table]).step()
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         square.sum().backward()
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_a_step_is_not_recorded(name):
+    parameter = nn.Parameter(torch.ones(2, 1))
+    parameter.grad = sparse([0], torch.ones(1, 1), (2, 1))
+    before = torch.is_warn_always_enabled()
+    torch.set_warn_always(True)
+    try:
+        optimizer = make(name, [parameter])
+        optimizer.param_groups[0]["lr"] = T(0.1, requires_grad=True)
+        with warnings.catch_warnings():
+            warnings.simplefilter("error")
+            optimizer.step()
+    finally:
+        torch.set_warn_always(before)
+    assert parameter[0] < 1 and parameter[1] == 1

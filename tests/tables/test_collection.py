@@ -188,6 +188,8 @@ def test_max_norm():
         ({}, None, ValueError, "at least one"),
         ([fp.EmbeddingBag(2, 2)], None, TypeError, "must map names"),
         ({"a": torch.nn.EmbeddingBag(2, 2)}, None, TypeError, "convert"),
+        ({"a": fp.EmbeddingBag(2, 0)}, None, ValueError, "dim of 1 or more"),
+        ({"a": fp.EmbeddingBag(2, 2, dtype=torch.complex64)}, None, TypeError, "must be float32"),
         ({"a.b": fp.EmbeddingBag(2, 2)}, None, ValueError, "cannot name a table"),
         ({"a": fp.EmbeddingBag(2, 2)}, {"f": "b"}, ValueError, "feature 'f' names the unknown"),
         ({"a": fp.EmbeddingBag(2, 2), "b": fp.EmbeddingBag(2, 2).half()}, None, ValueError, "'b'"),
@@ -202,3 +204,16 @@ def test_max_norm():
 def test_bad_construction(tables, features, error, message):
     with pytest.raises(error, match=message):
         fp.EmbeddingBagCollection(tables, features)
+
+
+def test_a_patched_forward_is_accepted_and_a_subclass_forward_is_not(monkeypatch):
+    class Custom(fp.EmbeddingBag):
+        def forward(self, ids):
+            return -super().forward(ids)
+
+    expected = small()(batch())
+    forward = fp.EmbeddingBag.forward
+    monkeypatch.setattr(fp.EmbeddingBag, "forward", lambda *call: forward(*call))
+    assert_close(small()(batch()), expected)
+    with pytest.raises(TypeError, match="with its own forward"):
+        fp.EmbeddingBagCollection({"a": Custom(2, 2)})

@@ -77,3 +77,16 @@ def test_as_a_shard():
     outs, grads, commits = zip(*on_ranks(2, _sharded), strict=True)
     assert outs == ([11], [101]) and commits == (1, 1)
     assert column(sum(grads)) == [1, 0.5, 0.5, 0]
+
+
+@pytest.mark.parametrize("quantised", [False, True])
+def test_a_subclass_may_compute_its_weight(quantised):
+    table = fp.EmbeddingBag.from_pretrained(T(VALUES)[:, None])
+    table = fp.quantize(table) if quantised else table
+
+    class Reversed(type(table)):
+        weight = property(lambda self: self.__getattr__("weight").flip(0))
+
+    table.__class__ = Reversed
+    assert column(table(T([[0], [1]]))) == [1000, 100]
+    assert column(fp.EmbeddingBagCollection({"a": table})({"a": T([[0], [1]])})) == [1000, 100]

@@ -158,3 +158,14 @@ def test_format_version_1_loads_and_others_do_not():
     assert column(bag(T([[0]]))) == [1, 1, 1]
     bag.load_state_dict(state)
     assert column(bag(T([[0]]))) == [-1, -0.5, 0]
+
+
+def test_compiled_apart_from_float_tables():
+    """Dynamo allows eight compilations of one forward."""
+    torch.compiler.reset()
+    ids = T([[1, 2], [3, 2]])
+    for mode in MODES:
+        table = fp.EmbeddingBag(10, 4, mode=mode)
+        for own in (table, Quantized.from_float(table, 8), Quantized.from_float(table, 4)):
+            assert_close(torch.compile(own, backend="eager", fullgraph=True)(ids), own(ids))
+    torch.compiler.reset()
