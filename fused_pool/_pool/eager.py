@@ -49,12 +49,12 @@ def _of_one(call: Any, saved: Any, edges: Any, is_plain: bool, grad: Tensor) -> 
 def pool_many(lookups: Sequence[Lookup]) -> Tensor:
     """The results of lookups in float tables, side by side. None may have an open end."""
     backend = default(stored(lookups[0].table))
-    tables: list[Any] = list(dict.fromkeys([x.table for x in lookups if x.table.requires_grad]))
+    tables: dict[int, Any] = {id(x.table): x.table for x in lookups if x.table.requires_grad}
     if not (tables and torch.is_grad_enabled()):
         return backend.pool_many(lookups, False)[0]
     with torch.set_grad_enabled(False):
         out, all_argmax = backend.pool_many(lookups, True)
-    edges, sparse = {id(table): edge for edge, table in enumerate(tables)}, [True] * len(tables)
+    edges, sparse = {key: edge for edge, key in enumerate(tables)}, [True] * len(tables)
     saved: list[Tensor | None] = []
     features, start = [], 0
     for (table, weights, bags, options), argmax in zip(lookups, all_argmax, strict=True):
@@ -63,7 +63,7 @@ def pool_many(lookups: Sequence[Lookup]) -> Tensor:
             saved += weights, argmax, *bags[:3]
             features.append((edge, start, bags.padding, options))
         start += table.shape[1]
-    return attach(out, tables, sparse, saved, partial(_of_many, features))
+    return attach(out, [*tables.values()], sparse, saved, partial(_of_many, features))
 
 
 def _of_many(

@@ -103,7 +103,7 @@ class Trainable(Table):
     num_embeddings: int
 
     def _pooled_rows(self, weight: Tensor) -> Matrix:
-        if self.sparse and not is_compiling():
+        if self.sparse and torch.is_grad_enabled() and not is_compiling():
             widen_gradient(weight)  # deepcopy, pickle and load_state_dict(assign=True) all undo it
         return weight
 
