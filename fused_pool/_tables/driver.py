@@ -8,9 +8,9 @@ from torch import Tensor
 from torch.compiler import is_compiling
 
 from .. import _torch
-from .._core.bags import Lookup, Matrix
+from .._core.bags import Lookup, Matrix, stored
 from .._core.batch import Batch
-from .._core.checks import check_bags
+from .._core.checks import check_bags, check_bounds
 from .._core.forms import Call, drop_in_offsets
 from .._pool import direct, route
 
@@ -106,9 +106,10 @@ def check_values(features: Sequence[Feature], lookups: Sequence[Lookup]) -> None
     if is_compiling() or lookups[0].table.device.type == "meta":
         return
     for feature, (rows, _, bags, _) in zip(features, lookups, strict=True):
+        is_raw = feature.table._has_raw_ids()
         try:
-            if not feature.table._has_raw_ids():  # whose bounds are checked as they are read
-                check_bags(bags, *rows.shape)
+            if not (is_raw and route.is_eager(stored(rows), bags.ids)):  # else the read has checked
+                (check_bounds if is_raw else check_bags)(bags, *rows.shape)
         except (IndexError, ValueError) as error:
             raise named(error, feature.name) from None
 

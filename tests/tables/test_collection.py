@@ -217,3 +217,12 @@ def test_a_patched_forward_is_accepted_and_a_subclass_forward_is_not(monkeypatch
     assert_close(small()(batch()), expected)
     with pytest.raises(TypeError, match="with its own forward"):
         fp.EmbeddingBagCollection({"a": Custom(2, 2)})
+
+
+def test_raw_offsets_are_checked_before_any_change_outside_eager_calls():
+    normed = fp.EmbeddingBag.from_pretrained(torch.full((2, 1), 5.0), max_norm=1.0)
+    raw = fp.quantize(fp.HashedEmbeddingBag(2, 1))
+    tables = fp.EmbeddingBagCollection({"normed": normed, "raw": raw})
+    with torch.autograd.forward_ad.dual_level(), pytest.raises(ValueError, match="feature 'raw'"):
+        tables({"normed": T([[0]]), "raw": (T([7, 8]), T([0, 3]))})
+    assert column(normed.weight) == [5, 5]
