@@ -49,7 +49,6 @@ Function = _find("autograd.function._SingleLevelFunction", _NODES, torch.autogra
 outside_transforms = _find("_C._functorch.unwrap_if_dead", _NODES, lambda tensor: tensor)
 # Whether a gradient stands for several, as under is_grads_batched.
 is_batched = _find("_C._functorch.is_legacy_batchedtensor", "eager backward passes", lambda _: True)
-will_run = _find("_C._will_engine_execute_node", "merging sparse gradients")  # in this pass
 untraced = _find("_disable_dynamo", "importing without the compiler", torch.compiler.disable)
 _LAUNCHES = "light GPU launches" if torch.version.cuda else None
 current_device = _find("_C._cuda_getDevice", _LAUNCHES, torch.cuda.current_device)

@@ -1,5 +1,10 @@
-"""The autograd node of eager and sharded calls, and what it does with each table's gradient."""
+"""The autograd node of eager and sharded calls, and what it does with each table's gradient.
 
+A node returns its own call's gradient and no more. Adding those of several calls, and to ``.grad``,
+is autograd's work: only so do its hooks, its lock and ``requires_grad`` keep their meaning.
+"""
+
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -8,8 +13,10 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from .. import _torch
+from .._backends.native import merge
 from .._core.bags import HALF_DTYPES, sum_dtype
-from . import eviction, merging, notes
+from .._core.changes import complete
+from . import eviction, notes
 
 
 def gradient_dtype(table: Tensor) -> torch.dtype:
@@ -23,32 +30,40 @@ def widen_gradient(table: Any) -> None:
     """Give a half-precision table a float32 gradient: torch cannot add sparse float16 ones."""
     wanted = sum_dtype(table.dtype)
     if table.is_leaf and table.grad_dtype is not wanted and table.is_floating_point():
-        grad, table.grad = table.grad, None
-        table.grad_dtype = wanted
-        table.grad = None if grad is None else grad.to(wanted)
+        grad = None if table.grad is None else table.grad.to(wanted)
+
+        def widen() -> None:
+            table.grad = None
+            table.grad_dtype = wanted
+            table.grad = grad
+
+        complete(widen)
+
+
+def _merged(a: Tensor, b: Tensor) -> Tensor:
+    if (total := merge(a, b)) is None:
+        total = a + b  # off the CPU, this only joins the two lists of rows
+    return total.coalesce() if total.is_sparse and not total.is_cpu else total
 
 
 class Edge:
     """The way from one call's node to one of its tables."""
 
-    __slots__ = "dtype", "guard", "shape", "sparse", "uses"
+    __slots__ = "dtype", "guard", "shape", "sparse"
 
-    def __init__(self, node: Any, table: Tensor, sparse: bool, accumulator: Any) -> None:
+    def __init__(self, table: Tensor, sparse: bool) -> None:
         self.shape: Any = table.shape
         self.dtype, self.sparse = gradient_dtype(table), sparse
         id_map = notes.read(table).id_map()
         self.guard = None if id_map is None else (id_map, id_map.clock)
-        self.uses = merging.expect(table, node, accumulator) if sparse else None
 
-    def send(self, node: Any, index: int, terms: Sequence[Tensor], is_plain: bool) -> Tensor | None:
-        """Add the terms and round once, drop evicted rows, and merge with other uses."""
-        grad = terms[0] if len(terms) == 1 else merging.add(terms, is_plain)
+    def send(self, terms: Sequence[Tensor], is_plain: bool) -> Tensor:
+        """Add the terms of the table's features, round once, and drop evicted rows."""
+        grad = functools.reduce(_merged if is_plain else Tensor.add, terms)
         if grad.dtype is not self.dtype:
             grad = grad.to(self.dtype)
         if self.guard:
             grad = eviction.without_evicted(grad, *self.guard)
-        if self.uses:
-            return self.uses.deliver(node, index, grad, is_plain)
         return grad if self.sparse or not grad.is_sparse else grad.to_dense()
 
 
@@ -77,9 +92,7 @@ class FusedLookup(_torch.Function):
     def forward(ctx: Any, call: Any, *tables: Tensor) -> Any:
         results, sparse, saved, ctx.terms_of = call
         ctx.save_for_backward(*saved)
-        ctx.edges = edges = []
-        for i, (accumulator, _) in enumerate(ctx.next_functions):
-            edges.append(Edge(ctx, tables[i], sparse[i], accumulator))
+        ctx.edges = list(map(Edge, tables, sparse))
         return results
 
     @staticmethod
@@ -90,7 +103,7 @@ class FusedLookup(_torch.Function):
         is_plain = is_plain and type(grads[0]) is Tensor and not _torch.is_batched(grads[0])
         edges, results = ctx.edges, []
         for i, terms in enumerate(ctx.terms_of(ctx.saved_tensors, edges, is_plain, *grads)):
-            results.append(edges[i].send(ctx, i, terms, is_plain))
+            results.append(edges[i].send(terms, is_plain))
         return None, *results
 
 

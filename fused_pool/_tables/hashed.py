@@ -279,6 +279,9 @@ class HashedEmbeddingBag(Trainable):
         checked_map(state, self.capacity, self.embedding_dim, self.admit_after)
         return moves, state
 
+    def _check_state(self, state: dict[str, Any]) -> None:
+        checked_map(state, self.capacity, self.embedding_dim, self.admit_after)
+
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         # A copy, like the map's: live rows would soon belong to other ids than the saved ones.
         destination[prefix + "weight"] = self.weight if keep_vars else self.weight.detach().clone()

@@ -84,6 +84,9 @@ class Table(nn.Module):
         """Make all of the batch's changes or none, and return its lookups by row number."""
         return batch.lookups
 
+    def _check_state(self, state: dict[str, Any]) -> None:
+        """Raise `ValueError` if loading would refuse these entries, whose keys have no prefix."""
+
 
 class SortedIds(NamedTuple):
     """The raw ids that have a row, and those rows. Both are filled up to the number of rows."""

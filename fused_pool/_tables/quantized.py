@@ -180,14 +180,15 @@ class QuantizedEmbeddingBag(Table):
         state_dict.pop(prefix + "format", None)
         if any(x is not None for x in state.values()):
             try:
-                self._check_state(own, state)
+                self._check_state(state)
             except ValueError as error:
                 rest[-1].append(f"the quantised table {prefix[:-1]!r} was not loaded: {error}")
                 return
         super()._load_from_state_dict(state_dict, prefix, *rest)
         self._id_map = None
 
-    def _check_state(self, own: dict[str, Tensor], state: dict[str, Any]) -> None:
+    def _check_state(self, state: dict[str, Any]) -> None:
+        own = {name: x for name, x in _torch.buffers(self).items() if x is not None}
         found = state["format"].tolist() if isinstance(state["format"], Tensor) else None
         if found != self._format():
             raise ValueError(f"its version, bits and width are {found}, not {self._format()}")

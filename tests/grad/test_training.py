@@ -108,6 +108,45 @@ def test_threads_accumulate_into_one_table():
     assert column(table.grad) == [500, 100, 100, 100]
 
 
+def test_threads_share_a_table_with_torchs_lookup():
+    table, ids = torch.zeros(3000, 8, requires_grad=True), torch.randint(3000, (30, 1, 2000))
+    lookups = fp.embedding_seq_pool, nn.functional.embedding
+
+    def train(lookup):
+        for batch in ids:
+            lookup(batch, table, sparse=True).sum().backward()
+
+    with ThreadPoolExecutor(2) as threads:
+        list(threads.map(train, lookups))
+    assert torch.equal(table.grad.to_dense()[:, 0].long(), 2 * ids.flatten().bincount())
+
+
+def test_freezing_before_backward_keeps_the_gradient():
+    table = powers()
+    pool(table, 0).backward()
+    loss = pool(table, 1)
+    table.requires_grad_(False)
+    loss.backward()
+    assert column(table.grad) == [1, 0, 0, 0]
+
+
+def test_a_nodes_hook_changes_only_its_own_gradient():
+    table = powers()
+    x, y = (fp.embedding_seq_pool(T([[i]]), table, sparse=True) for i in (0, 1))
+    x.grad_fn.register_hook(lambda grads, _: (grads[0] * 0,))
+    (x + y).backward()
+    assert column(table.grad) == [0, 1, 0, 0]
+
+
+def test_an_alias_of_the_gradient_follows_it():
+    table = powers()
+    pool(table, 0).backward()
+    alias = table.grad
+    for i in (1, 2):
+        pool(table, i).backward()
+    assert alias is table.grad and column(alias) == [1, 1, 1, 0]
+
+
 def test_training_leaves_no_cycle_that_holds_the_table():
     gc.disable()
     try:

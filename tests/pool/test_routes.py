@@ -6,7 +6,7 @@ from helpers import DTYPES, MODES, T
 
 import fused_pool as fp
 from fused_pool._backends import BACKENDS, native
-from fused_pool._grad import merging
+from fused_pool._grad import attach
 from fused_pool._pool import direct, eager, library
 from fused_pool._tables import driver
 
@@ -43,7 +43,7 @@ def taken(monkeypatch):
     watch(library, "accumulate_transpose", "operator")
     watch(driver, "read", "stages")
     watch(native, "direct_update", "direct update")
-    watch(merging, "merge", "merge")
+    watch(attach, "merge", "merge")
     for name in ("pool_many", "accumulate", "accumulate_many", "coalesce"):
         watch(BACKENDS["native"], name, name)
     return lambda: [routes.pop(0) for _ in list(routes)]
@@ -89,12 +89,13 @@ def test_training_step(taken, make, route, rule):
     assert taken() == [route, "accumulate", "direct update"]
 
 
-def test_several_uses_are_merged(taken):
+def test_only_the_features_of_one_call_are_merged(taken):
     module = table()
+    collection = fp.EmbeddingBagCollection({"t": module}, {"a": "t", "b": "t"})
+    collection({"a": (IDS, OFFSETS), "b": (IDS + 1, OFFSETS)}).sum().backward()
+    assert taken()[-1] == "merge"
     (module(IDS, OFFSETS) + module(IDS + 1, OFFSETS)).sum().backward()
-    assert taken()[-1] == "merge"
-    module(IDS, OFFSETS).sum().backward()
-    assert taken()[-1] == "merge"
+    assert "merge" not in taken()
 
 
 @pytest.mark.parametrize("is_raw", [False, True])
