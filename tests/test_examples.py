@@ -84,17 +84,126 @@ def test_reads_click_logs(tmp_path, lines):
 @pytest.mark.parametrize(
     ("cells", "message"),
     [
-        (CLICK[1:], "no line has"),
+        (["Day 1", "clicks"], "no line has"),
+        (CLICK[1:], "line 1 has only 39 of the 40"),
         (["0", *CLICK], "more than 40 columns"),
         (["2", *CLICK[1:]], "line 1 has '2' where a label"),
         ([*CLICK[:-1], "1.2E+7"], "hexadecimal"),
-        ([*HEADER[:-1], "C1"], "name C1 once"),
+        ([*HEADER[:-1], "C1\n1"], "name C1 once"),
+        ([*HEADER[:-2], "C26\n1"], "name C25 once"),
     ],
 )
 def test_unreadable_click_logs_say_why(tmp_path, cells, message):
     (tmp_path / "data").write_text(",".join(cells))
     with pytest.raises(DataError, match=message):
         criteo.read(tmp_path / "data")
+
+
+def read(reader, tmp_path, data):
+    (tmp_path / "data").write_bytes(data.encode() if isinstance(data, str) else data)
+    return reader.read(tmp_path / "data")
+
+
+@pytest.mark.parametrize(
+    ("encoding", "a", "b"),
+    [
+        ("utf-8", "à", "Å"),
+        ("utf-8-sig", "é", "e"),
+        ("utf-16", "日", "本"),
+        ("cp1252", "a…", "a"),
+        ("latin-1", "\x81", "\x8d"),
+        ("cp1251", "я", "Я"),
+    ],
+)
+def test_ids_stay_apart_in_any_encoding(tmp_path, encoding, a, b):
+    data = f"uid,iid\n{a},{b}\n{b},{a}\n{a},{a}".encode(encoding)
+    assert read(interactions, tmp_path, data)[0].tolist() == [[0, 0], [1, 1], [0, 1]]
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        "user,item\n1,5\n\ufeffUser,Item\n2,6\n1,7\n",
+        "1;5;4,5\n2;6;4,5\n1;7;3,5\n",
+        "user,item,note\n1,5\n2,6,good\n1,7",
+        "user,item\n1,5,\n2,6,\n1,7,\nTotal,\nMade in May\n",
+        "Rows,5\nuser,item\n1,5\nguest,6\n1,034545104X",
+        '"Export\nuser\titem\n1\t"Weird Al" Y\n2\t12" single\n1\tTotal\n',
+        'user,item,note\nann,x,"good\nbad, ugly, long"\nbob,y,\nann,z,\n',
+        'user,item\n1,"a\nb"\n2,ab\n1,c\n',
+        "user,item\ntotal,5\nbob,6\ntotal,11\n",
+    ],
+)
+def test_odd_lines_do_not_change_the_pairs(tmp_path, data):
+    assert read(interactions, tmp_path, data)[0].tolist() == [[0, 0], [1, 1], [0, 2]]
+
+
+@pytest.mark.parametrize(
+    ("data", "message"),
+    [
+        ("user,item,stars\n1,5,4\n6,4\n2,7,3\n", "line 3 has only 2 of the 3"),
+        ("user,item,note\n1,55,\n2,66,\n2,7", "line 4 has only 2 of the 3"),
+        ("user,item\n1,B00004TZY8\n2,B0000", "line 3 seems cut"),
+        ('user,item\n1,"a"\n2,"b', "line 3 opens a quote"),
+        ('user,item\n1,"a\n2,b\n3,"c\n4,d\n', "line 2 opens a quote"),
+        ('user\titem\n1\t"a\n2\tb\n3\t12"\n4\td\n', "line 2 opens a quote"),
+        ('user,item\r1,"a\nb"\r\r\r2,c,d\r', "line 6 has more"),
+        ("user,item\n1,5\nitem,user\n6,2\n", "line 3 repeats the header"),
+        ("1,5\nuser,item\n2,6\n", "line 1 looks like data"),
+        ("ann,x\ncustomer,book\nann,y\n", "line 1 looks like data"),
+        ("col1,col2\n1,5\n2,6\n", "line 1 looks like a total or a note"),
+        ("user,item\n1,5\nuserId,movieId\n2,6\n", "line 3 looks like"),
+        ("user,item\nann,x\nbob,y\nGrand total:,2\n", "line 4 looks like"),
+        ("day,user,item\n1,1,5\nSubtotal,1,1\n2,2,6\n", "line 3 looks like"),
+        ("user,item\n1,5\n2,6\nYhteensä,11\n", "line 4 looks like"),
+        ("user,item\n1,5\n2,6\nMade in,2024\n", "line 4 looks like"),
+        ("user,item\n" + "2,3\n" * 5 + "10,15\n", "line 7 looks like"),
+    ],
+)
+def test_lines_that_are_not_whole_pairs_are_named(tmp_path, data, message):
+    with pytest.raises(DataError, match=message):
+        read(interactions, tmp_path, data)
+
+
+def click(label=0, count=2, ids=("68fd1e64",) * 26):
+    return ",".join(map(str, [label, *[count] * 13, *ids])) + "\n"
+
+
+NO_IDS, NAMES = [""] * 26, ",".join(HEADER) + "\n"
+
+
+@pytest.mark.parametrize(
+    ("data", "message"),
+    [
+        (click() * 2 + click()[:90], "line 3 has only"),
+        (click() * 2 + click()[:-4], "line 3 seems cut"),
+        (click() * 20 + click()[:-9], "line 21 seems cut"),
+        (click() + click()[2:] + click(), "line 2 has only 39"),
+        ((click()[:-10] + "\n") * 3, "line 1 has only 39"),
+        ("0,2,2\n" + click(), "line 1 has only 3 "),
+        (click()[2:] * 2 + click(), "line 1 has '2' where a label"),
+        (click()[:-10] + "\n" + click()[:-10] + "\n" + click(ids=NO_IDS), "line 1 has only 39"),
+        (click() + NAMES + click(), "line 2 has 'Label'"),
+        (click() + click(1) + click(1, 4, NO_IDS), "line 3 looks like a total"),
+        (click() * 2 + click(0, 4, [0] * 26) + click(), "line 3 looks like a total"),
+        (click() + click(1) + click(1, "", NO_IDS), "line 3 looks like a total"),
+        (NAMES + click(0, 4, NO_IDS) + click() * 2, "line 2 looks like a total"),
+        (f"Id,{NAMES}7,{click()}Average,{click(0, 2, NO_IDS)}", "line 3 looks like a total"),
+    ],
+    ids=lambda value: value if value.startswith("line") else "",
+)
+def test_lines_that_are_not_whole_clicks_are_named(tmp_path, data, message):
+    with pytest.raises(DataError, match=message):
+        read(criteo, tmp_path, data)
+
+
+def test_clicks_with_blank_ends_are_all_read(tmp_path, capsys):
+    trimmed = click(ids=["a"] * 25) * 2 + click(1, ids=["a"] * 26)
+    log = read(criteo, tmp_path, "1,999 rows\n" + trimmed)
+    assert log.ids[:, -2:].tolist() == [[10, -1], [10, -1], [10, 10]]
+    assert re.findall(r"\d+", capsys.readouterr().out) == ["1", "2", "2"]
+    log = read(criteo, tmp_path, click(1, "", NO_IDS) + click() + click(0, 5, NO_IDS))
+    assert log.clicks.tolist() == [1, 0, 0]
 
 
 def figures(report):
