@@ -9,8 +9,9 @@ from ._extension import empty_cache
 from ._functional import embedding_bag, embedding_seq_pool
 from ._tables.collection import EmbeddingBagCollection
 from ._tables.hashed import HashedEmbeddingBag
-from ._tables.plain import EmbeddingBag, convert
-from ._tables.quantized import QuantizedEmbeddingBag, quantize
+from ._tables.plain import EmbeddingBag
+from ._tables.quantized import QuantizedEmbeddingBag
+from ._tables.replace import convert, quantize
 
 __version__ = "0.1.0"
 

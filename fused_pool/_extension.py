@@ -1,6 +1,7 @@
 """Loads the compiled operators and holds their process-wide settings."""
 
 import os
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -59,6 +60,17 @@ def empty_cache() -> None:
     >>> empty_cache()
     """
     ops._empty_cache()
+
+
+def with_room(allocate: Callable[[], Tensor]) -> Tensor:
+    """Allocate with torch, which cannot ask our cache to give way."""
+    try:
+        return allocate()
+    except (MemoryError, RuntimeError):
+        if not ops._cached_bytes():
+            raise
+    empty_cache()
+    return allocate()
 
 
 def use_huge_pages(table: Tensor) -> None:

@@ -3,6 +3,7 @@
 from typing import Any
 
 from torch import Tensor
+from torch.fx import Proxy
 
 from ._backends import check_name
 from ._core.bags import Options
@@ -59,6 +60,10 @@ def embedding_seq_pool(
         out = direct.pool(weight, ids, offsets, lengths, weights, False, padding_idx, options)
         if out is not None:
             return out
+    if tracer := _fx_tracer(ids, weight, offsets, lengths, weights):
+        how = {"lengths": lengths, "mode": mode, "padding_idx": padding_idx, "sparse": sparse}
+        how |= {"per_sample_weights": weights, "backend": backend}
+        return tracer.create_proxy("call_function", embedding_seq_pool, (ids, weight, offsets), how)
     return _pool(Call(ids, offsets, lengths, weights, False), weight, options, padding_idx)
 
 
@@ -92,9 +97,23 @@ def embedding_bag(
         out = direct.pool(weight, input, offsets, None, weights, open_end, padding_idx, options)
         if out is not None:
             return out
+    if tracer := _fx_tracer(input, weight, offsets, weights):
+        given = input, weight, offsets, max_norm, norm_type, scale_grad_by_freq, mode, sparse
+        rest = weights, include_last_offset, padding_idx
+        return tracer.create_proxy(
+            "call_function", embedding_bag, given + rest, {"backend": backend}
+        )
     call = Call(input, drop_in_offsets(input, offsets), None, weights, open_end)
     renorm = None if max_norm is None else (max_norm, norm_type)
     return _pool(call, weight, options, padding_idx, renorm)
+
+
+def _fx_tracer(*arguments: Any) -> Any:
+    """The tracer, if `torch.fx.symbolic_trace` is making the call."""
+    for argument in arguments:
+        if isinstance(argument, Proxy):
+            return argument.tracer
+    return None
 
 
 def _pool(call: Call, table: Tensor, options: Options, padding: Any, renorm: Any = None) -> Tensor:

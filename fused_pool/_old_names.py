@@ -8,11 +8,15 @@ import torch
 
 # Each released module, and where the things that it defined are. Entries are never removed.
 MOVED = {
-    "_modules": {"_tables.plain": "EmbeddingBag convert", "_tables.driver": "_forward"},
-    "_hashed": {"_tables.hashed": "HashedEmbeddingBag _Calls"},
+    "_modules": {
+        "_tables.plain": "EmbeddingBag",
+        "_tables.replace": "convert",
+        "_tables.driver": "_forward",
+    },
+    "_hashed": {"_tables.hashed": "HashedEmbeddingBag", "_tables.recompute": "_Calls"},
     "_id_map": {"_core.id_map": "IdMap"},
-    "_quantized": {"_tables.quantized": "QuantizedEmbeddingBag quantize"},
-    "_collection": {"_tables.collection": "EmbeddingBagCollection"},
+    "_quantized": {"_tables.quantized": "QuantizedEmbeddingBag", "_tables.replace": "quantize"},
+    "_collection": {"_tables.collection": "EmbeddingBagCollection _forward"},
     "_owners": {"_grad.eviction": "track_evictions"},
     "_faults": {"_backends.faults": "deferred_checks"},
     "optim._optimizers": {"optim": "SGD Adagrad RowwiseAdagrad Adam AdamW FTRL"},

@@ -8,7 +8,7 @@ tables only override the three private methods that `nn.Module` leaves to subcla
 import pkgutil
 from collections.abc import Callable
 from operator import attrgetter
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -45,7 +45,7 @@ _HAS_BARE_OPERATORS = _find("ops:aten.add.Tensor._op", "bare operators") is not 
 _find("Tensor.__dlpack_c_exchange_api__", "direct calls")  # which csrc/ops/direct.cpp looks for
 
 # Function.apply spends longer in Python than a small batch takes, and hides torch.func's levels.
-Function = _find("autograd.function._SingleLevelFunction", _NODES, torch.autograd.Function)
+_Function = _find("autograd.function._SingleLevelFunction", _NODES, torch.autograd.Function)
 outside_transforms = _find("_C._functorch.unwrap_if_dead", _NODES, lambda tensor: tensor)
 # Whether a gradient stands for several, as under is_grads_batched.
 is_batched = _find("_C._functorch.is_legacy_batchedtensor", "eager backward passes", lambda _: True)
@@ -56,6 +56,12 @@ current_stream = _find(
     "_C._cuda_getCurrentRawStream", _LAUNCHES, lambda i: torch.cuda.current_stream(i).cuda_stream
 )
 
+_REPEATS = "repeating a batch under checkpointing"
+_allows_tangents = _find("_C._is_fwd_grad_enabled", _REPEATS, lambda: False)
+_saving_hooks = _find("_C._autograd._top_saved_tensors_default_hooks", _REPEATS, lambda _: True)
+keeps_graph = _find("_C._autograd._get_current_graph_task_keep_graph", _REPEATS, lambda: True)
+
+_modes = _find("utils._python_dispatch._get_current_dispatch_mode_stack")
 backward_pass = _find("_C._current_graph_task_id")  # the number of this thread's, or -1
 below_autograd = _find("_C._AutoDispatchBelowAutograd")
 set_forward_ad = _find("autograd.forward_ad._set_fwd_grad_enabled")
@@ -66,11 +72,31 @@ fake_mode = _find("_guards.detect_fake_mode")
 parameters = attrgetter("_parameters")
 
 
+class Function(_Function):  # type: ignore[misc, valid-type]
+    @staticmethod
+    def _compiled_autograd_key(ctx: Any) -> tuple[int]:
+        return (ctx._autograd_function_id,)
+
+
 def is_eager() -> bool:
     """Whether nothing compiles, traces or transforms the operations that run now."""
     if is_compiling() or not _SEES_TRANSFORMS or forward_ad._current_level >= 0:
         return False
     return not (_is_transforming() or _dispatch_modes() or _is_tracing())
+
+
+def is_observed() -> bool:
+    """Whether dispatch modes look on, as FlopCounterMode does, and none of them traces."""
+    if not (_SEES_TRANSFORMS and _dispatch_modes()):
+        return False
+    return not any(mode.is_infra_mode() for mode in _modes())
+
+
+def may_be_recomputed() -> bool:
+    """Whether this may be checkpointed: in a Function's forward, or with hooks on saved tensors."""
+    if not _allows_tangents():
+        return not torch.is_inference_mode_enabled()
+    return _saving_hooks(True) is not None
 
 
 def is_profiling() -> bool:
@@ -116,6 +142,56 @@ def submodules(module: nn.Module) -> dict[str, Any]:
 
 def buffers(module: nn.Module) -> dict[str, Any]:
     return module._buffers
+
+
+class Hooks(NamedTuple):
+    """A module's hooks by key, and the keys of those with each option."""
+
+    before: dict[int, Any]
+    after: dict[int, Any]
+    before_backward: dict[int, Any]
+    after_backward: dict[int, Any]
+    before_with_keywords: dict[int, bool]
+    after_with_keywords: dict[int, bool]
+    always: dict[int, bool]
+
+
+def hooks(m: nn.Module) -> Hooks:
+    backward = m._backward_pre_hooks, m._backward_hooks
+    keywords = m._forward_pre_hooks_with_kwargs, m._forward_hooks_with_kwargs
+    always = m._forward_hooks_always_called
+    return Hooks(m._forward_pre_hooks, m._forward_hooks, *backward, *keywords, always)
+
+
+def has_hooks(m: nn.Module) -> bool:
+    return bool(
+        m._forward_pre_hooks or m._forward_hooks or m._backward_pre_hooks or m._backward_hooks
+    )
+
+
+def has_full_backward_hooks(module: nn.Module) -> bool:
+    return bool(module._is_full_backward_hook)
+
+
+def has_gradient_hooks(tensor: Tensor) -> bool:
+    return bool(tensor._backward_hooks or tensor._post_accumulate_grad_hooks)
+
+
+def with_last_load_hook(owner: Any, hook: Any, load: Callable[[], None]) -> None:
+    """Load a module or an optimizer with one more pre-hook, which no interrupt leaves behind."""
+    is_module = isinstance(owner, nn.Module)
+    hooks = (
+        owner._load_state_dict_pre_hooks
+        if is_module
+        else owner._optimizer_load_state_dict_pre_hooks
+    )
+    try:
+        hooks[-1] = hook
+        load()
+        del hooks[-1]
+    except BaseException:
+        hooks.pop(-1, None)
+        raise
 
 
 def is_replicated_by_ddp(parameter: Tensor) -> bool:

@@ -112,7 +112,7 @@ def test_pickles_name_nothing_that_may_move():
         if op.name == "GLOBAL"
     }
     private = {x for x in named if x.startswith("fused_pool")} - public.keys()
-    assert private == {"fused_pool._hashed._Calls", "fused_pool._id_map.IdMap"}
+    assert private == {"fused_pool._id_map.IdMap"}
     assert {x.split(".")[1] for x in private} <= MOVED.keys()
     assert re.findall(r"fused_pool\w+", graph.code.partition("def forward")[2]) == [
         "fused_pool__modules__forward"

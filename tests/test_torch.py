@@ -38,7 +38,7 @@ def test_missing_names_turn_shortcuts_off_and_are_reported(keeps_eager):
     eager = "transforms_active", "dispatch_stack", "current_level"
     hidden = [x for x in SHORTCUTS if not (keeps_eager and x.endswith(eager))]
     report = run_python(code=HIDE.format(hidden=f"name in {hidden}") + TRAIN).stdout
-    assert len(hidden) >= 10 and "shortcuts: some are off" in report
+    assert len(hidden) > 10 and "shortcuts: some are off" in report
     assert all(name.replace(":", ".") in report for name in hidden)
 
 

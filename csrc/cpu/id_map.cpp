@@ -13,9 +13,8 @@ namespace {
 constexpr int64_t kBlock = 2048;  // ids in a task
 constexpr int64_t kAhead = 32;    // of a prefetch
 
-uint32_t checked_capacity(int64_t capacity, int64_t threshold) {
+uint32_t checked_capacity(int64_t capacity) {
   require(capacity >= 1 && capacity <= kMaxIds, "the capacity is out of range");
-  require(threshold >= 1 && threshold <= Candidates::kMostCount, "the threshold is out of range");
   return static_cast<uint32_t>(capacity);
 }
 
@@ -29,14 +28,21 @@ struct IdMap::Misses : Distinct {
 };
 
 IdMap::IdMap(int64_t capacity, int64_t threshold)
-    : capacity_(checked_capacity(capacity, threshold)),
+    : capacity_(checked_capacity(capacity)),
       queue_length_(2 * capacity_),
-      threshold_(static_cast<int>(threshold)),
       slots_(capacity_),
       owners_(capacity_ + 1),
-      queue_(queue_length_),
-      candidates_(threshold > 1 ? std::max<int64_t>(capacity, 4096) : 0) {
+      queue_(queue_length_) {
+  set_threshold(threshold);
   owners_[capacity_] = {0, kNone, 0};  // of absent ids, so that reading it needs no branch
+}
+
+void IdMap::set_threshold(int64_t threshold) {
+  require(threshold >= 1 && threshold <= Candidates::kMostCount, "the threshold is out of range");
+  if ((threshold > 1) != (threshold_ > 1)) {
+    candidates_ = Candidates(threshold > 1 ? std::max<int64_t>(capacity_, 4096) : 0);
+  }
+  threshold_ = static_cast<int>(threshold);
 }
 
 uint32_t IdMap::probe(int64_t id) const {
@@ -119,13 +125,15 @@ void IdMap::check_room(Ids ids, Padding padding) const {
   list_misses(ids, padding, rows.data());
 }
 
-IdMap::Summary IdMap::assign(Ids ids, Padding padding, int32_t* rows, std::vector<int64_t>& taken) {
+IdMap::Summary IdMap::assign(Ids ids, Padding padding, int32_t* rows, std::vector<int64_t>& taken,
+                             const std::function<void(int64_t)>& claim) {
   require(clock_ != UINT32_MAX, "the clock has run out");
   Summary summary = find(ids, padding, rows);
   Misses misses = list_misses(ids, padding, rows);
   const size_t count = misses.ids.size();
   std::vector<uint32_t> ranks(count);  // among the admitted
   taken.reserve(count);
+  if (count) claim(count);
 
   // Nothing allocates from here on.
   ++clock_;

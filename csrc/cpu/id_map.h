@@ -5,6 +5,7 @@
 // unlike with a linked list, no step has to wait for the memory access of the one before.
 #pragma once
 
+#include <functional>
 #include <optional>
 #include <span>
 #include <vector>
@@ -32,8 +33,13 @@ class IdMap {
 
   Summary find(Ids ids, Padding padding, int32_t* rows) const;
 
-  // One batch. `taken` gets the rows that have new owners. If it throws, nothing has changed.
-  Summary assign(Ids ids, Padding padding, int32_t* rows, std::vector<int64_t>& taken);
+  // One batch. `taken` gets the rows that have new owners. If any ids lack a row, `claim` is first
+  // told how many, and may refuse. If it throws, nothing has changed.
+  Summary assign(Ids ids, Padding padding, int32_t* rows, std::vector<int64_t>& taken,
+                 const std::function<void(int64_t)>& claim);
+
+  // Waiting ids keep their counts, unless the threshold becomes 1.
+  void set_threshold(int64_t threshold);
 
   // Throws if `assign` would.
   void check_room(Ids ids, Padding padding) const;
@@ -41,6 +47,7 @@ class IdMap {
   int64_t capacity() const { return capacity_; }
   int64_t size() const { return size_; }  // rows are taken in order, and never given back
   Counts counts() const { return counts_; }
+  int64_t clock() const { return clock_; }  // the batches so far
   int64_t owner(int64_t row) const { return owners_[row].id; }
   int64_t birth(int64_t row) const { return owners_[row].birth; }  // the batch that took it
   const Candidates& candidates() const { return candidates_; }
@@ -68,11 +75,11 @@ class IdMap {
   void take_rows(Ids ids, std::vector<int64_t>& taken);
 
   uint32_t capacity_, queue_length_;
-  int threshold_;
+  int threshold_ = 1;
   Slots slots_;
   Array<Owner> owners_;
   Array<uint32_t> queue_;
-  Candidates candidates_;
+  Candidates candidates_{0};
   uint32_t size_ = 0, head_ = 0, tail_ = 0, clock_ = 0;
   Counts counts_;
 };

@@ -120,11 +120,15 @@ Block map_block(size_t bytes) {
 Buffer::Buffer(size_t bytes) {
   if (bytes == 0) return;
   Block block{nullptr, bytes};
-  if (is_cached(bytes)) {
-    block = Cache::get().take(bytes);
-    if (!block.data) block = map_block(with_headroom(bytes));
-  } else {
-    block.data = ::operator new(bytes, kCacheLine);
+  const auto allocate = [&](size_t room) {
+    block = is_cached(bytes) ? map_block(room) : Block{::operator new(bytes, kCacheLine), bytes};
+  };
+  try {
+    if (is_cached(bytes)) block = Cache::get().take(bytes);
+    if (!block.data) allocate(with_headroom(bytes));
+  } catch (const std::bad_alloc&) {
+    empty_cache();
+    allocate(bytes);
   }
   data_ = block.data;
   bytes_ = block.bytes;
@@ -132,7 +136,11 @@ Buffer::Buffer(size_t bytes) {
 
 Buffer::~Buffer() {
   if (is_cached(bytes_)) {
-    Cache::get().give({data_, bytes_});
+    try {
+      Cache::get().give({data_, bytes_});
+    } catch (const std::bad_alloc&) {  // even the list has no room
+      munmap(data_, bytes_);
+    }
   } else if (data_) {
     ::operator delete(data_, kCacheLine);
   }

@@ -43,7 +43,8 @@ class Array {
   Buffer buffer_;
 };
 
-// The cache holds idle buffers only, and drops the longest idle to stay within its limit.
+// The cache holds idle buffers only, and drops the longest idle to stay within its limit. It
+// drops them all before a buffer is refused.
 void set_cache_limit(size_t bytes);
 size_t cached_bytes();
 void empty_cache();

@@ -87,14 +87,28 @@ std::tuple<Tensor, int64_t, int64_t> find(int64_t handle, Tensor ids, IdMap::Pad
   return {std::move(rows), summary.absent, static_cast<int64_t>(summary.fingerprint)};
 }
 
-// Returns what `find` does, and then the rows that were taken and their new owners.
+// Returns what `find` does, and then the rows that were taken and their new owners. The marks,
+// epoch and base are a seal's (fused_pool/_core/seal.py), and other processes may race for them.
 std::tuple<Tensor, int64_t, int64_t, Tensor, Tensor> assign(int64_t handle, Tensor ids,
-                                                            IdMap::Padding padding) {
+                                                            IdMap::Padding padding, Tensor marks,
+                                                            int64_t epoch, int64_t base) {
   require(ids.numel() <= kMaxIds, "too many ids");
+  require(marks.is_contiguous() && longs(marks).size() >= 2 && base >= 0, "expected a seal");
+  int64_t* const mark = marks.mutable_data_ptr<int64_t>();
   Tensor rows = empty_reused({ids.numel()}, ScalarType::Int);
   std::vector<int64_t> taken;
   const Writer map(handle);
-  const auto summary = map->assign(longs(ids), padding, rows.mutable_data_ptr<int32_t>(), taken);
+  bool has_claimed = false;
+  const auto claim = [&](int64_t most) {
+    int64_t given = map->counts().insertions - base;
+    has_claimed = __atomic_load_n(mark, __ATOMIC_SEQ_CST) == epoch &&
+                  __atomic_compare_exchange_n(mark + 1, &given, given + most, false,
+                                              __ATOMIC_SEQ_CST, __ATOMIC_SEQ_CST);
+    require(has_claimed, "the rows belong to another map");
+  };
+  const auto summary =
+      map->assign(longs(ids), padding, rows.mutable_data_ptr<int32_t>(), taken, claim);
+  if (has_claimed) __atomic_store_n(mark + 1, map->counts().insertions - base, __ATOMIC_SEQ_CST);
   const auto count = static_cast<int64_t>(taken.size());
   Tensor new_rows = empty({count}, ScalarType::Long), owners = empty({count}, ScalarType::Long);
   std::copy_n(taken.data(), count, new_rows.mutable_data_ptr<int64_t>());
@@ -109,6 +123,8 @@ void check_room(int64_t handle, Tensor ids, IdMap::Padding padding) {
   Reader(handle)->check_room(longs(ids), padding);
 }
 
+void set_threshold(int64_t handle, int64_t threshold) { Writer(handle)->set_threshold(threshold); }
+
 // Whether each row has been taken since the given batch.
 Tensor taken_since(int64_t handle, Tensor rows_tensor, int64_t clock) {
   const IdMap::Ids rows = longs(rows_tensor);
@@ -119,10 +135,11 @@ Tensor taken_since(int64_t handle, Tensor rows_tensor, int64_t clock) {
   return result;
 }
 
-// The size, hits, insertions and evictions.
+// The size, clock, hits, insertions and evictions.
 std::vector<int64_t> counts(int64_t handle) {
   const Reader map(handle);
-  return {map->size(), map->counts().hits, map->counts().insertions, map->counts().evictions};
+  const auto [hits, insertions, evictions] = map->counts();
+  return {map->size(), map->clock(), hits, insertions, evictions};
 }
 
 // Each row's owner and rank, 0 and -1 if it is free, and the candidates.
@@ -158,7 +175,7 @@ void draw_rows(Tensor weight, Tensor rows_tensor, Tensor ids_tensor, int64_t see
 // Checks the offsets or lengths of a batch, which must be done before its ids are mapped.
 void check_bounds(Tensor ids, OptionalTensor offsets, OptionalTensor lengths, bool open_end) {
   OptionalTensor no_weights;
-  Bags(read_bags(ids, offsets, lengths, open_end, -1, no_weights, 0, Dtype::kFloat32));
+  Bags(read_bags(ids, offsets, lengths, open_end, -1, no_weights, 0, 1, Dtype::kFloat32));
 }
 
 }  // namespace
@@ -169,7 +186,10 @@ STABLE_TORCH_LIBRARY_FRAGMENT(fused_pool, m) {
       "int hits, int insertions, int evictions) -> int");
   m.def("_map_destroy(int map) -> ()");
   m.def("_map_find(int map, Tensor ids, int? padding) -> (Tensor, int, int)");
-  m.def("_map_assign(int map, Tensor ids, int? padding) -> (Tensor, int, int, Tensor, Tensor)");
+  m.def(
+      "_map_assign(int map, Tensor ids, int? padding, Tensor(a!) marks, int epoch, int base) -> "
+      "(Tensor, int, int, Tensor, Tensor)");
+  m.def("_map_set_threshold(int map, int threshold) -> ()");
   m.def("_map_check_room(int map, Tensor ids, int? padding) -> ()");
   m.def("_map_taken_since(int map, Tensor rows, int clock) -> Tensor");
   m.def("_map_counts(int map) -> int[]");
@@ -183,6 +203,7 @@ STABLE_TORCH_LIBRARY_IMPL(fused_pool, CompositeExplicitAutograd, m) {
   m.impl("_map_destroy", TORCH_BOX(&destroy));
   m.impl("_map_find", TORCH_BOX(&find));
   m.impl("_map_assign", TORCH_BOX(&assign));
+  m.impl("_map_set_threshold", TORCH_BOX(&set_threshold));
   m.impl("_map_check_room", TORCH_BOX(&check_room));
   m.impl("_map_taken_since", TORCH_BOX(&taken_since));
   m.impl("_map_counts", TORCH_BOX(&counts));

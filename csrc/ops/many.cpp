@@ -32,12 +32,13 @@ constexpr int64_t kLargeFeature = 32768;
 
 // The bags of one feature: ids, offsets?, lengths?, weights?, padding and mode.
 struct Feature {
-  Feature(Arguments& in, int64_t table_rows, Dtype dtype)
+  Feature(Arguments& in, int64_t table_rows, const Matrix& like)
       : ids(in.tensor()),
         offsets(in.optional_tensor()),
         lengths(in.optional_tensor()),
         weights(in.optional_tensor()),
-        input(read_bags(ids, offsets, lengths, false, in.integer(), weights, table_rows, dtype)),
+        input(read_bags(ids, offsets, lengths, false, in.integer(), weights, table_rows, like.dim,
+                        like.dtype)),
         mode(mode_of(in.integer(), weights.has_value())) {}
 
   Tensor ids;
@@ -71,7 +72,7 @@ std::tuple<Tensor, std::vector<Tensor>> pool_many(std::vector<Tensor> tensors,
     explicit Job(Arguments& in)
         : weight(in.tensor()),
           table(read_matrix(weight)),
-          feature(in, table.rows, table.dtype),
+          feature(in, table.rows, table),
           with_argmax(in.integer()) {}
     Tensor weight;
     Matrix table;
@@ -118,7 +119,7 @@ std::vector<Tensor> accumulate_many(Tensor grad_tensor, std::vector<Tensor> tens
         : rows(in.integer()),
           column(in.integer()),
           grad(slice_columns(all, column, in.integer())),
-          feature(in, rows, grad.dtype),
+          feature(in, rows, grad),
           argmax_tensor(in.optional_tensor()),
           argmax(read_argmax(argmax_tensor, feature.mode, grad)),
           by_frequency(in.integer()),

@@ -16,8 +16,8 @@ std::tuple<Tensor, OptionalTensor> pool(Tensor weight, OptionalTensor weights, T
                                         bool with_argmax, bool use_mkl) {
   const Matrix table = read_matrix(weight);
   const Mode mode = mode_of(mode_number, weights.has_value());
-  const Bags bags(
-      read_bags(ids, offsets, lengths, open_end, padding, weights, table.rows, table.dtype));
+  const Bags bags(read_bags(ids, offsets, lengths, open_end, padding, weights, table.rows,
+                            table.dim, table.dtype));
   Tensor out = empty({bags.count(), table.dim}, weight.scalar_type());
   OptionalTensor argmax;
   if (with_argmax && mode == Mode::kMax) {
@@ -33,8 +33,8 @@ Tensor pool_packed(Tensor packed, int64_t bits, int64_t dim, OptionalTensor weig
                    OptionalTensor offsets, OptionalTensor lengths, bool open_end, int64_t padding,
                    int64_t mode) {
   const Matrix table = read_packed_matrix(packed, bits, dim);
-  const Bags bags(
-      read_bags(ids, offsets, lengths, open_end, padding, weights, table.rows, table.dtype));
+  const Bags bags(read_bags(ids, offsets, lengths, open_end, padding, weights, table.rows,
+                            table.dim, table.dtype));
   Tensor out = empty({bags.count(), dim}, ScalarType::Float);
   Pooling pooling(bags, mode_of(mode, weights.has_value()), table, output_matrix(out), nullptr);
   Pooling::run(&pooling, 1, active_kernels().reduce);
@@ -50,8 +50,8 @@ std::tuple<Tensor, OptionalTensor> accumulate(Tensor grad_tensor, OptionalTensor
                                               bool by_frequency, bool use_mkl) {
   const Matrix grad = read_matrix(grad_tensor);
   const Mode mode = mode_of(mode_number, weights.has_value());
-  const Bags bags(
-      read_bags(ids, offsets, lengths, open_end, padding, weights, table_rows, grad.dtype));
+  const Bags bags(read_bags(ids, offsets, lengths, open_end, padding, weights, table_rows, grad.dim,
+                            grad.dtype));
   require(grad.rows == bags.count(), "the gradient must have one row a bag");
   require(sum_type(dtype_of(type)) == sum_type(grad.dtype), "the types do not go together");
 
@@ -68,8 +68,8 @@ Tensor dots(Tensor grad_tensor, Tensor weight, Tensor ids, OptionalTensor offset
             OptionalTensor lengths, bool open_end, int64_t padding) {
   const Matrix table = read_matrix(weight), grad = read_matrix(grad_tensor);
   OptionalTensor no_weights;
-  const Bags bags(
-      read_bags(ids, offsets, lengths, open_end, padding, no_weights, table.rows, table.dtype));
+  const Bags bags(read_bags(ids, offsets, lengths, open_end, padding, no_weights, table.rows,
+                            table.dim, table.dtype));
   require(grad.rows == bags.count() && grad.dim == table.dim && grad.dtype == sum_type(table.dtype),
           "the gradient must be [bags, dim], in the table's sum type");
   Tensor out = empty(ids.sizes(), grad_tensor.scalar_type());

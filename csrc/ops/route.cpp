@@ -55,7 +55,7 @@ Tensor empty_buffer(int64_t size, ScalarType type) { return empty_reused({size},
 Tensor gather(Tensor weight, Tensor rows) {
   const Matrix table = read_matrix(weight);
   OptionalTensor none;
-  const Bags bags(read_bags(rows, none, none, false, -1, none, table.rows, table.dtype));
+  const Bags bags(read_bags(rows, none, none, false, -1, none, table.rows, table.dim, table.dtype));
   Tensor out = empty_reused({bags.count(), table.dim}, weight.scalar_type());
   Pooling pooling(bags, Mode::kSum, table, output_matrix(out), nullptr);
   Pooling::run(&pooling, 1, active_kernels().reduce);

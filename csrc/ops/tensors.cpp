@@ -136,12 +136,14 @@ BagsInput bags_of(const View& ids, const OptionalView& offsets, const OptionalVi
 
 Matrix read_matrix(Tensor& tensor) {
   require_cpu(tensor);
+  require(tensor.dim() == 0 || tensor.size(0) <= kMaxRows, "too many rows");
   const bool has_gaps = tensor.dim() == 2 && tensor.size(1) > 1 && tensor.stride(1) != 1;
   return matrix_of(has_gaps ? read_flat(tensor) : view_of(tensor));
 }
 
 Matrix read_packed_matrix(Tensor& tensor, int64_t bits, int64_t dim) {
   require_cpu(tensor);
+  require(tensor.dim() == 0 || tensor.size(0) <= kMaxRows, "too many rows");
   const bool has_gaps = tensor.dim() == 2 && tensor.stride(1) != 1;
   return packed_matrix_of(has_gaps ? read_flat(tensor) : view_of(tensor), bits, dim);
 }
@@ -162,14 +164,21 @@ View read_flat(Tensor& tensor) {
 }
 
 BagsInput read_bags(Tensor& ids, OptionalTensor& offsets, OptionalTensor& lengths, bool open_end,
-                    int64_t padding, OptionalTensor& weights, int64_t table_rows,
+                    int64_t padding, OptionalTensor& weights, int64_t table_rows, int64_t dim,
                     Dtype table_type) {
+  // Every size is checked before anything is copied: an expanded tensor takes no memory till then.
+  const int64_t count = ids.numel(), line = ids.dim() ? ids.size(ids.dim() - 1) : 0;
+  const int64_t slots = offsets && ids.dim() > 1 ? std::max<int64_t>(line, 1) : 1;
+  const int64_t bags = offsets   ? offsets->numel() - !open_end
+                       : lengths ? lengths->numel()
+                                 : count / std::max<int64_t>(line, 1);
+  require(count <= kMaxIds && (!weights || weights->numel() == count), "too many ids or weights");
+  require(!(offsets && lengths), "give offsets or lengths, not both");
+  require(bags <= std::min(kMaxIds, kMaxElements / std::max<int64_t>(dim, 1)) / slots,
+          "too many bags");
   const auto read = [](OptionalTensor& tensor) -> OptionalView {
-    if (!tensor) return std::nullopt;
-    require(tensor->numel() <= kMaxIds + 1, "too many bags or weights");
-    return read_flat(*tensor);
+    return tensor ? OptionalView(read_flat(*tensor)) : std::nullopt;
   };
-  require(ids.numel() <= kMaxIds, "too many ids");
   return bags_of(read_flat(ids), read(offsets), read(lengths), open_end, padding, read(weights),
                  table_rows, table_type);
 }
@@ -189,9 +198,14 @@ void advise_if_mapped(void* data, size_t bytes) {
 Tensor empty(Shape shape, ScalarType type) {
   const Layout layout(shape, type);
   AtenTensorHandle handle;
-  if (aoti_torch_empty_strided(shape.size(), shape.data(), layout.strides.data(), shim_type(type),
-                               aoti_torch_device_type_cpu(), 0, &handle) != AOTI_TORCH_SUCCESS) {
-    throw std::bad_alloc();
+  const auto allocate = [&] {
+    return aoti_torch_empty_strided(shape.size(), shape.data(), layout.strides.data(),
+                                    shim_type(type), aoti_torch_device_type_cpu(), 0,
+                                    &handle) == AOTI_TORCH_SUCCESS;
+  };
+  if (!allocate()) {
+    empty_cache();
+    if (!allocate()) throw std::bad_alloc();
   }
   Tensor tensor(handle);
   advise_if_mapped(tensor.mutable_data_ptr(), layout.bytes);

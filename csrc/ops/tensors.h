@@ -57,7 +57,8 @@ View read_flat(Tensor& tensor);
 
 // Replaces the tensors by contiguous copies where needed; the result points into them.
 BagsInput read_bags(Tensor& ids, OptionalTensor& offsets, OptionalTensor& lengths, bool open_end,
-                    int64_t padding, OptionalTensor& weights, int64_t table_rows, Dtype table_type);
+                    int64_t padding, OptionalTensor& weights, int64_t table_rows, int64_t dim,
+                    Dtype table_type);
 
 // What the forward pass of a max wrote for these bags; null in the other modes.
 const int32_t* read_argmax(OptionalTensor& argmax, Mode mode, const Matrix& grad);

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from .. import _torch
+from .._core import errors
 from .._core.bags import Bags
 from .._core.checks import checked_entries
 
@@ -77,8 +78,8 @@ def explain(bad_bounds: int, bad_id: int, calls: Sequence[Suspect]) -> None:
         checked_entries(*call)
     where = "in a replayed graph or an earlier call; repeat it outside deferred_checks() for more"
     if bad_bounds:
-        raise ValueError(f"offsets or lengths were wrong {where}")
-    raise IndexError(f"an id was outside its table {where}")
+        raise errors.ValueError(f"offsets or lengths were wrong {where}")
+    raise errors.IndexError(f"an id was outside its table {where}")
 
 
 @contextmanager

@@ -93,10 +93,17 @@ class Native(Backend):
         return new_indices, sums.view(-1, *values.shape[1:])
 
     def update_at_once(self, updates: tuple[Update, ...]) -> bool:
-        if not direct_update(updates):
-            return False
-        torch.autograd.graph.increment_version([update.parameter for update in updates])
-        return True
+        parameters = [update.parameter for update in updates]
+        results: list[bool | None] = []
+        try:
+            results.extend(map(direct_update, [updates]))  # no interrupt parts call and record
+            if results[0]:
+                torch.autograd.graph.increment_version(parameters)
+        except BaseException:
+            if any(results):
+                torch.autograd.graph.increment_version(parameters)
+            raise
+        return bool(results[0])
 
 
 def merge(a: Tensor, b: Tensor) -> Tensor | None:

@@ -49,7 +49,7 @@ class Batch:
 
 def with_sorted_ids(bags: Bags, known: Tensor, size: Any, padding: int | None) -> Bags:
     """Each id's place among the first ``size`` sorted ones, in operations that can be exported."""
-    ids, rows = bags.ids.long(), known.shape[0]
+    ids, rows = bags.ids.long(), int(known.shape[0])
     place = torch.zeros_like(ids)
     for bit in reversed(range((rows - 1).bit_length())):  # bisection, which ONNX does not have
         further = place + 2**bit

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from .._extension import ops
+from . import errors
 from .bags import Bags
 from .entries import Entries, list_entries
 
@@ -21,7 +22,7 @@ MAX_ELEMENTS = 2**40
 
 def check_count(count: int, what: str, most: int = MAX_IDS) -> None:
     if count > most:
-        raise ValueError(f"{count} {what} are more than the limit of {most}")
+        raise errors.ValueError(f"{count} {what} are more than the limit of {most}")
 
 
 def check_sizes(bags: Bags, rows: int, dim: int) -> None:
@@ -72,21 +73,23 @@ def _first(faults: Tensor) -> int | None:
 def _check_offsets(offsets: Tensor, total: int, open_end: bool) -> None:
     if len(offsets) == 0:
         if not open_end:
-            raise ValueError("offsets is empty; B bags need B+1 offsets, so no bags are [0]")
+            raise errors.ValueError("offsets is empty; B bags need B+1 offsets, so no bags are [0]")
         if total:
-            raise ValueError(f"offsets is empty, which leaves all {total} ids in no bag")
+            raise errors.ValueError(f"offsets is empty, which leaves all {total} ids in no bag")
         return
     if offsets[0] != 0:
-        raise ValueError(f"offsets[0] = {int(offsets[0])}, but offsets must start at 0")
+        raise errors.ValueError(f"offsets[0] = {int(offsets[0])}, but offsets must start at 0")
     if (i := _first(offsets[1:] < offsets[:-1])) is not None:
-        raise ValueError(
+        raise errors.ValueError(
             f"offsets[{i + 1}] = {int(offsets[i + 1])} is less than offsets[{i}] = "
             f"{int(offsets[i])}; offsets must not decrease"
         )
     if (i := _first(offsets > total)) is not None:
-        raise ValueError(f"offsets[{i}] = {int(offsets[i])} is past the end of the {total} ids")
+        raise errors.ValueError(
+            f"offsets[{i}] = {int(offsets[i])} is past the end of the {total} ids"
+        )
     if not open_end and offsets[-1] != total:
-        raise ValueError(
+        raise errors.ValueError(
             f"offsets[{len(offsets) - 1}] = {int(offsets[-1])}, but the last offset must be the "
             f"number of ids, {total}. B bags need B+1 offsets here: if these are only the bags' "
             f"starts, append {total}"
@@ -97,9 +100,9 @@ def _check_lengths(lengths: Tensor, ids: Tensor) -> None:
     most = ids.shape[-1]
     if (i := _first((lengths < 0) | (lengths > most))) is not None:
         what = "the number of ids" if ids.dim() == 1 else "the width of the padded ids"
-        raise ValueError(f"lengths[{i}] = {int(lengths[i])} is outside 0 to {most}, {what}")
+        raise errors.ValueError(f"lengths[{i}] = {int(lengths[i])} is outside 0 to {most}, {what}")
     if ids.dim() == 1 and (total := int(lengths.sum())) != most:
-        raise ValueError(f"lengths add up to {total}, but there are {most} ids")
+        raise errors.ValueError(f"lengths add up to {total}, but there are {most} ids")
 
 
 def _check_ids(entries: Entries, bags: Bags, rows: int) -> None:
@@ -115,4 +118,4 @@ def _check_ids(entries: Entries, bags: Bags, rows: int) -> None:
             ". To pad, use the number of a real row and pass it as padding_idx (where -1 means "
             "the last row), or pass lengths"
         )
-    raise IndexError(message)
+    raise errors.IndexError(message)

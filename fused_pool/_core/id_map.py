@@ -1,13 +1,17 @@
 """The native map from raw ids to rows, and its stored form."""
 
+import pickle
 import weakref
 from collections.abc import Mapping
+from multiprocessing.reduction import ForkingPickler
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from .._extension import ops
+from .changes import complete
+from .seal import Seal
 
 LAST_BATCH = 2**32 - 1  # the native clock has 32 bits
 COUNTS = ("hits", "insertions", "evictions")
@@ -51,7 +55,7 @@ class IdMap:
         return ops._map_counts(self._handle)[0]
 
     def counts(self) -> list[int]:
-        return ops._map_counts(self._handle)[1:]
+        return ops._map_counts(self._handle)[2:]
 
     def state(self) -> dict[str, Tensor]:
         ids, recency, candidates = ops._map_save(self._handle)
@@ -61,19 +65,47 @@ class IdMap:
     def find(self, ids: Tensor, padding: int | None) -> Mapped:
         return Mapped(*ops._map_find(self._handle, ids, padding))
 
+    def lacks_any(self, ids: Tensor, padding: int | None) -> bool:
+        """Whether an id that is not padding has no row."""
+        return self.find(ids, padding).absent > (
+            0 if padding is None else int((ids == padding).sum())
+        )
+
     def check_room(self, ids: Tensor, padding: int | None) -> None:
         ops._map_check_room(self._handle, ids, padding)
 
-    def assign(self, ids: Tensor, padding: int | None) -> tuple[Mapped, Tensor, Tensor]:
+    def assign(
+        self, ids: Tensor, padding: int | None, seal: Seal, may_take: bool
+    ) -> tuple[Mapped, Tensor, Tensor]:
         """Map one batch. Also returns the rows that were taken, and their new owners."""
-        *mapped, taken, owners = ops._map_assign(self._handle, ids, padding)
+        claim = seal.marks, seal.epoch if may_take else 0, seal.base
+        *mapped, taken, owners = ops._map_assign(self._handle, ids, padding, *claim)
         self.clock += 1
         if taken.numel():
             self.last_change = self.clock
         return Mapped(*mapped), taken, owners
 
+    def recover(self, clock: int) -> tuple[Tensor, Tensor]:
+        """What `assign` returned, or would have, if it was called at ``clock`` and cut short."""
+        size, self.clock, *_ = ops._map_counts(self._handle)
+        taken = self.taken_since(torch.arange(size, device="cpu"), clock).nonzero()[:, 0]
+        if taken.numel():
+            self.last_change = self.clock
+        return taken, self.state()["ids"][taken]
+
+    def set_threshold(self, threshold: int) -> None:
+        def change() -> None:
+            ops._map_set_threshold(self._handle, threshold)
+            self.threshold = threshold
+
+        complete(change)
+
     def taken_since(self, rows: Tensor, clock: int) -> Tensor:
         return ops._map_taken_since(self._handle, rows.cpu().long(), clock).to(rows.device)
+
+
+# torch would send a new process the state's tensors as shared memory, which is gone by then.
+ForkingPickler.register(IdMap, lambda id_map: (pickle.loads, (pickle.dumps(id_map),)))
 
 
 def _parts(state: Mapping[str, Tensor]) -> tuple[Any, ...]:

@@ -1,6 +1,6 @@
 """Small collectives, and the way that ranks fail together."""
 
-import builtins
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -9,17 +9,14 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from .. import _torch
+from . import errors
 
 Group = Any  # a process group, or None for the default one
 
 
-def refuse_ddp(table: Tensor) -> None:
-    if _torch.is_replicated_by_ddp(table):
-        raise ValueError(
-            "DistributedDataParallel would mix the rows of different ids. Wrap only the dense "
-            "layers in it, and spread this table with fused_pool.distributed.shard"
-        )
+def is_spread(tensor: Any) -> bool:
+    """Whether it is a DTensor, as FSDP's parameters are. Importing the class would be slow."""
+    return isinstance(tensor, getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", ()))
 
 
 def device_of(group: Group) -> torch.device:
@@ -43,12 +40,12 @@ def gather_objects(value: Any, group: Group) -> list[Any]:
 
 def raise_everywhere(error: Exception | None, group: Group) -> None:
     """Raise the lowest rank's error, if any has one. Every rank must call it."""
-    kind = next((x for x in type(error).__mro__ if x.__module__ == "builtins"), RuntimeError)
-    reports = gather_objects(None if error is None else (kind.__name__, str(error)), group)
+    kind = next(x for x in type(error).__mro__ if x.__module__ in ("builtins", errors.__name__))
+    kind = ValueError if issubclass(kind, UnicodeError) else kind
+    reports = gather_objects(None if error is None else (kind, str(error)), group)
     for rank, report in enumerate(reports):
         if report is not None:
-            name = "ValueError" if report[0].startswith("Unicode") else report[0]
-            raise getattr(builtins, name)(f"rank {rank}: {report[1]}") from error
+            raise report[0](f"rank {rank}: {report[1]}") from error
 
 
 @contextmanager

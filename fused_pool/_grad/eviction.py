@@ -13,6 +13,7 @@ from .._core.bags import row_sparse
 from .._core.id_map import IdMap
 from .._torch import coo_parts
 from . import notes
+from .rows import store_gradient
 
 
 def without_evicted(grad: Tensor, id_map: IdMap, clock: int) -> Tensor:
@@ -32,16 +33,23 @@ def _without(sparse: Tensor, id_map: IdMap, clock: int) -> Tensor:
     indices, values = coo_parts(sparse)
     if not (dropped := id_map.taken_since(indices[0], clock)).any():
         return sparse
+    if sparse.requires_grad and not sparse.is_coalesced():
+        return _without(sparse.coalesce(), id_map, clock)
     kept, is_sorted = (~dropped).nonzero()[:, 0], sparse.is_coalesced()
     values = sparse.values() if is_sorted else values  # which can be differentiated
     return row_sparse(indices[:, kept], values.index_select(0, kept), sparse.shape, is_sorted)
 
 
 def _cleared(x: Tensor, rows: Tensor, value: Any, id_map: IdMap) -> Tensor:
-    x = x.detach() if x.requires_grad else x
-    if x.is_sparse:
-        return _without(x, id_map, id_map.clock - 1)
-    return x.index_fill_(0, rows.to(x.device), value)
+    """In place, unless it is sparse or has a graph, which is kept."""
+    with torch.set_grad_enabled(x.requires_grad):
+        if x.is_sparse:
+            return _without(x, id_map, id_map.clock - 1)
+        rows = rows.to(x.device)
+        if x.grad_fn is None:
+            x.detach().index_fill_(0, rows, value)
+            return x
+        return x.index_fill(0, rows, value) if (x[rows] != value).any() else x
 
 
 def forget(table: Tensor, rows: Tensor, id_map: IdMap) -> None:
@@ -50,7 +58,7 @@ def forget(table: Tensor, rows: Tensor, id_map: IdMap) -> None:
         with torch.inference_mode(False):
             return forget(table, rows, id_map)
     if table.grad is not None:
-        table.grad = _cleared(table.grad, rows, 0, id_map)
+        store_gradient(table, _cleared(table.grad, rows, 0, id_map))
     for optimizer in list(notes.optimizers):
         state = optimizer.state.get(table, {})
         for name, x in state.items():

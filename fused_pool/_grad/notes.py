@@ -1,8 +1,10 @@
 """What optimizers and collectives must know of a parameter, which they get without its table."""
 
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -17,6 +19,7 @@ class Notes:
     id_map: Callable[[], IdMap | None] = lambda: None  # a weak reference
     is_shard: bool = False
     group: Group = None
+    ending: Any = None  # the finalizer that removes them
 
 
 _NOTHING = Notes()
@@ -30,9 +33,29 @@ def read(parameter: Tensor) -> Notes:
 
 def _edit(parameter: Tensor) -> Notes:
     if id(parameter) not in _notes:
-        _notes[id(parameter)] = Notes()
-        weakref.finalize(parameter, _notes.pop, id(parameter), None).atexit = False
+        _keep(parameter, Notes())
     return _notes[id(parameter)]
+
+
+def _keep(parameter: Tensor, notes: Notes) -> None:
+    notes.ending = weakref.finalize(parameter, _notes.pop, id(parameter), None)
+    notes.ending.atexit = False
+    _notes[id(parameter)] = notes
+
+
+@contextmanager
+def swappable(parameter: Tensor | None) -> Iterator[None]:
+    """Let torch swap a parameter's contents, which it refuses while there is a weak reference."""
+    is_swapping = torch.__future__.get_swap_module_params_on_conversion()
+    if parameter is None or not is_swapping or (notes := _notes.pop(id(parameter), None)) is None:
+        yield
+        return
+    notes.ending.detach()
+    notes.ending = None
+    try:
+        yield
+    finally:
+        _keep(parameter, notes)
 
 
 def mark_hashed(parameter: Tensor, id_map: IdMap | None) -> None:

@@ -50,6 +50,15 @@ def checked_gradient(parameter: Tensor) -> Tensor | Rows:
         raise
 
 
+def store_gradient(parameter: Tensor, grad: Tensor) -> None:
+    """Set ``.grad``, in place if it can be, so that its aliases follow as they do in torch."""
+    old = parameter.grad
+    if old is None or grad.requires_grad or old.layout is not grad.layout:
+        parameter.grad = grad
+    elif old is not grad:
+        old.data = grad
+
+
 def _check_indices(indices: Tensor, shape: torch.Size) -> None:
     sizes = indices.new_tensor(shape[: len(indices)])[:, None]
     if len(faults := ((indices < 0) | (indices >= sizes)).nonzero()):

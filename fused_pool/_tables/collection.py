@@ -1,6 +1,8 @@
 """Many tables and features in one call."""
 
+import warnings
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 import torch
@@ -9,11 +11,42 @@ from torch import Tensor, nn
 from .. import _torch
 from .._core.bags import Matrix
 from .._core.forms import Call
-from .driver import Feature, named, pool_features
-from .protocol import Table, check_member
+from .driver import Feature, named, pool_features, through_gates
+from .hooks import current_weight, has_own_steps
+from .protocol import Table, check_member, has_own_forward
 from .torchrec import split_keyed
 
+torch.fx.wrap("_forward")
+
 _DICT_METHODS = ("items", "keys", "values")
+
+
+class _TableOrMethod:
+    """ "items" is a natural name for a table, so a table of that name hides the method."""
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self._name = name
+
+    def __get__(self, holder: Any, owner: type) -> Any:
+        method = getattr(nn.ModuleDict, self._name).__get__(holder, owner)
+        return method if holder is None else _torch.submodules(holder).get(self._name, method)
+
+
+class _Tables(nn.ModuleDict):
+    items, keys, values = _TableOrMethod(), _TableOrMethod(), _TableOrMethod()
+
+    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+        return nn.ModuleDict, (), self.__getstate__()
+
+
+_Tables.__name__ = "ModuleDict"  # for repr
+
+
+class _Columns:
+    """Each feature's columns, which follow its table. A subclass may set its own in their place."""
+
+    def __get__(self, collection: Any, owner: type) -> dict[str, slice]:
+        return self if collection is None else collection._columns()  # type: ignore[return-value]
 
 
 class EmbeddingBagCollection(nn.Module):
@@ -22,7 +55,8 @@ class EmbeddingBagCollection(nn.Module):
     Args:
         tables: our table modules by name: plain, hashed or quantised. Each has its own width, mode
             and padding; they must share a device and a dtype. The collection reads their weights
-            and settings and does not call them, so their forward hooks do not run.
+            and settings and does not call them. Pruning and parametrizations apply; other hooks
+            do not run, which it warns of.
         features: the name of each feature's table, in the order of the result. By default each
             table has one feature of its own name.
 
@@ -41,6 +75,9 @@ class EmbeddingBagCollection(nn.Module):
     torch.Size([2, 12])
     """
 
+    columns = _Columns()
+    _last_columns: tuple[Any, dict[str, slice]] = (None, {})  # and the widths that they are for
+
     def __init__(
         self, tables: Mapping[str, Any], features: Mapping[str, str] | None = None
     ) -> None:
@@ -53,20 +90,40 @@ class EmbeddingBagCollection(nn.Module):
             _check_name(name, self.embedding_bags)
             check_member(name, table, Table)
             self._tables()[name] = table
-            if name in _DICT_METHODS:  # "items" is a natural name for a table, so the table wins
-                vars(self.embedding_bags)[name] = table
+        self._reveal_tables()
         self._features = {name: name for name in tables} if features is None else dict(features)
         if not self._features:
             raise ValueError("a collection needs at least one table and one feature")
-
-        self.columns: dict[str, slice] = {}
-        width = 0
         for feature, name in self._features.items():
             if name not in tables:
                 raise ValueError(f"feature {feature!r} names the unknown table {name!r}")
-            self.columns[feature] = slice(width, width + tables[name].embedding_dim)
-            width += tables[name].embedding_dim
-        self._read_tables()
+        self._read_tables(is_call=False)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {k: x for k, x in super().__getstate__().items() if k != "_last_columns"}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__({k: x for k, x in state.items() if k != "columns"})
+        self._reveal_tables()
+
+    def _reveal_tables(self) -> None:
+        for name in _DICT_METHODS:
+            if name in self._tables():
+                vars(self.embedding_bags).pop(name, None)  # where stored collections have it
+                self.embedding_bags.__class__ = _Tables
+
+    def _columns(self) -> dict[str, slice]:
+        tables = self._tables()
+        widths = [tables[name]._width() for name in self._features.values()]
+        if not torch.compiler.is_compiling() and widths == self._last_columns[0]:
+            return self._last_columns[1]
+        columns, start = {}, 0
+        for feature, width in zip(self._features, widths, strict=True):
+            columns[feature] = slice(start, start + width)
+            start += width
+        if not torch.compiler.is_compiling():
+            self._last_columns = widths, columns
+        return columns
 
     def forward(self, inputs: Any) -> Tensor:
         """Pool a batch of B samples into ``[B, ΣD]``.
@@ -87,11 +144,12 @@ class EmbeddingBagCollection(nn.Module):
     def _tables(self) -> dict[str, Table]:
         return _torch.submodules(self.embedding_bags)
 
-    def _read_tables(self) -> tuple[dict[str, Matrix], torch.dtype]:
+    def _read_tables(self, is_call: bool = True) -> tuple[dict[str, Matrix], torch.dtype]:
         """Each table's matrix, and the dtype of the result."""
         rows, first = {}, None
         for name, table in self._tables().items():
-            rows[name] = table._pooled_rows(weight := table.weight)
+            weight = weight_for_call(name, table) if is_call else table.weight
+            rows[name] = table._pooled_rows(weight)
             kind = table._result_dtype(weight), weight.device
             first = first or kind
             if kind != first:
@@ -109,6 +167,21 @@ class EmbeddingBagCollection(nn.Module):
             Feature(feature, name, tables[name], rows[name], _call(feature, calls.get(feature)))
             for feature, name in self._features.items()
         ]
+
+
+def weight_for_call(name: str, table: Table) -> Tensor:
+    """The weight of a table that is not called. Warns if a call would have done more."""
+    if not isinstance(table, Table):
+        check_member(name, table, Table)
+    if not (_torch.has_hooks(table) or has_own_forward(table) or "forward" in vars(table)):
+        return table.weight
+    if not torch.compiler.is_compiling() and (has_own_steps(table) or has_own_forward(table)):
+        warnings.warn(
+            f"table {name!r} has hooks or a forward of its own, which do not run, since a "
+            "collection or a shard reads its tables without calling them",
+            stacklevel=2,
+        )
+    return current_weight(table)
 
 
 def _check_name(name: Any, holder: nn.ModuleDict) -> None:
@@ -133,6 +206,14 @@ def _call(feature: str, value: Any) -> Call:
 
 
 def _forward(collection: EmbeddingBagCollection, inputs: Any) -> Tensor:
+    """The call. Stored fx graphs have this signature."""
+    tables = list(collection._tables().values())
+    if torch.compiler.is_compiling():
+        return _stages(collection, inputs)
+    return through_gates(tables, partial(_stages, collection, inputs))
+
+
+def _stages(collection: EmbeddingBagCollection, inputs: Any) -> Tensor:
     rows, dtype = collection._read_tables()
     return pool_features(collection._read_inputs(inputs, rows), dtype)
 

@@ -1,7 +1,8 @@
 """Runs the stages of `protocol.Table` for a module, for a collection, and for a shard."""
 
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -10,6 +11,7 @@ from torch.compiler import is_compiling
 from .. import _torch
 from .._core.bags import Lookup, Matrix, stored
 from .._core.batch import Batch
+from .._core.changes import holding, reading
 from .._core.checks import check_bags, check_bounds
 from .._core.forms import Call, drop_in_offsets
 from .._pool import direct, route
@@ -17,28 +19,61 @@ from .._pool import direct, route
 if TYPE_CHECKING:
     from .protocol import Table
 
+_T = TypeVar("_T")
+
 
 def _forward(
     table: "Table", weight: Tensor, ids: Any, offsets: Any, lengths: Any, weights: Any
 ) -> Tensor:
     """The call of one module. Stored fx graphs have this signature."""
-    open_end = not table.include_last_offset
+    open_end, gate = not table.include_last_offset, table._gate
     if (options := table._shortcut_options()) is not None:
-        rows, padding_idx = table._pooled_rows(weight), table.padding_idx
+        rows, padding_idx, version = (
+            table._pooled_rows(weight),
+            table.padding_idx,
+            gate and gate.version,
+        )
         out = direct.pool(rows, ids, offsets, lengths, weights, open_end, padding_idx, options)
-        if out is not None:
+        if out is not None and (gate is None or (version is not None and version is gate.version)):
             return out
+    call = ids, drop_in_offsets(ids, offsets), lengths, weights, open_end
     run = _untraced_run if is_compiling() and not table._is_traceable(weight) else _run
-    return run(table, weight, ids, drop_in_offsets(ids, offsets), lengths, weights, open_end)
+    return run(table, weight, *call)
 
 
 def _run(table: "Table", weight: Tensor, *call: Any) -> Tensor:
+    if table._gate is None or is_compiling():
+        return _stages(table, weight, call)
+    return through_gates([table], partial(_stages, table, None, call))
+
+
+_untraced_run = _torch.untraced(_run)
+
+
+def _stages(table: "Table", weight: Tensor | None, call: tuple[Any, ...]) -> Tensor:
+    weight = table.weight if weight is None else weight  # a load may have replaced it
     lookup = table._read_call(Call(*call), table._pooled_rows(weight))
     (ready,) = table._commit_batch(Batch([lookup]))  # alone, it needs no check before it
     return lookup.bags.shaped(route.cast(route.pool(ready), table._result_dtype(weight)))
 
 
-_untraced_run = _torch.untraced(_run)
+def through_gates(tables: Sequence["Table"], call: Callable[[], _T]) -> _T:
+    """Make a call so that it sees each of its tables wholly before or after any change."""
+    gates = [gate for table in tables if (gate := getattr(table, "_gate", None))]
+    if not gates:
+        return call()
+    if _torch.is_observed() and any(table._has_raw_ids() for table in tables):
+        with _torch.without_modes():  # an id map takes only eager calls
+            return through_gates(tables, call)
+
+    def confirmed() -> _T:
+        out = call()
+        for table in tables:
+            table._confirm_rows()
+        return out
+
+    changes = any(table._calls_change_it() for table in tables)
+    return (holding if changes else reading)(gates, confirmed)
 
 
 class Feature(NamedTuple):

@@ -2,8 +2,6 @@
 
 import math
 import operator
-from collections import OrderedDict
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -13,20 +11,24 @@ from torch import Tensor, nn
 from .. import _torch
 from .._core.bags import NO_PADDING, Bags, Lookup, Matrix, stored
 from .._core.batch import Batch, with_sorted_ids
+from .._core.changes import holding
 from .._core.checks import MAX_IDS, check_bounds
 from .._core.forms import Call, check_dtype, read_call, read_options
-from .._core.id_map import COUNTS, LAST_BATCH, IdMap, Mapped, draw_rows
-from .._core.layout import Moves, Place
+from .._core.id_map import COUNTS, LAST_BATCH, Mapped, draw_rows
+from .._core.layout import Place
 from .._core.modes import SUM, mode_named
-from .._core.ranks import refuse_ddp
+from .._core.writable import is_read_only
 from .._grad import eviction, notes
 from .._pool import eager, route
-from .hashed_state import FORMAT_VERSION, NAMES, checked_map, resharded
-from .protocol import SortedIds, Trainable
+from . import wrappers
+from .attributes import Scalar, shaped
+from .hashed_format import resharded
+from .hashed_state import HashedState
+from .protocol import Trainable
+from .recompute import is_recomputing
 
 _SETTINGS = "mode", "include_last_offset", "padding_idx", "sparse", "admit_after", "init_std"
 _INT64 = -(2**63), 2**63 - 1
-_REMEMBERED_CALLS = 4096
 
 
 def _integer(name: str, value: Any, least: int, most: int) -> int:
@@ -37,13 +39,7 @@ def _integer(name: str, value: Any, least: int, most: int) -> int:
     return number
 
 
-class _Calls(OrderedDict[int, tuple[int, int]]):
-    """The clock and the absent ids of each call since the last step, by its ids' fingerprint."""
-
-    weight_version = -1
-
-
-class HashedEmbeddingBag(Trainable):
+class HashedEmbeddingBag(HashedState):
     """An `EmbeddingBag` for any int64 ids, in which no two ever share a row.
 
     In training, a new id takes a free row or that of the least recently used id, and the row starts
@@ -96,26 +92,30 @@ class HashedEmbeddingBag(Trainable):
         if padding_idx is not None:
             self.padding_idx = _integer("padding_idx", padding_idx, *_INT64)
         if seed is None:
-            seed = int(torch.randint(2**62, (), device="cpu"))
+            with _torch.without_modes():  # such as FakeTensorMode
+                seed = int(torch.randint(2**62, (), device="cpu"))
         self.seed = _integer("seed", seed, *_INT64)
         self.mode, self.include_last_offset = mode, include_last_offset
         self.sparse, self.init_std = sparse, float(init_std)
         shape = self.capacity, self.embedding_dim
         self.weight = nn.Parameter(torch.empty(shape, device=device, dtype=dtype))
-        self._id_map: IdMap | None = None  # made on first use, so a table on meta costs nothing
-        self.reset_parameters()
-
-    def reset_parameters(self) -> None:
-        """Forget every id."""
         self._adopt(None)
-        nn.init.zeros_(self.weight)
+        self.reset_parameters()
+        if self.weight.is_meta:
+            self._arrived, self.seed = {}, Scalar(self.seed)
 
     def resident(self) -> tuple[Tensor, Tensor]:
         """The ids that have a row, ``[n]``, and a copy of their vectors, ``[n, embedding_dim]``."""
-        size = len(self)
-        ids = self._map().state()["ids"][:size]
-        return ids.to(self.weight.device), self.weight.detach()[:size].clone()
 
+        def read() -> tuple[Tensor, Tensor]:
+            ids, vectors = self._map().state()["ids"][: len(self)], self.weight.detach()
+            result = ids.to(vectors.device), vectors[: len(ids)].clone()
+            self._confirm_rows()
+            return result
+
+        return holding([self._gate], read)
+
+    @shaped(len(COUNTS))
     def counts(self) -> dict[str, int]:
         """The ``hits``, ``insertions`` and ``evictions`` in training. Each repeat is a hit."""
         return dict(zip(COUNTS, self._map().counts(), strict=True))
@@ -134,39 +134,22 @@ class HashedEmbeddingBag(Trainable):
     def extra_repr(self) -> str:
         return f"{self.capacity}, {self.embedding_dim}, mode={self.mode!r}"
 
-    def _map(self) -> IdMap:
-        if self._id_map is None:
-            self._adopt(IdMap(self.capacity, self.admit_after))
-        assert self._id_map is not None
-        return self._id_map
-
-    def _adopt(self, id_map: IdMap | None) -> None:
-        """Replace the map, and drop the gradients that are meant for the old one's rows."""
-        if self._id_map is not None:
-            self._id_map.is_retired = True
-            self.weight.grad = None
-        self._id_map = id_map
-        self._calls = _Calls()
-        self._prepare_table()
-
-    def _prepare_table(self) -> None:
-        super()._prepare_table()
-        notes.mark_hashed(self.weight, self._id_map)
-
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
-        was_meta = self.weight.is_meta
-        super()._apply(fn, recurse)
-        if was_meta:
-            self.reset_parameters()
-        return self
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
-        self._calls = _Calls()
-        self._prepare_table()
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "admit_after":
+            value = _integer(name, value, 1, 255)
+            if (id_map := vars(self).get("_id_map")) is not None:
+                id_map.set_threshold(value)
+        elif name == "capacity" and value != vars(self).get(name, value):
+            raise ValueError(
+                "capacity cannot be set; build a larger table, and load this one's state"
+            )
+        super().__setattr__(name, value)
 
     def _has_raw_ids(self) -> bool:
         return True
+
+    def _calls_change_it(self) -> bool:
+        return self.training
 
     def _is_traceable(self, weight: Tensor) -> bool:
         return False
@@ -178,17 +161,23 @@ class HashedEmbeddingBag(Trainable):
         if not (table := stored(rows)).is_meta:
             if not (route.is_eager(table, lookup.bags.ids) and "weight" in _torch.parameters(self)):
                 raise NotImplementedError(
-                    "a hashed table can be exported only in eval(), and cannot be parametrized or "
-                    "used under torch.func"
+                    "a hashed table needs real tensors and its own weight: it cannot be traced, "
+                    "pruned, parametrized or used under torch.func, and is exported only in eval()"
+                )
+            if len(table) != self.capacity:
+                raise ValueError(
+                    f"the weight has {len(table)} rows, not the capacity's {self.capacity}"
                 )
             if self.training:
-                refuse_ddp(table)
+                wrappers.refuse_ddp(self, table)
+            self._seal.follow(table)
             check_bounds(lookup.bags, self.capacity, self.embedding_dim)
         return lookup
 
     def _exported(self, bags: Bags, device: torch.device) -> Bags:
         """The bags by row number, through a copy of the map that is a constant of the graph."""
         with _torch.without_modes(), _torch.without_functions():
+            self._confirm_rows()
             ids, rows, size = self._sorted_ids("cpu")
             ids = ids[: max(size, 1)].clone()
             rows = F.pad(rows[: len(ids)], (0, 1), value=self.capacity)
@@ -196,10 +185,17 @@ class HashedEmbeddingBag(Trainable):
         return bags._replace(ids=rows.to(device)[places], padding=self.capacity)
 
     def _check_batch(self, batch: Batch) -> None:
-        if _needs_mapping(batch) and _is_recomputing():
-            self._recomputed_rows(batch.ids())
-        elif _needs_mapping(batch) and self.training and batch.ids().numel() > self.capacity:
-            self._map().check_room(batch.ids(), self.padding_idx)
+        if not _needs_mapping(batch):
+            return
+        self._confirm_rows()
+        id_map, ids = self._map(), batch.ids()
+        if is_recomputing():
+            self._calls.check(id_map.find(ids, self.padding_idx), id_map)
+        elif self.training:
+            if ids.numel() > self.capacity:
+                id_map.check_room(ids, self.padding_idx)
+            if (refusal := self._refusal()) and id_map.lacks_any(ids, self.padding_idx):
+                raise refusal
 
     def _commit_batch(self, batch: Batch) -> list[Lookup]:
         if not _needs_mapping(batch):
@@ -211,49 +207,47 @@ class HashedEmbeddingBag(Trainable):
     def _rows(self, ids: Tensor) -> Mapped:
         id_map, table, calls = self._map(), self.weight, self._calls
         notes.mark_hashed(table, id_map)  # the Parameter may have been replaced
-        if _is_recomputing():
-            return self._recomputed_rows(ids)
+        if is_recomputing():
+            calls.repeat(mapped := id_map.find(ids, self.padding_idx), id_map)
+            return mapped
         if (version := _torch.version(table)) < 0 or version != calls.weight_version:
-            calls.clear()
+            calls.step()
         mapped = self._assign(table, ids) if self.training else id_map.find(ids, self.padding_idx)
-        calls = self._calls  # new, if the clock ran out
         calls.weight_version = _torch.version(table)
-        calls.setdefault(mapped.fingerprint, (self._map().clock, mapped.absent))
-        if len(calls) > _REMEMBERED_CALLS:
-            calls.popitem(last=False)
+        calls.note(mapped, self._map().clock)
         return mapped
 
     def _assign(self, table: Tensor, ids: Tensor) -> Mapped:
-        id_map = self._map()
-        if id_map.clock == LAST_BATCH:
-            grad = table.grad
-            self._adopt(id_map := IdMap(self.capacity, self.admit_after, id_map.state()))
-            table.grad = grad
-        mapped, taken, owners = id_map.assign(ids, self.padding_idx)
-        if taken.numel():
-            draw_rows(table, taken, owners, self.seed, self.init_std)
-            eviction.forget(table, taken, id_map)
-        return mapped
+        if self._intact_at is not None or self._arrived:
+            self._confirm_rows()
+        if self._map().clock == LAST_BATCH:
+            self._restart_clock()
+        may_take = not (wrappers.is_under_fsdp(self) or is_read_only(table))
+        clock = (id_map := self._map()).clock
 
-    def _recomputed_rows(self, ids: Tensor) -> Mapped:
-        id_map = self._map()
-        mapped = id_map.find(ids, self.padding_idx)
-        clock, absent = self._calls.get(mapped.fingerprint, (0, None))
-        if mapped.absent != absent or id_map.taken_since(mapped.rows, clock).any():
-            raise RuntimeError(
-                "a hashed table's call cannot be recomputed: its ids no longer have the same rows. "
-                "Call the table outside the checkpointed function, or raise its capacity"
-            )
-        return mapped
+        def renew(taken: Tensor, owners: Tensor) -> None:
+            if taken.numel():
+                draw_rows(table, taken, owners, self.seed, self.init_std)
+                eviction.forget(table, taken, id_map)
+
+        def change() -> Mapped:
+            mapped, *new = id_map.assign(ids, self.padding_idx, self._seal, may_take)
+            renew(*new)
+            return mapped
+
+        def redo() -> None:
+            with _torch.without_modes():
+                renew(*id_map.recover(clock))
+
+        try:
+            return self._gate.change(change, redo)
+        except ValueError as error:
+            if "another map" not in str(error):
+                raise
+            raise self._refusal() or error from None
 
     def _repeats_counted(self) -> int:
         return self.admit_after
-
-    def _sorted_ids(self, device: torch.device | str) -> SortedIds:
-        ids, rows = torch.zeros(2, self.capacity, dtype=torch.int64, device=device)
-        if size := len(self):
-            ids[:size], rows[:size] = self._map().state()["ids"][:size].sort()
-        return SortedIds(ids.clone(), rows.clone(), size)
 
     def _shard_settings(self) -> list[Any]:
         return [getattr(self, name) for name in _SETTINGS]
@@ -272,51 +266,9 @@ class HashedEmbeddingBag(Trainable):
             shard.seed = seed
         return shard
 
-    def _resharded_state(
-        self, read: Callable[[str, int], Tensor], old_world: int, place: Place
-    ) -> tuple[Moves, dict[str, Tensor]]:
-        moves, state = resharded(read, old_world, place, self.capacity)
-        checked_map(state, self.capacity, self.embedding_dim, self.admit_after)
-        return moves, state
-
-    def _check_state(self, state: dict[str, Any]) -> None:
-        checked_map(state, self.capacity, self.embedding_dim, self.admit_after)
-
-    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
-        # A copy, like the map's: live rows would soon belong to other ids than the saved ones.
-        destination[prefix + "weight"] = self.weight if keep_vars else self.weight.detach().clone()
-        numbers = {"format_version": FORMAT_VERSION, "seed": self.seed}
-        state = {name: torch.tensor(number, device="cpu") for name, number in numbers.items()}
-        for name, tensor in (state | self._map().state()).items():
-            destination[prefix + name] = tensor
-
-    def _load_from_state_dict(self, state_dict: Any, prefix: str, *rest: Any) -> None:
-        _, _, missing, _, errors = rest
-        state = {x: state_dict.pop(prefix + x) for x in NAMES if prefix + x in state_dict}
-        if not state:
-            missing.extend(prefix + name for name in NAMES)
-            return
-        try:
-            id_map = checked_map(state, self.capacity, self.embedding_dim, self.admit_after)
-        except ValueError as error:
-            errors.append(f"the hashed table {prefix[:-1]!r} was not loaded: {error}")
-            return
-        weight, before = state["weight"], len(errors)
-        if len(weight) < self.capacity:
-            weight = F.pad(weight.detach(), (0, 0, 0, self.capacity - len(weight)))
-        super()._load_from_state_dict({**state_dict, prefix + "weight": weight}, prefix, *rest)
-        if len(errors) == before:
-            self.seed = int(state["seed"])
-            self._adopt(id_map)
-
 
 def _needs_mapping(batch: Batch) -> bool:
     return not (stored(batch.lookups[0].table).is_meta or torch.compiler.is_exporting())
-
-
-def _is_recomputing() -> bool:
-    """Whether activation checkpointing is at work: this forward pass is within a backward pass."""
-    return _torch.backward_pass() != -1
 
 
 def _on_a_copy(lookup: Lookup) -> Lookup:

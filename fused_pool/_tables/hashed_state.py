@@ -1,69 +1,199 @@
-"""A hashed table's state dict: its check on loading, and its division among ranks."""
+"""A hashed table's rows and id map as one state, which is saved, loaded and shared whole."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
+import torch.nn.functional as F
+from torch import Tensor, nn
 
+from .. import _torch
+from .._core.changes import holding
 from .._core.id_map import IdMap
-from .._core.layout import Moves, Place, moved
+from .._core.layout import Moves, Place
+from .._core.ranks import is_spread
+from .._core.seal import checksum
+from .._core.writable import READ_ONLY, is_read_only
+from .._grad import notes
+from . import wrappers
+from .attributes import Entry
+from .gated import Gated, IdSummary
+from .hashed_format import FORMAT_VERSION, NAMES, checked_map, resharded
+from .protocol import SortedIds, Trainable
+from .recompute import _Calls
 
-FORMAT_VERSION = 1
-NAMES = ("weight", "format_version", "seed", "ids", "recency", "candidates", "counts")
-
-
-def checked_map(state: dict[str, Any], capacity: int, dim: int, admit_after: int) -> IdMap:
-    """The map that a state dict describes. `ValueError` if it is damaged or does not fit."""
-    version = state.get("format_version")
-    if isinstance(version, Tensor) and version.tolist() != FORMAT_VERSION:
-        raise ValueError(
-            f"it has format version {version.tolist()}, and this release reads version "
-            f"{FORMAT_VERSION}: upgrade fused_pool"
-        )
-    for name in NAMES:
-        x = state.get(name)
-        if not isinstance(x, Tensor) or x.is_meta or x.layout is not torch.strided:
-            raise ValueError(f"{name} is missing, or is not a dense tensor with values")
-    weight, seed = state["weight"], state["seed"]
-    if seed.dim() or seed.dtype is not torch.int64 or not weight.is_floating_point():
-        raise ValueError("the seed must be one int64, and the weight floats")
-    if weight.shape != (*state["ids"].shape, dim) or len(weight) > capacity:
-        raise ValueError(
-            f"its weight of shape {list(weight.shape)} and ids of shape "
-            f"{list(state['ids'].shape)} do not fit {[capacity, dim]}"
-        )
-    return IdMap(capacity, admit_after, state)
+_PARTED = (
+    "another process or table shares this hashed table's weight, and has given its rows to other "
+    "ids; the map of ids is not shared. Give each its own copy, or use fused_pool.distributed.shard"
+)
+_UNDER_FSDP = (
+    "FSDP would mix the rows of different ids, so under it a hashed table cannot take new ones. "
+    "Spread it with fused_pool.distributed.shard, and pass it to fully_shard as ignored_params"
+)
 
 
-def resharded(
-    read: Callable[[str, int], Tensor], old_world: int, place: Place, capacity: int
-) -> tuple[Moves, dict[str, Tensor]]:
-    """How rows move to this rank, and its state dict. ``read`` gives an old rank's entry."""
-    moves, size, ids, ages, candidates, totals = {}, 0, [], [], [], []
-    for rank in [place.rank] if old_world == place.world else range(old_world):
-        old = {name: read(name, rank) for name in NAMES[1:]}
-        count = int((old["recency"] != -1).sum())
-        rows = place.owned(old["ids"][:count])
-        moves[rank] = rows, torch.arange(size, size + len(rows), device="cpu")
-        size += len(rows)
-        ids.append(old["ids"][rows])
-        # Each old rank's order is spread over the same span, since they had no common clock.
-        ages.append((old["recency"][rows] + 0.5).double() / count)
-        candidates.append(old["candidates"][place.owned(old["candidates"][:, 0])])
-        totals.append(old["counts"])
-    if size > capacity:
-        raise ValueError(
-            f"{size} ids of a hashed table belong here, but there is room for {capacity}"
-        )
+class HashedState(Gated, Trainable, is_base=True):
+    """All of a hashed table but its calls."""
 
-    keeps_counts = old_world == place.world or place.rank == 0
-    hits, _, evictions = (torch.stack(totals).sum(0) * keeps_counts).tolist()
-    free = ids[0].new_zeros(capacity - size)
-    return moves, old | {
-        "weight": moved(lambda rank: read("weight", rank), moves, capacity),
-        "ids": torch.cat([*ids, free]),
-        "recency": torch.cat([torch.cat(ages).argsort(stable=True).argsort(), free - 1]),
-        "candidates": torch.cat(candidates),
-        "counts": free.new_tensor([hits, size + evictions, evictions]),
-    }
+    capacity: int
+    admit_after: int
+    seed: int
+    _id_map: IdMap | None = None  # made on first use, so a table on meta costs nothing
+    _calls: _Calls
+    _described_as = "hashed table"
+    _arrived: dict[str, Tensor] | None = None  # a table built on meta takes its entries one by one
+
+    format_version = Entry(lambda _: torch.tensor(FORMAT_VERSION, device="cpu"))
+    ids = Entry(lambda self: self._map().state()["ids"])
+    recency = Entry(lambda self: self._map().state()["recency"])
+    candidates = Entry(lambda self: self._map().state()["candidates"])
+
+    def reset_parameters(self) -> None:
+        """Forget every id."""
+
+        def write() -> bool:
+            # Hugging Face makes nn.init pass over loaded weights, which then need their ids.
+            version = _torch.version(self.weight)
+            nn.init.zeros_(self.weight)
+            return version < 0 or version != _torch.version(self.weight)
+
+        self._rewrite(["weight"], write, True, (0, 0, 0), partial(self._adopt, None))
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if self._arrived is not None and name in NAMES[1:] and isinstance(value, Tensor):
+            return self._take_entry(name, value.detach())
+        super().__setattr__(name, value)
+
+    def _take_entry(self, name: str, value: Tensor) -> None:
+        self._arrived = state = {**(self._arrived or {}), name: value}
+        if len(state) == len(NAMES) - 1:
+            weight = torch.zeros((), device="cpu").expand(self.weight.shape)  # it is set apart
+            self._load_entries({**state, "weight": weight}, True, ())
+
+    def _map(self) -> IdMap:
+        if self._id_map is None:
+            holding([self._gate], self._make_map)
+        assert self._id_map is not None
+        return self._id_map
+
+    def _make_map(self) -> None:
+        if self._id_map is None:
+            self._id_map = IdMap(self.capacity, self.admit_after)
+
+    def _adopt(self, id_map: IdMap | None, seed: int | None = None) -> None:
+        """Take the map of rows that were loaded or reset, and drop the old rows' gradients."""
+        if self._id_map is not None and self._id_map is not id_map:
+            self._id_map.is_retired = True
+            self.weight.grad = None
+        self._id_map, self._calls, self._intact_at = id_map, _Calls(), None
+        if id_map is not None or not self.weight.is_meta:
+            self._arrived, self.seed = None, int(self.seed if seed is None else seed)
+        self._prepare_table()
+
+    def _prepare_table(self) -> None:
+        super()._prepare_table()
+        self._seal.follow(self.weight)
+        wrappers.watch_ddp()
+        if not is_spread(self.weight):  # torch could not move one that has a weak reference
+            notes.mark_hashed(self.weight, self._id_map)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
+        was_meta = self.weight.is_meta
+        super()._apply(fn, recurse)
+        if was_meta:
+            self.reset_parameters()
+        return self
+
+    def __getstate__(self) -> dict[str, Any]:
+        state = holding([self._gate], super().__getstate__)
+        del state["_calls"]
+        return state
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__({**state, "_calls": _Calls()})
+        if "_seal" not in state and (id_map := self._id_map) is not None:
+            self._seal.close(*_summary(id_map, id_map.state()["ids"]))
+        self._prepare_table()
+
+    def _sealed_rows(self) -> Tensor:
+        return self.weight
+
+    def _confirm_rows(self) -> None:
+        if self._intact_at is not None:
+            super()._confirm_rows()
+        if self._arrived:
+            lacking = [name for name in NAMES[1:] if name not in self._arrived]
+            raise RuntimeError(f"the hashed table is half loaded: it lacks {lacking or 'a map'}")
+        epoch, given, _ = self._seal.read()
+        # Rows that another map has only added are none of this one's.
+        if epoch != self._seal.epoch or (given > self.capacity and given != self._given()):
+            raise RuntimeError(_PARTED)
+
+    def _given(self) -> int:
+        return self._map().counts()[1] - self._seal.base
+
+    def _refusal(self) -> Exception | None:
+        """Why no id may take a row now, if so."""
+        if wrappers.is_under_fsdp(self):
+            return ValueError(_UNDER_FSDP)
+        if is_read_only(self.weight):
+            return ValueError(READ_ONLY)
+        is_current = self._seal.read()[:2] == [self._seal.epoch, self._given()]
+        return None if is_current else RuntimeError(_PARTED)
+
+    def _restart_clock(self) -> None:
+        old = self._map()
+        new = IdMap(self.capacity, self.admit_after, old.state())
+
+        def change() -> None:
+            old.is_retired, self._id_map = True, new
+            self._calls.clear()
+            self._prepare_table()
+
+        self._gate.change(change, change)
+
+    def _sorted_ids(self, device: torch.device | str) -> SortedIds:
+        ids, rows = torch.zeros(2, self.capacity, dtype=torch.int64, device=device)
+        if size := len(self._id_map or ()):
+            ids[:size], rows[:size] = self._map().state()["ids"][:size].sort()
+        return SortedIds(ids.clone(), rows.clone(), size)
+
+    def _resharded_state(
+        self, read: Callable[[str, int], Tensor], old_world: int, place: Place
+    ) -> tuple[Moves, dict[str, Tensor]]:
+        moves, state = resharded(read, old_world, place, self.capacity)
+        checked_map(state, self.capacity, self.embedding_dim, self.admit_after)
+        return moves, state
+
+    def _check_state(self, state: dict[str, Any]) -> None:
+        checked_map(state, self.capacity, self.embedding_dim, self.admit_after)
+
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        def save() -> None:
+            # A copy, like the map's: live rows would soon belong to other ids than the saved ones.
+            state = {"weight": self.weight if keep_vars else self.weight.detach().clone()}
+            state["format_version"] = torch.tensor(FORMAT_VERSION, device="cpu")
+            state["seed"] = torch.tensor(self.seed, device="cpu")
+            destination.update({prefix + k: x for k, x in (state | self._map().state()).items()})
+            if not keep_vars:
+                self._confirm_rows()
+
+        holding([self._gate], save)
+
+    def _entry_names(self) -> Sequence[str]:
+        return NAMES
+
+    def _load_entries(
+        self, state: dict[str, Any], assign: bool, tensors: Sequence[str] = ("weight",)
+    ) -> None:
+        id_map = checked_map(state, self.capacity, self.embedding_dim, self.admit_after)
+        if len(weight := state["weight"]) < self.capacity:
+            weight = F.pad(weight.detach(), (0, 0, 0, self.capacity - len(weight)))
+        ids = _summary(id_map, state["ids"])
+        adopt = partial(self._adopt, id_map, int(state["seed"]))
+        self._replace_state(dict.fromkeys(tensors, weight), assign, ids, adopt)
+
+
+def _summary(id_map: IdMap, ids: Tensor) -> IdSummary:
+    return len(id_map), checksum(ids[: len(id_map)]), id_map.counts()[2]

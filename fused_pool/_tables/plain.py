@@ -1,25 +1,26 @@
 """The drop-in for `torch.nn.EmbeddingBag`."""
 
 import copy
-import warnings
-from typing import Any, TypeVar, cast
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
+from .. import _torch
 from .._core.bags import Lookup, Matrix, Options
 from .._core.batch import Batch
 from .._core.forms import Array, Call, as_table, check_renorm, padding_row, read_call, read_options
 from .._core.id_map import draw_rows
 from .._core.layout import Place
 from .._core.modes import mode_named
+from .._core.writable import READ_ONLY, check_writable, guard_optimizers, is_read_only
 from .._extension import use_huge_pages
+from .._grad import notes
 from .._pool import route
 from .protocol import Trainable
 
 _DRAWN_AT_ONCE = 1 << 14
-_Model = TypeVar("_Model", bound=nn.Module)
 
 
 class EmbeddingBag(Trainable, nn.EmbeddingBag):
@@ -68,14 +69,39 @@ class EmbeddingBag(Trainable, nn.EmbeddingBag):
         It is not copied. A read-only one raises `ValueError` with ``freeze=False`` or ``max_norm``.
         """
         table = super().from_pretrained(as_table("embeddings", embeddings), *arguments, **options)
-        is_read_only = isinstance(embeddings, np.ndarray) and not embeddings.flags.writeable
-        if is_read_only and (table.weight.requires_grad or table.max_norm is not None):
+        is_marked = isinstance(embeddings, np.ndarray) and not embeddings.flags.writeable
+        if is_marked and (table.weight.requires_grad or table.max_norm is not None):
             raise ValueError("embeddings is read-only, so it needs freeze=True and no max_norm")
+        if is_marked and is_read_only(table.weight):  # it may yet be unfrozen
+            guard_optimizers()
         return table
 
     def reset_parameters(self) -> None:
+        check_writable(self.weight)
         use_huge_pages(self.weight)
-        super().reset_parameters()
+        if self._is_shard:
+            nn.init.normal_(self.weight)
+            if (row := self._padding_row()) is not None:
+                self.weight.detach()[row] = 0
+        else:
+            super().reset_parameters()
+        self._intact_at = None
+
+    def _load_from_state_dict(self, state_dict: Any, prefix: str, *rest: Any) -> None:
+        weight, errors = _torch.parameters(self).get("weight"), len(rest[-1])
+        is_written = prefix + "weight" in state_dict and not rest[0].get("assign_to_params_buffers")
+        if is_written and weight is not None and is_read_only(weight):
+            return rest[-1].append(f"the table {prefix[:-1]!r} was not loaded: {READ_ONLY}")
+        with notes.swappable(weight):
+            super()._load_from_state_dict(state_dict, prefix, *rest)
+        if prefix + "weight" in state_dict and len(rest[-1]) == errors:
+            self._intact_at = None
+
+    def _padding_row(self) -> int | None:
+        if self.padding_idx is None or not self._is_shard:
+            return self.padding_idx
+        row, rank = divmod(self.padding_idx % self.num_embeddings, self._place.world)
+        return row if rank == self._place.rank else None
 
     def _calls_change_it(self) -> bool:
         return self.max_norm is not None
@@ -122,31 +148,3 @@ class EmbeddingBag(Trainable, nn.EmbeddingBag):
         shard.weight, shard.num_embeddings = nn.Parameter(weight), len(whole)
         shard._prepare_table()
         return shard
-
-
-def convert(model: _Model) -> _Model:
-    """Turn every `torch.nn.EmbeddingBag` in ``model``, or ``model`` itself, into an `EmbeddingBag`.
-
-    The modules change in place and keep their Parameters and hooks, so existing optimizers go on
-    working. Subclasses may behave differently, and are left as they are with a warning. Returns
-    ``model``.
-
-    Raises:
-        TypeError: ``model`` is no `torch.nn.Module`.
-
-    >>> type(convert(torch.nn.Sequential(torch.nn.EmbeddingBag(10, 4)))[0])
-    <class 'fused_pool.EmbeddingBag'>
-    """
-    if not isinstance(model, nn.Module):
-        raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")
-    for name, module in model.named_modules():
-        if type(module) is nn.EmbeddingBag:
-            module.__class__ = EmbeddingBag
-            cast(EmbeddingBag, module)._prepare_table()
-        elif isinstance(module, nn.EmbeddingBag) and not isinstance(module, EmbeddingBag):
-            warnings.warn(
-                f"{name or 'the model'} is a {type(module).__name__}, a subclass of "
-                "nn.EmbeddingBag, and was not converted; derive it from fused_pool.EmbeddingBag",
-                stacklevel=2,
-            )
-    return model

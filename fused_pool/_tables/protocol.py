@@ -10,10 +10,13 @@ from torch.compiler import is_compiling
 from .. import _torch
 from .._core.bags import Lookup, Matrix, Options
 from .._core.batch import Batch
+from .._core.changes import Gate
 from .._core.forms import Array, Call, Ids, check_table
-from .._core.layout import Moves, Place
+from .._core.layout import WHOLE, Moves, Place
 from .._extension import use_huge_pages
+from .._grad import notes
 from .._grad.attach import widen_gradient
+from . import wrappers
 from .driver import _forward
 
 torch.fx.wrap("_forward")
@@ -33,6 +36,13 @@ class Table(nn.Module):
     include_last_offset: bool
     padding_idx: int | None
     _is_shard = False  # it is one rank's part of a table, and only its `Sharded` may call it
+    _gate: Gate | None = None  # if other threads must not see a change half made
+    _table_kind: Any = None  # the class that a user's subclass derives from
+
+    def __init_subclass__(cls, is_base: bool = False, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        if not is_base and cls._table_kind is None:
+            cls._table_kind = cls
 
     def forward(
         self,
@@ -70,6 +80,11 @@ class Table(nn.Module):
         """The matrix that a call pools from. ``weight`` is given, since it may be computed."""
         return weight
 
+    def _width(self) -> int:
+        """The width of the result, which follows a weight that has been replaced."""
+        weight = _torch.parameters(self).get("weight")
+        return self.embedding_dim if weight is None else weight.shape[1]
+
     def _result_dtype(self, weight: Tensor) -> torch.dtype:
         return weight.dtype
 
@@ -84,6 +99,9 @@ class Table(nn.Module):
         """Make all of the batch's changes or none, and return its lookups by row number."""
         return batch.lookups
 
+    def _confirm_rows(self) -> None:
+        """Raise if the rows have been parted from their ids, also during the call just made."""
+
     def _check_state(self, state: dict[str, Any]) -> None:
         """Raise `ValueError` if loading would refuse these entries, whose keys have no prefix."""
 
@@ -96,7 +114,7 @@ class SortedIds(NamedTuple):
     size: int
 
 
-class Trainable(Table):
+class Trainable(Table, is_base=True):
     """A table whose rows are a float parameter, and which can be quantised and sharded.
 
     If its ids are row numbers, it has ``num_embeddings``, which on a shard counts all ranks' rows.
@@ -104,6 +122,24 @@ class Trainable(Table):
 
     sparse: bool
     num_embeddings: int
+    _place = WHOLE  # of a shard
+    _intact_at: int | None = None  # the weight's version, if another rank's may be copied over it
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "weight" and (self._is_shard or self._has_raw_ids()):
+            wrappers.on_new_weight(self, value)
+        super().__setattr__(name, value)
+
+    def _confirm_rows(self) -> None:
+        if self._intact_at is None:
+            return
+        if self._intact_at != _torch.version(self.weight):
+            raise ValueError(
+                "DistributedDataParallel or FSDP would mix the rows of different ids, and has "
+                "copied another rank's over this table's. Load the table again on every rank, and "
+                "keep it out of the wrapper unless all the ranks hold the same ids"
+            )
+        self._intact_at = None
 
     def _pooled_rows(self, weight: Tensor) -> Matrix:
         if self.sparse and torch.is_grad_enabled() and not is_compiling():
@@ -111,7 +147,8 @@ class Trainable(Table):
         return weight
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
-        super()._apply(fn, recurse)
+        with notes.swappable(_torch.parameters(self).get("weight")):
+            super()._apply(fn, recurse)
         self._prepare_table()
         return self
 
@@ -121,6 +158,10 @@ class Trainable(Table):
             use_huge_pages(weight)
             if self.sparse:
                 widen_gradient(weight)
+
+    def _padding_row(self) -> int | None:
+        """The row of the weight that is left out, which a raw id or another rank's is not."""
+        return None if self._has_raw_ids() else self.padding_idx
 
     def _shard_settings(self) -> list[Any]:
         """What the ranks must agree on, beside the weight. Raises if it cannot be sharded."""
@@ -149,10 +190,14 @@ class Trainable(Table):
         raise NotImplementedError
 
 
+def has_own_forward(table: Table) -> bool:
+    """Whether a subclass has replaced the forward of its kind of table."""
+    return type(table).forward is not table._table_kind.forward
+
+
 def check_member(name: str, table: Any, kind: type[Table]) -> None:
     """Raise unless the driver can run the table in place of its ``forward``."""
-    kinds: list[Any] = [x for x in type(table).__mro__ if {Table, Trainable} & {*x.__bases__}]
-    if not (isinstance(table, kind) and type(table).forward is kinds[0].forward):
+    if not isinstance(table, kind) or has_own_forward(table):
         raise TypeError(
             f"table {name!r} is a {type(table).__module__}.{type(table).__name__}; expected "
             f"{'a trainable table' if kind is Trainable else 'a table'} such as "

@@ -1,8 +1,8 @@
 """Tables of 8 or 4 bits an element, for inference."""
 
-import warnings
-from collections.abc import Callable
-from typing import Any, cast
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -11,26 +11,37 @@ from .. import _torch
 from .._core import forms
 from .._core.bags import Lookup, Matrix, Options
 from .._core.batch import Batch, with_sorted_ids
+from .._core.changes import holding
 from .._core.checks import check_bounds
 from .._core.forms import Array, Call, Ids, padding_row
 from .._core.id_map import IdMap
 from .._core.modes import mode_named
 from .._core.packed import TRAILERS, Packed, check_packed, pack, row_bytes
+from .._core.seal import checksum
 from .._extension import use_huge_pages
 from .._pool import route
+from .attributes import Entry
 from .driver import _forward
-from .protocol import SortedIds, Table, Trainable
+from .gated import Gated
+from .hooks import carry_over, current_weight
+from .protocol import SortedIds, Trainable
+
+torch.fx.wrap("_forward")
 
 FORMAT_VERSION = 1
 _CHUNK = 1 << 20  # elements quantised at once
+_BEING_LOADED = (
+    "another process is loading other ids into this table's shared memory. Call again when it has "
+    "finished, or give each process its own copy"
+)
 
 
-def _check_bits(bits: Any) -> None:
+def check_bits(bits: Any) -> None:
     if type(bits) is not int or bits not in TRAILERS:
         raise ValueError(f"bits is {bits!r}; expected 8 or 4")
 
 
-class QuantizedEmbeddingBag(Table):
+class QuantizedEmbeddingBag(Gated):
     """An `EmbeddingBag` for inference, whose rows have 8 or 4 bits an element.
 
     Make one with `from_float`, or from a table that is already packed. It gives no gradients:
@@ -55,6 +66,10 @@ class QuantizedEmbeddingBag(Table):
     ids: Tensor | None  # of a hashed table's rows, sorted
     size: Tensor | None  # how many of those are real
     _like: Tensor
+    _described_as = "quantised table"
+    _mapped: tuple[Any, Tensor, IdMap] | None = None  # the map of `ids`, and when it was made
+
+    format = Entry(lambda self: torch.tensor(self._format(), device="cpu"))
 
     def __init__(
         self,
@@ -68,7 +83,7 @@ class QuantizedEmbeddingBag(Table):
         dtype: torch.dtype = torch.float32,
     ) -> None:
         super().__init__()
-        _check_bits(bits)
+        check_bits(bits)
         mode_named(mode)
         forms.check_dtype(dtype)
         data = forms.as_table("packed", packed)
@@ -82,31 +97,43 @@ class QuantizedEmbeddingBag(Table):
             self.register_buffer(name, buffer)
         # No buffer, so that it is never saved; it follows `.half()` and the like.
         self._like = torch.empty(0, embedding_dim, dtype=dtype, device="cpu")
-        self._id_map: IdMap | None = None
 
     @classmethod
     def from_float(cls, bag: nn.Module, bits: int = 8) -> "QuantizedEmbeddingBag":
-        """Quantise torch's table or one of ours, which is left as it is. Its settings carry over.
+        """Quantise torch's table or one of ours, which is left as it is.
 
-        A hashed table keeps its ids, and then acts as it did in ``eval()``.
+        Its settings and forward hooks carry over. A hashed table keeps its ids, and then acts as it
+        did in ``eval()``.
 
         Raises:
             ValueError: a row has NaN or infinity or, at 4 bits, lies outside float16's range.
             TypeError: ``bag`` is no embedding table.
         """
-        _check_bits(bits)
+        check_bits(bits)
         if not isinstance(bag, nn.EmbeddingBag | Trainable):
             raise TypeError(f"expected an EmbeddingBag, not {type(bag).__name__}")
-        table, is_raw = bag.weight.detach(), isinstance(bag, Trainable) and bag._has_raw_ids()
-        known = cast(Trainable, bag)._sorted_ids(table.device) if is_raw else None
+        gates = [bag._gate] if isinstance(bag, Gated) else []
+        result = holding(gates, lambda: cls._packed(bag, bits))
+        carry_over(bag, result, f"the {type(bag).__name__}", with_backward=False)
+        return result.train(bag.training)
+
+    @classmethod
+    def _packed(cls, bag: Any, bits: int) -> "QuantizedEmbeddingBag":
+        table, is_ours = current_weight(bag).detach(), isinstance(bag, Trainable)
+        known = bag._sorted_ids(table.device) if is_ours and bag._has_raw_ids() else None
         settings: Any = {name: getattr(bag, name) for name in ("mode", "include_last_offset")}
         settings |= {"embedding_dim": table.shape[1], "dtype": table.dtype}
-        padding = None if is_raw else bag.padding_idx
-        result = cls(_packed_rows(bag, bits, known), bits, padding_idx=padding, **settings)
+        padding = bag._padding_row() if is_ours else bag.padding_idx
+        rows = _packed_rows(bag, table, bits, padding, known)
+        result = cls(rows, bits, padding_idx=padding, **settings)
         if known is not None:
             result.ids, result.size = known.ids, torch.tensor(known.size, device=table.device)
             result.padding_idx = bag.padding_idx
-        return result.train(bag.training)
+            result._seal.close(known.size, 0 if table.is_meta else checksum(known.ids))
+            result._seal.follow(known.ids)
+        if is_ours:
+            bag._confirm_rows()
+        return result
 
     def forward(
         self,
@@ -158,54 +185,92 @@ class QuantizedEmbeddingBag(Table):
         if not all(route.is_eager(self.weight, x.bags.ids) for x in lookups):
             known = ids, self.size, padding
             return [x._replace(bags=with_sorted_ids(x.bags, *known)) for x in lookups]
-        if self._id_map is None:
-            self._id_map = IdMap.of(ids[: int(cast(Tensor, self.size))], len(ids))
-        mapped = self._id_map.find(batch.ids(), padding)
+        mapped = self._map(ids).find(batch.ids(), padding)
         return batch.with_rows(lookups[0].table, mapped.rows, mapped.absent > 0)
+
+    def _map(self, ids: Tensor) -> IdMap:
+        """The map of the ids as they are now: a load, a tool or another process may write them."""
+        size = _torch.buffers(self)["size"]
+        self._seal.follow(ids)
+        when = self._seal.read()[0], self._gate.version, _torch.version(ids), _torch.version(size)
+        if (mapped := self._mapped) is None or mapped[0] != when or mapped[1] is not ids:
+            if when[0] < 0:
+                raise RuntimeError(_BEING_LOADED)
+            self._mapped = mapped = when, ids, IdMap.of(ids[: int(size)], len(ids))
+        self._seal.epoch = when[0]
+        return mapped[2]
+
+    def _confirm_rows(self) -> None:
+        if (
+            self._mapped is not None
+            and _torch.is_eager()
+            and self._seal.read()[0] != self._seal.epoch
+        ):
+            raise RuntimeError(_BEING_LOADED)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
         self._like = self._like.to(fn(self._like).dtype)
-        return super()._apply(fn, recurse)
+        super()._apply(fn, recurse)
+        self._seal.follow(self._sealed_rows())
+        return self
+
+    def __getstate__(self) -> dict[str, Any]:
+        return holding([self._gate], super().__getstate__) | {"_mapped": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__({name: x for name, x in state.items() if name != "_id_map"})
+        self._seal.follow(self._sealed_rows())
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "format" and isinstance(value, Tensor):  # from a tool that loads by name
+            return self._check_format(value)
+        super().__setattr__(name, value)
 
     def _format(self) -> list[int]:
         return [FORMAT_VERSION, self.bits, self.embedding_dim]
 
+    def _tensors(self) -> dict[str, Tensor]:
+        buffers = _torch.buffers(self)
+        return {x: buffers[x] for x in ("weight", "ids", "size") if buffers.get(x) is not None}
+
+    def _entry_names(self) -> Sequence[str]:
+        return *self._tensors(), "format"
+
+    def _sealed_rows(self) -> Tensor:
+        return self.weight if self.ids is None else self.ids
+
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
-        super()._save_to_state_dict(destination, prefix, keep_vars)
+        holding([self._gate], partial(super()._save_to_state_dict, destination, prefix, keep_vars))
         destination[prefix + "format"] = torch.tensor(self._format(), device="cpu")
 
-    def _load_from_state_dict(self, state_dict: Any, prefix: str, *rest: Any) -> None:
-        own = {name: x for name, x in _torch.buffers(self).items() if x is not None}
-        state = {name: state_dict.get(prefix + name) for name in (*own, "format")}
-        state_dict.pop(prefix + "format", None)
-        if any(x is not None for x in state.values()):
-            try:
-                self._check_state(state)
-            except ValueError as error:
-                rest[-1].append(f"the quantised table {prefix[:-1]!r} was not loaded: {error}")
-                return
-        super()._load_from_state_dict(state_dict, prefix, *rest)
-        self._id_map = None
+    def _load_entries(self, state: dict[str, Any], assign: bool) -> None:
+        self._check_state(state)
+        tensors = {name: state[name] for name in self._tensors()}
+        ids = (int(state["size"]), checksum(state["ids"]), 0) if "ids" in tensors else (0, 0, 0)
+        self._replace_state(tensors, assign, ids, lambda: None)
 
-    def _check_state(self, state: dict[str, Any]) -> None:
-        own = {name: x for name, x in _torch.buffers(self).items() if x is not None}
-        found = state["format"].tolist() if isinstance(state["format"], Tensor) else None
+    def _check_format(self, entry: Any) -> None:
+        found = entry.tolist() if isinstance(entry, Tensor) else None
         if found != self._format():
             raise ValueError(f"its version, bits and width are {found}, not {self._format()}")
-        for name, x in own.items():
-            new = state[name]
+
+    def _check_state(self, state: dict[str, Any]) -> None:
+        self._check_format(state.get("format"))
+        for name, x in self._tensors().items():
+            new = state.get(name)
             if not isinstance(new, Tensor) or (new.dtype, new.shape) != (x.dtype, x.shape):
                 raise ValueError(f"{name} must be {x.dtype} of shape {list(x.shape)}")
-        if "ids" in own:
+        if self.ids is not None:
             ids, size = state["ids"], int(state["size"])
             rises = ids[1:] > ids[:-1]
             if not (0 <= size <= len(ids) and rises[: max(size - 1, 0)].all()):
                 raise ValueError("its ids are not sorted and distinct")
 
 
-def _packed_rows(module: Any, bits: int, known: SortedIds | None) -> Tensor:
+def _packed_rows(
+    module: Any, table: Tensor, bits: int, padding: int | None, known: SortedIds | None
+) -> Tensor:
     """The module's rows, in the order of its raw ids if it has any. Unused ones are zeros."""
-    table = module.weight.detach()
     rows, dim = table.shape
     packed = table.new_empty((rows, row_bytes(dim, bits)), dtype=torch.uint8)
     use_huge_pages(packed)
@@ -218,44 +283,10 @@ def _packed_rows(module: Any, bits: int, known: SortedIds | None) -> Tensor:
             torch.embedding_renorm_(chunk, numbers - start, module.max_norm, module.norm_type)
         if known is not None:
             chunk[numbers >= known.size] = 0
-        elif module.padding_idx is not None:
-            chunk[numbers == module.padding_idx % rows] = 0
+        elif padding is not None:
+            chunk[numbers == padding % rows] = 0
         packed[start : start + step], is_bad = pack(chunk, bits)
         if is_bad.any():
             row, limit = int(sources[is_bad][0]), "float16" if bits == 4 else "float32"
             raise ValueError(f"row {row} has NaN or infinity, or lies outside {limit}'s range")
     return packed
-
-
-def quantize(model: nn.Module, bits: int = 8) -> nn.Module:
-    """Replace every embedding table in ``model``, torch's or ours, by a `QuantizedEmbeddingBag`.
-
-    Returns ``model``, or its replacement if it is itself a table. Subclasses of the tables may
-    behave differently, and are left as they are with a warning.
-
-    Raises:
-        ValueError: a table has a row that cannot be quantised. The model is then unchanged.
-
-    >>> quantize(torch.nn.Sequential(torch.nn.EmbeddingBag(10, 4)))[0]
-    QuantizedEmbeddingBag(10, 4, bits=8, mode='mean')
-    """
-    _check_bits(bits)
-    if not isinstance(model, nn.Module):
-        raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")
-    new: dict[nn.Module, nn.Module] = {}
-    for name, module in model.named_modules():
-        if isinstance(module, Table) and module._is_shard:
-            raise ValueError(f"{name or 'the model'} is sharded; load it into whole tables first")
-        if type(module) is nn.EmbeddingBag or Trainable in type(module).__bases__:
-            try:
-                new[module] = QuantizedEmbeddingBag.from_float(module, bits)
-            except ValueError as error:
-                raise ValueError(f"{name or 'the model'}: {error}") from None
-        elif isinstance(module, nn.EmbeddingBag | Trainable):
-            message = f"{name or 'the model'} is a {type(module).__name__}, and was not quantised"
-            warnings.warn(message, stacklevel=2)
-    for holder in list(model.modules()):
-        # A collection also keeps some of its tables as plain attributes.
-        for names in (_torch.submodules(holder), vars(holder)):
-            names |= {k: new[x] for k, x in names.items() if isinstance(x, nn.Module) and x in new}
-    return new.get(model, model)

@@ -3,6 +3,7 @@
 import inspect
 import secrets
 import zlib
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -19,7 +20,9 @@ from .._core.modes import SUM
 from .._extension import ops
 from .._grad import notes
 from .._pool import route
-from .._tables import driver
+from .._tables import driver, wrappers
+from .._tables.collection import weight_for_call
+from .._tables.hooks import carry_over
 from .._tables.protocol import Trainable
 from ._exchange import Exchange, Served, fetch
 from ._split import describe, layout_of, split
@@ -47,14 +50,19 @@ class Sharded(nn.Module):
         self._place, self._group = place, group
         self._token = token  # the same on all ranks, and different for every module and call
         self.add_module(f"rank{place.rank}of{place.world}", shard)
-        if layout_of(shard)[1] is not None:
-            self.columns = shard.columns
         self._mark_shards()
+
+    @property
+    def columns(self) -> dict[str, slice]:
+        """Those of a sharded collection."""
+        shard: Any = next(self.children())
+        return shard.columns
 
     def _mark_shards(self) -> None:
         for table in layout_of(next(self.children()))[0].values():
-            table._is_shard = True
+            table._is_shard, table._place = True, self._place
             notes.mark_shard(table.weight, self._group)
+        wrappers.watch_ddp()
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
@@ -128,7 +136,7 @@ def _serve(
 
     served = []
     for table, batch, ids in zip(tables, batches, arrived, strict=True):
-        bags = table._commit_batch(batch)[0].bags
+        bags = driver.through_gates([table], partial(table._commit_batch, batch))[0].bags
         rows = bags.ids[: len(ids), 0].long()
         known = None if bags.padding == NO_PADDING else rows != bags.padding
         notes.mark_shard(table.weight, module._group)  # the Parameter may have been replaced
@@ -157,15 +165,21 @@ def _places(
 def _forward(module: Sharded, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Tensor:
     """The driver's stages, with the commit at the rows' owners and the pooling on fetched rows."""
     by_name, names = layout_of(shard := next(module.children()))
+    if _torch.is_observed() and any(table._has_raw_ids() for table in by_name.values()):
+        with _torch.without_modes():  # an id map takes only eager calls
+            return _forward(module, arguments, keywords)
     tables = list(dict.fromkeys(by_name[x] for x in (by_name if names is None else names.values())))
     read: Any = _read_table if names is None else _read_collection
     requests, error = [], None
     try:
+        for name, table in by_name.items():
+            weight_for_call(name, table)
         features = read(shard, *arguments, **keywords)
         driver.check_values(features, lookups := driver.read(features))
         batches = driver.by_table(features, lookups)
         for table in tables:
-            ranks.refuse_ddp(table.weight)
+            wrappers.refuse_ddp(table, table.weight)
+            table._confirm_rows()
             how = module._place.world, table._has_raw_ids(), table.padding_idx
             requests.append(_Request(*ops._cpu_route(batches[table].ids(), *how)))
     except Exception as caught:
@@ -191,7 +205,8 @@ def shard(module: nn.Module, group: ranks.Group = None) -> nn.Module:
     The result is a new module, called as ``module`` is, on each rank's own batch. Its parameters
     are this rank's rows, and their gradients are the mean over ranks, as DDP's are. All the ranks
     must call it and run its backward pass together. Bad input on one raises on all, with nothing
-    changed. Tables on the meta device are initialised in their shards, and are never whole.
+    changed. Tables on the meta device are initialised in their shards, and are never whole. The
+    module's hooks carry over to the result.
 
     Raises:
         TypeError: the module is of another kind.
@@ -213,4 +228,10 @@ def shard(module: nn.Module, group: ranks.Group = None) -> nn.Module:
     place = Place(dist.get_rank(group), dist.get_world_size(group))
     with ranks.together(group):
         own = split(module, place, all_seeds[0][1:], ranks.device_of(group))
-    return Sharded(own, place, group, all_seeds[0][0])
+    sharded = Sharded(own, place, group, all_seeds[0][0])
+    carry_over(module, sharded, f"the {type(module).__name__}", with_backward=True)
+    if own is not (tables := layout_of(own)[0]).get(""):
+        whole = layout_of(module)[0]
+        for table, name in {table: name for name, table in tables.items()}.items():
+            carry_over(whole[name], table, f"table {name!r}", with_backward=False)
+    return sharded

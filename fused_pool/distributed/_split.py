@@ -24,12 +24,18 @@ def layout_of(module: Any) -> tuple[dict[str, Any], dict[str, str] | None]:
 def describe(module: nn.Module) -> str:
     """What the ranks must agree on. Raises if the module cannot be sharded."""
     tables, features = layout_of(module)
+    if features is not None and type(module).forward is not EmbeddingBagCollection.forward:
+        raise TypeError(
+            f"a {type(module).__name__} has its own forward, which sharding would drop; shard a "
+            "plain EmbeddingBagCollection inside it"
+        )
     lines, owners = [repr(features)], dict[int, Trainable]()
     for name, table in tables.items():
         check_member(name, table, Trainable)
         weight = _torch.parameters(table).get("weight")
         if weight is None or owners.setdefault(id(weight), table) is not table:
             raise ValueError("a table whose weight is parametrized or tied cannot be sharded")
+        table._confirm_rows()
         lines.append(f"{name} {list(weight.shape)} {weight.dtype} {table._shard_settings()}")
         if not weight.is_meta:
             sample = weight.detach()[:: len(weight) // _SAMPLED_ROWS + 1].to("cpu", torch.float64)

@@ -34,7 +34,8 @@ def valid_calls(handle):
         "_cpu_gather": [table, ids[:, None]],
         "_cpu_draw_rows": [table, ids, ids, 1, 1.0],
         "_map_create": [4, 2, offsets, torch.tensor([2, 0, 1]), rows, 0, 3, 0],
-        "_map_assign": [handle, ids, 1],
+        "_map_assign": [handle, ids, 1, torch.tensor([0, 3, 0]), 0, 0],
+        "_map_set_threshold": [handle, 3],
         "_map_find": [handle, ids, 1],
         "_map_taken_since": [handle, ids, 0],
         "pool": [table, ids.float(), *bags, 1],
@@ -93,7 +94,8 @@ def test_damaged_arguments(name):
             continue
         outcomes.add("answered")
         if name == "_map_create":
-            ops._map_assign(result, torch.tensor([7]), None)
+            marks = torch.tensor([0, ops._map_counts(result)[3], 0])
+            ops._map_assign(result, torch.tensor([7]), None, marks, 0, 0)
             ops._map_save(result)
             ops._map_destroy(result)
     ops._map_destroy(handle)

@@ -53,6 +53,20 @@ def test_checkpoints_results_and_gradients_agree(weighted, to_ours):
     assert_close(*({n: p.grad for n, p in model.named_parameters()} for model in (ours, theirs)))
 
 
+@pytest.mark.parametrize("weighted", [False, True])
+def test_a_deduplicated_batch_gives_a_row_for_each_sample(weighted):
+    (ours, theirs), names = both(weighted), ["seen", "tag", "liked"]
+    ours.load_state_dict(theirs.state_dict())
+    batch = keyed(weighted, inverse_indices=(names, torch.randint(6, (3, 9))))
+    out, expected = ours(batch), theirs(batch).values()
+    assert len(out) == 9
+    assert_close(out, expected)
+    (out.sin() + expected.sin()).sum().backward()
+    assert_close(*({n: p.grad for n, p in model.named_parameters()} for model in (ours, theirs)))
+    with pytest.raises(ValueError, match="outside its 6 bags"):
+        ours(keyed(inverse_indices=(names, torch.full((3, 9), -1))))
+
+
 def test_keyed_tensor_made_from_offsets():
     ours, batch = both()[0], keyed()
     same = keyed(values=batch.values(), lengths=None, offsets=batch.offsets())
