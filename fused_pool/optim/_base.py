@@ -4,17 +4,20 @@ import hashlib
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, ClassVar, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.optim.optimizer import ParamsT
 
 from .. import _torch
 from .._backends import default
 from .._backends.rules import Rule, Update
 from .._core.bags import HALF_DTYPES, TABLE_DTYPES, sum_dtype
-from .._extension import use_huge_pages
+from .._core.ranks import is_spread
+from .._core.writable import check_writable
+from .._extension import use_huge_pages, with_room
 from .._grad import notes
 from .._grad.rows import Rows, checked_gradient
 
@@ -41,8 +44,9 @@ class Dense(NamedTuple):
         ]
 
 
-# A parameter, its states, the steps that it has taken, and its number among all the parameters.
-_Job = tuple[Tensor, tuple[Tensor, ...], int, int]
+# A parameter, its states, the steps that it has taken, its number among all, and its version.
+_Job = tuple[Tensor, tuple[Tensor, ...], int, int, int]
+Plan = list[tuple[Group, list[_Job]]]
 
 
 @dataclass
@@ -108,6 +112,18 @@ class RowOptimizer(torch.optim.Optimizer):
         if isinstance(param_group, dict):
             self._check({**self.defaults, **param_group})
         super().add_param_group(param_group)
+        # Lacking state, torch.distributed.checkpoint sets gradients of the parameters' own dtype.
+        parameters = [p for group in self.param_groups for p in group["params"]]
+        if any(map(_has_wider_gradient, parameters)) and not any(p.is_meta for p in parameters):
+            self._allocate(lambda parameter: parameter.requires_grad)
+
+    def _allocate(self, is_wanted: Callable[[Tensor], bool]) -> None:
+        """Give parameters their state before their first step."""
+        for group in self.param_groups:
+            for p in group["params"]:
+                if not nn.parameter.is_lazy(p) and is_wanted(p) and not self.state.get(p):
+                    states = {n: self._state(group, p, n, None) for n in self._state_names(group)}
+                    self.state[p] = {**states, "step": 0}
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Update every parameter that has a gradient, and return the closure's result.
@@ -130,7 +146,7 @@ class RowOptimizer(torch.optim.Optimizer):
             for parameter in group["params"]:
                 parameter.grad = None
 
-    def _plan(self) -> list[tuple[Group, list[_Job]]]:
+    def _plan(self) -> Plan:
         """Check the settings and the states, and allocate those that are missing."""
         plan, number = [], -1
         for group in self.param_groups:
@@ -139,22 +155,26 @@ class RowOptimizer(torch.optim.Optimizer):
             for parameter in group["params"]:
                 number += 1
                 if parameter.grad is not None:
+                    check_writable(parameter)
                     state = self.state.get(parameter, {})
                     states = tuple([self._state(group, parameter, n, state.get(n)) for n in names])
-                    jobs.append((parameter, states, int(state.get("step", 0)), number))
+                    step, version = int(state.get("step", 0)), _torch.version(parameter)
+                    jobs.append((parameter, states, step, number, version))
             plan.append((group, jobs))
         return plan
 
     def _update(self, group: Group, job: _Job, indices: Tensor | None, values: Tensor) -> Update:
-        parameter, states, step, number = job
+        parameter, states, step, number, _ = job
         rule = self._rule(group, parameter, step + 1)
         sign = -1.0 if group["maximize"] else 1.0
         seed = _seed(group["seed"], number, step) if parameter.dtype in HALF_DTYPES else 0
         decay = self._weight_decay(group)
+        if indices is None and is_spread(parameter):
+            parameter, states, values = _own_pieces(parameter, states, values)
         return Update(parameter, states, indices, values, rule, sign, decay, seed)
 
     def _sort_out(
-        self, plan: list[tuple[Group, list[_Job]]], trusting: bool
+        self, plan: Plan, trusting: bool
     ) -> tuple[list[Update], list[tuple[Group, Dense]]]:
         """Divide the work between our rules and torch's, checking the gradients on the way.
 
@@ -164,7 +184,7 @@ class RowOptimizer(torch.optim.Optimizer):
         for group, jobs in plan:
             dense = []
             for job in jobs:
-                parameter, states, step, _ = job
+                parameter, states, step, _, _ = job
                 grad: Any = parameter.grad
                 is_rows = grad.is_sparse and grad.sparse_dim() == 1
                 if trusting and is_rows and grad.shape == parameter.shape:
@@ -189,15 +209,24 @@ class RowOptimizer(torch.optim.Optimizer):
     def _update_parameters(self) -> None:
         plan = self._plan()
         updates, for_torch = self._sort_out(plan, trusting=True)
-        if updates and not default(updates[0].parameter).update_at_once(tuple(updates)):
-            for update in self._sort_out(plan, trusting=False)[0]:
-                default(update.parameter).update(update)
-        for group, dense in for_torch:
-            self._torch_step(group, dense)
+        try:
+            if updates and not default(updates[0].parameter).update_at_once(tuple(updates)):
+                for update in self._sort_out(plan, trusting=False)[0]:
+                    default(update.parameter).update(update)
+            for group, dense in for_torch:
+                self._torch_step(group, dense)
+            self._record(plan, everything=True)
+        except BaseException:
+            self._record(plan, everything=False)
+            raise
+
+    def _record(self, plan: Plan, everything: bool) -> None:
+        """Keep the new states and count the step: of all, or of the parameters that have moved."""
         for group, jobs in plan:
             names = self._state_names(group)
-            for parameter, states, step, _ in jobs:
-                self.state[parameter].update(zip(names, states, strict=True), step=step + 1)
+            for parameter, states, step, _, version in jobs:
+                if everything or _torch.version(parameter) != version:
+                    self.state[parameter].update(zip(names, states, strict=True), step=step + 1)
 
     def _state(self, group: Group, parameter: Tensor, name: str, old: Tensor | None) -> Tensor:
         """``old`` if the kernels can use it as it is; else a copy of it, or a new state."""
@@ -220,10 +249,17 @@ class RowOptimizer(torch.optim.Optimizer):
 
     def _new_state(self, parameter: Tensor) -> Tensor:
         shape, dtype = self._state_shape(parameter), _state_dtype(parameter)
-        if shape == parameter.shape:
-            state = torch.empty_like(parameter, dtype=dtype)  # torch's fused steps need its strides
-        else:
-            state = parameter.new_empty(shape, dtype=dtype)
+        like = parameter  # torch's fused steps need its strides, and FSDP its placement
+        if shape != parameter.shape and is_spread(parameter):
+            _check_whole_rows(parameter)
+            like = parameter.detach().flatten(1)[:, 0].contiguous()
+        state = with_room(
+            lambda: (
+                torch.empty_like(like, dtype=dtype)
+                if shape == like.shape
+                else like.new_empty(shape, dtype=dtype)
+            )
+        )
         use_huge_pages(state)
         return state
 
@@ -232,11 +268,8 @@ class RowOptimizer(torch.optim.Optimizer):
 
         One that does not fit raises `ValueError`, and changes nothing.
         """
-        handle = self.register_load_state_dict_pre_hook(lambda _, saved: self._prepare(saved))
-        try:
-            super().load_state_dict(state_dict)
-        finally:
-            handle.remove()
+        load = partial(super().load_state_dict, state_dict)
+        _torch.with_last_load_hook(self, lambda _, saved: self._prepare(saved), load)
 
     def _prepare(self, saved: dict[str, Any]) -> dict[str, Any]:
         both = saved["param_groups"], self.param_groups
@@ -278,10 +311,10 @@ class RowOptimizer(torch.optim.Optimizer):
         return state
 
     def __setstate__(self, state: dict[str, Any]) -> None:
+        for values in state["state"].values():
+            values.update({name: x.tensor for name, x in values.items() if isinstance(x, _Loaded)})
         super().__setstate__(state)
         notes.optimizers.add(self)
-        for values in self.state.values():
-            values.update({name: x.tensor for name, x in values.items() if isinstance(x, _Loaded)})
 
 
 def _step(optimizer: RowOptimizer, closure: Callable[[], Any] | None = None) -> Any:
@@ -295,6 +328,22 @@ def _step(optimizer: RowOptimizer, closure: Callable[[], Any] | None = None) -> 
 
 
 _watched_step = _torch.untraced(torch.optim.Optimizer.profile_hook_step(_step))
+
+
+def _has_wider_gradient(parameter: Tensor) -> bool:
+    is_half = parameter.dtype in HALF_DTYPES and parameter.is_leaf and parameter.requires_grad
+    return is_half and not nn.parameter.is_lazy(parameter) and parameter.grad_dtype is torch.float32
+
+
+def _check_whole_rows(parameter: Any) -> None:
+    if any(getattr(how, "dim", 0) for how in parameter.placements):
+        raise ValueError("a state for each row needs whole rows; shard the parameter on axis 0")
+
+
+def _own_pieces(parameter: Any, states: tuple[Any, ...], grad: Any) -> tuple[Any, Any, Any]:
+    """This rank's pieces of DTensors."""
+    grad = grad.redistribute(placements=parameter.placements)
+    return parameter.to_local(), tuple(x.to_local() for x in states), grad.to_local()
 
 
 def _state_dtype(parameter: Tensor) -> torch.dtype:

@@ -1,20 +1,21 @@
 """Gradient clipping over sparse and dense gradients."""
 
 import contextlib
-import functools
 import math
 from collections import Counter
 from collections.abc import Iterable
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from .._core import ranks
-from .._core.bags import HALF_DTYPES, row_sparse
+from .._core.bags import row_sparse
 from .._core.forms import check_renorm
 from .._grad import notes
-from .._grad.rows import Rows, checked_gradient
+from .._grad.rows import Rows, checked_gradient, store_gradient
 from .._torch import coo_parts
+from ._norm import Shards, joint_norm
 
 
 def _gradients(parameters: Tensor | Iterable[Tensor]) -> dict[Tensor, Tensor | Rows]:
@@ -29,7 +30,11 @@ def _values(grad: Tensor | Rows) -> Tensor:
 def _writable(grads: dict[Tensor, Tensor | Rows]) -> list[tuple[Tensor, Tensor | Rows, Tensor]]:
     """Each parameter, its gradient, and values that may be changed in place."""
     # Autograd may give the sparse gradients of a sum's terms the same values.
-    users = Counter(_values(grad).untyped_storage().data_ptr() for grad in grads.values())
+    users = Counter(
+        x.untyped_storage().data_ptr()
+        for x in map(_values, grads.values())
+        if not ranks.is_spread(x)
+    )
 
     def own(rows: Rows) -> Tensor:
         is_shared = users[rows.values.untyped_storage().data_ptr()] > 1
@@ -45,15 +50,14 @@ def _store(parameter: Tensor, grad: Tensor | Rows, values: Tensor) -> None:
     if old.is_sparse and values.data_ptr() != coo_parts(old)[1].data_ptr():
         values = values.to(old.dtype)
         is_rows = isinstance(grad, Rows)
-        parameter.grad = row_sparse(grad[0], values, old.shape) if is_rows else values
+        store_gradient(parameter, row_sparse(grad[0], values, old.shape) if is_rows else values)
 
 
-def _norm(values: Tensor, norm_type: float) -> Tensor:
-    dtype = torch.float32 if values.dtype in HALF_DTYPES else None
-    if values.dim() > 1:  # row by row first, which is parallel and loses less to rounding
-        values = torch.linalg.vector_norm(values.flatten(1), norm_type, 1, dtype=dtype)
-        dtype = None
-    return torch.linalg.vector_norm(values, norm_type, dtype=dtype)
+def _as_torch_gives(total: Tensor, values: list[Any]) -> Tensor:
+    """The norm of FSDP's gradients is a DTensor, too."""
+    if not (values and all(map(ranks.is_spread, values))):
+        return total
+    return type(values[0]).from_local(total, values[0].device_mesh)
 
 
 @torch.no_grad()
@@ -78,7 +82,7 @@ def clip_grad_norm_(
     tensor(2.)
     """
     listed = [parameters] if isinstance(parameters, Tensor) else list(parameters)
-    shards: dict[ranks.Group, list[Tensor]] = {}
+    shards: Shards = {}
     for parameter in (p for p in listed if notes.read(p).is_shard):
         shards.setdefault(notes.read(parameter).group, []).append(parameter)
     with contextlib.ExitStack() as stack:
@@ -88,25 +92,22 @@ def clip_grad_norm_(
         check_renorm(max_norm, norm_type)
         grads = _gradients(listed)
     filled = {p: values for p, grad in grads.items() if (values := _values(grad)).numel()}
-    by_parameter = {p: _norm(values, norm_type) for p, values in filled.items()}
-    norms = [norm for p, norm in by_parameter.items() if not notes.read(p).is_shard]
-    for group, own in shards.items():
-        dtype = functools.reduce(torch.promote_types, (p.dtype for p in own), torch.float32)
-        zero = own[0].new_zeros((), dtype=dtype)
-        local = torch.stack([by_parameter.get(p, zero).to(zero) for p in dict.fromkeys(own)])
-        norms += torch.cat(ranks.gather(local, group)).unbind()
-    if not norms:
+    if not (filled or shards):
         return next((_values(grad).new_zeros(()) for grad in grads.values()), torch.tensor(0.0))
-    total = torch.linalg.vector_norm(torch.stack([n.to(norms[0].device) for n in norms]), norm_type)
+    relative, unit = joint_norm(filled, shards, norm_type)
+    total = relative if unit == 1 else relative * unit
     if error_if_nonfinite and not total.isfinite():
         raise RuntimeError(f"the gradients' norm is {float(total)}, which is non-finite")
-    scale = (max_norm / (total + 1e-6)).clamp(max=1)
-    # On another device, looking at the scale would make the host wait.
-    if math.isinf(max_norm) or (scale.is_cpu and scale == 1):
-        return total
-    for parameter, grad, values in _writable(grads):
-        _store(parameter, grad, values.mul_(scale.to(parameter.device)))
-    return total
+    if unit <= 1:
+        factors = [(max_norm / (total + 1e-6)).clamp(max=1)]
+    else:  # in two steps, since the dtype may not have so small a number
+        factors = [relative.new_tensor(min(max_norm / unit / float(relative), 1) ** 0.5)] * 2
+    if not (math.isinf(max_norm) or (total.is_cpu and factors[0] == 1)):
+        for parameter, grad, values in _writable(grads):
+            for factor in factors:
+                values.mul_(factor.to(parameter.device))
+            _store(parameter, grad, values)
+    return _as_torch_gives(total, list(filled.values()))
 
 
 @torch.no_grad()

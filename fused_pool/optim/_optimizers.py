@@ -11,7 +11,7 @@ from torch.optim.optimizer import ParamsT
 from torch.optim.sgd import sgd
 
 from .._backends import rules
-from ._base import Dense, Group, RowOptimizer, check_number
+from ._base import Dense, Group, Plan, RowOptimizer, check_number
 
 
 def _arguments(constructor_locals: Group) -> Group:
@@ -71,7 +71,8 @@ class SGD(RowOptimizer):
 
     def _gain(self, group: Group, parameter: Tensor) -> float:
         # As in torch, the gradient that starts a buffer is not dampened.
-        return 1 - group["dampening"] if "momentum_buffer" in self.state.get(parameter, ()) else 1
+        state = self.state.get(parameter, {})
+        return 1 - group["dampening"] if "momentum_buffer" in state and state.get("step", 1) else 1
 
     def _rule(self, group: Group, parameter: Tensor, step: int) -> rules.Rule:
         if not group["momentum"]:
@@ -116,6 +117,12 @@ class Adagrad(RowOptimizer):
         seed: int = 0,
     ) -> None:
         super().__init__(params, _arguments(locals()))
+
+    def share_memory(self) -> None:
+        """Put every parameter's ``sum`` in shared memory, for training in several processes."""
+        self._allocate(lambda _: True)
+        for state in self.state.values():
+            state["sum"].share_memory_()
 
     def _rule(self, group: Group, parameter: Tensor, step: int) -> rules.Rule:
         return rules.Adagrad(group["lr"] / (1 + (step - 1) * group["lr_decay"]), group["eps"])
@@ -266,6 +273,17 @@ class FTRL(RowOptimizer):
         super()._check(group)
         if group["lr"] == 0:
             raise ValueError("lr = 0, but FTRL divides by it")
+
+    def _plan(self) -> Plan:
+        groups = self.param_groups
+        grads = (p.grad for group in groups for p in group["params"] if p.grad is not None)
+        # torch.distributed.checkpoint asks for the state with a step that must change nothing.
+        if all(group["lr"] == 0 for group in groups) and not any(
+            x.is_sparse or x.any() for x in grads
+        ):
+            self._allocate(lambda parameter: parameter.grad is not None)
+            return []
+        return super()._plan()
 
     def _has_torch_rule(self, parameter: Tensor) -> bool:
         return False

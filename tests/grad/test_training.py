@@ -290,6 +290,65 @@ def test_clip_norms(norm_type, max_norm):
     assert_close(*results)
 
 
+@pytest.mark.parametrize(
+    ("dtype", "size", "order"),
+    [
+        (torch.float32, 1e31, 2),
+        (torch.float32, 3e38, 2),
+        (torch.float32, 1e3, 20),
+        (torch.bfloat16, 2.0**100, 2),
+        (torch.float64, 1e300, 2),
+    ],
+)
+@pytest.mark.parametrize("sparse", [False, True])
+def test_clip_gradients_whose_powers_overflow(dtype, size, order, sparse):
+    table = powers(dtype)
+    (fp.embedding_seq_pool(T([[0, 1]]), table, sparse=sparse) * size).backward()
+    alias, root = table.grad, 2 ** (1 / order)
+    norm = fp.optim.clip_grad_norm_(table, 1, order)
+    assert_close(norm, T(size * root, dtype=torch.float64).to(norm.dtype))
+    assert_close(alias.to_dense()[:, 0], T([1 / root, 1 / root, 0, 0], dtype=dtype))
+
+
+def test_clip_gradients_whose_powers_underflow():
+    table = powers()
+    (pool(table, 0, 1) * 1e-30).backward()
+    assert fp.optim.clip_grad_norm_(table, 1).item() * 1e30 == pytest.approx(2**0.5)
+    assert column(table.grad * 1e30) == pytest.approx([1, 1, 0, 0])
+
+
+def test_an_alias_follows_clipping_and_eviction():
+    table = fp.HashedEmbeddingBag(2, 1, mode="sum")
+    table(T([[5, 6]])).backward()
+    nn.functional.embedding(T([1, 1]), table.weight, sparse=True).sum().backward()
+    alias = table.weight.grad
+    fp.optim.clip_grad_value_(table.weight, 2)
+    table(T([[7]]))
+    assert alias is table.weight.grad and column(alias) == [0, 2]
+
+
+@pytest.mark.filterwarnings("ignore:Using backward")
+@pytest.mark.parametrize("sparse", [False, True])
+def test_a_gradient_keeps_its_graph_through_new_ids(sparse):
+    table, scale = fp.HashedEmbeddingBag(3, 1, mode="sum", sparse=sparse), powers()[1]
+    (table(T([[5, 6, 6]])) * scale).backward(create_graph=True)
+    alias = table.weight.grad
+    table(T([[7]]))
+    assert table.weight.grad is alias
+    table(T([[8]]))
+    assert column(table.weight.grad) == [0, 20, 0]
+    assert torch.autograd.grad(table.weight.grad.to_dense().sum(), scale)[0] == 2
+
+
+def test_a_checkpointed_call_outlasts_a_step():
+    table = fp.HashedEmbeddingBag(3, 1, mode="sum")
+    loss = checkpoint(table, T([[5]]), use_reentrant=False)
+    table.weight.detach().mul_(2)
+    table(T([[6]]))
+    loss.backward()
+    assert column(table.weight.grad) == [1, 0, 0]
+
+
 def test_clip_edge_cases():
     half = nn.Parameter(torch.zeros(4, dtype=torch.float16))
     assert fp.optim.clip_grad_norm_([half], 1) == 0

@@ -1,0 +1,62 @@
+"""The joint norm of gradients that may lie on several ranks, without overflow."""
+
+import functools
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._backends.base import widest_float
+from .._backends.faults import is_capturing
+from .._core import ranks
+from .._core.bags import HALF_DTYPES
+from .._grad import notes
+
+Shards = dict[ranks.Group, list[Tensor]]  # the sharded tables' parameters, by their group
+
+
+def joint_norm(values: dict[Tensor, Tensor], shards: Shards, order: float) -> tuple[Tensor, float]:
+    """The norm of all the values as one vector, as a tensor that is to be multiplied by a number.
+
+    The number is 1 unless the values' powers leave their dtype's range. Then it is the largest.
+    """
+    total = _joint(values, shards, order)
+    if math.isinf(order) or total.is_meta or (total.is_cuda and is_capturing(total.device)):
+        return total, 1.0
+    kind = torch.finfo(total.dtype)
+    if (kind.tiny / kind.eps) ** (1 / order) < float(total) < math.inf:
+        return total, 1.0
+    if not 0 < (unit := float(_joint(values, shards, math.inf))) < math.inf:
+        return total, 1.0
+    return _joint(values, shards, order, unit).to(total.dtype), unit
+
+
+def _norm(values: Tensor, order: float, unit: float | None) -> Tensor:
+    if unit is not None:
+        values = values.abs().to(widest_float(values.device)) / unit
+    dtype = torch.float32 if values.dtype in HALF_DTYPES else None
+    # Row by row first, which is parallel and loses less to rounding.
+    if values.dim() > 1 and not ranks.is_spread(values):
+        values, dtype = torch.linalg.vector_norm(values.flatten(1), order, 1, dtype=dtype), None
+    return torch.linalg.vector_norm(values, order, dtype=dtype)
+
+
+def _joint(
+    values: dict[Tensor, Tensor], shards: Shards, order: float, unit: float | None = None
+) -> Tensor:
+    norms, spread = [], dict[Any, list[Tensor]]()
+    by_parameter: dict[Tensor, Any] = {p: _norm(x, order, unit) for p, x in values.items()}
+    for parameter, norm in by_parameter.items():
+        if ranks.is_spread(norm):
+            spread.setdefault((norm.device_mesh, norm.placements, norm.dtype), []).append(norm)
+        elif not notes.read(parameter).is_shard:
+            norms.append(norm)
+    for alike in spread.values():
+        norms.append(torch.linalg.vector_norm(torch.stack(alike), order).full_tensor())
+    for group, own in shards.items():
+        dtype = functools.reduce(torch.promote_types, (p.dtype for p in own), torch.float32)
+        zero = own[0].new_zeros((), dtype=dtype)
+        local = torch.stack([by_parameter.get(p, zero).to(zero) for p in dict.fromkeys(own)])
+        norms += torch.cat(ranks.gather(local, group)).unbind()
+    return torch.linalg.vector_norm(torch.stack([n.to(norms[0].device) for n in norms]), order)

@@ -1,0 +1,175 @@
+"""Tables under DDP and FSDP are right or refused, and shards keep their hooks."""
+
+import copy
+
+import pytest
+import torch
+from helpers import T, column, powers
+from ranks import on_ranks
+from torch import nn
+from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch.nn.parallel import DistributedDataParallel
+from torch.testing import assert_close
+from torch.utils.flop_counter import FlopCounterMode
+
+import fused_pool as fp
+from fused_pool.distributed import shard
+
+EVERY_ROW = torch.arange(4)[:, None]
+
+
+def bag(**options):
+    return fp.EmbeddingBag.from_pretrained(powers().detach(), False, mode="sum", **options)
+
+
+def hashed(*ids):
+    table = fp.HashedEmbeddingBag(4, 1, sparse=False, seed=0)
+    table(T([ids], dtype=torch.long))
+    return table
+
+
+def with_head(table):
+    return nn.Sequential(table, nn.Linear(1, 1))
+
+
+def under_fsdp(model, **options):
+    return fully_shard(model, mesh=init_device_mesh("cpu", (2,)), **options)
+
+
+def _hashed_under_fsdp(rank):
+    with pytest.raises(ValueError, match="ignored_params"):
+        under_fsdp(nn.Sequential(hashed()))(T([[111 * (rank + 1)]]))
+    with pytest.raises(ValueError, match="Load the table again"):
+        under_fsdp(nn.Sequential(hashed(111 * (rank + 1)))).eval()(T([[111]]))
+
+    model, twin = under_fsdp(nn.Sequential(hashed(7, 8, 9))), hashed(7, 8, 9)
+    optimizer = fp.optim.SGD([*model.parameters(), twin.weight], 1)
+    (model(T([[7 + 2 * rank]])).sum() + twin(T([[7], [9]])).mean()).backward()
+    optimizer.step()
+    assert_close(model(EVERY_ROW[1:] + 6), twin(EVERY_ROW[1:] + 6))
+
+    with torch.device("meta"):
+        blank = under_fsdp(nn.Sequential(fp.HashedEmbeddingBag(4, 1, sparse=False)))
+    model.reshard()
+    blank.to_empty(device="cpu").load_state_dict(model.state_dict())
+    assert_close(blank.eval()(T([[7, 9]])), twin(T([[7, 9]])))
+
+
+def _shards_under_wrappers(rank):
+    model = with_head(shard(bag()))
+    with pytest.raises(ValueError, match="ignored_params"):
+        under_fsdp(model)
+    assert column(model[0](EVERY_ROW)) == [1, 10, 100, 1000]
+    model = with_head(shard(bag()))
+    under_fsdp(model, ignored_params=set(model[0].parameters()))(EVERY_ROW).sum().backward()
+    assert column(model[0](EVERY_ROW)) == [1, 10, 100, 1000]
+
+    wrapped = DistributedDataParallel(with_head(shard(bag())))
+    assert column(wrapped.module[0](EVERY_ROW)) == [1, 10, 100, 1000]
+    state = copy.deepcopy((table := shard(bag())).state_dict())
+    DistributedDataParallel(table)
+    with pytest.raises(ValueError, match="Load the table again"):
+        table(EVERY_ROW)
+    table.load_state_dict(state)
+    assert column(table(EVERY_ROW)) == [1, 10, 100, 1000]
+
+
+def _hashed_under_ddp(rank):
+    ids, expected = T([[5]]), hashed(5)(T([[5]]))
+    assert torch.equal(DistributedDataParallel(hashed(5).eval())(ids), expected)
+    own = DistributedDataParallel(hashed(*[6] * rank, 5).eval(), init_sync=False)
+    assert torch.equal(own(ids), expected)
+
+    wrapped = DistributedDataParallel(hashed(*[5] * (rank == 0)).eval())  # one rank has loaded it
+    if rank:
+        with pytest.raises(ValueError, match="Load the table again"):
+            wrapped(ids)
+    wrapped.module.load_state_dict(hashed(5).state_dict())
+    assert torch.equal(wrapped(ids), expected)
+    with pytest.raises(ValueError, match="mix the rows"):
+        wrapped.module.train()(ids)
+
+
+def _optimizers_on_fsdp(rank):
+    for name, dtype in ("Adam", torch.bfloat16), ("RowwiseAdagrad", None), ("FTRL", None):
+        twin = nn.Sequential(fp.EmbeddingBag(5, 3), nn.Linear(3, 1)).to(dtype)
+        model, results = under_fsdp(copy.deepcopy(twin)), []
+        for module in (model, twin):
+            optimizer = getattr(fp.optim, name)(module.parameters(), 0.1)
+            for _ in range(2):
+                state = copy.deepcopy(get_state_dict(module, optimizer))
+                optimizer = getattr(fp.optim, name)(module.parameters())
+                set_state_dict(
+                    module, optimizer, model_state_dict=state[0], optim_state_dict=state[1]
+                )
+                module(T([[0, 4], [3, 3]])).sum().backward()
+                fp.optim.clip_grad_value_(module.parameters(), 1.5)
+                results.append(fp.optim.clip_grad_norm_(module.parameters(), 0.5))
+                optimizer.step()
+                optimizer.zero_grad()
+        assert_close(results[0].full_tensor(), results[2])
+        for ours, whole in zip(model.parameters(), twin.parameters(), strict=True):
+            # Each step rounds bfloat16 up or down at random, by an element's place in its piece.
+            assert_close(
+                ours.full_tensor(), whole, **{"rtol": 2**-6, "atol": 2**-7} if dtype else {}
+            )
+
+    pieces, table = under_fsdp(nn.Linear(1, 2, bias=False)), shard(bag(sparse=True))
+    (3e30 * pieces(torch.ones(1)).sum() + 4e30 * table(T([[0], [1]])).sum()).backward()
+    norm = fp.optim.clip_grad_norm_([pieces.weight, *table.parameters()], 2**0.5)
+    assert float(norm) == pytest.approx(5e30 * 2**0.5)
+    assert column(pieces.weight.grad.full_tensor()) == pytest.approx([0.6, 0.6])
+
+
+def _hooks_and_resets(rank):
+    table, seen = bag(), []
+    table.register_forward_pre_hook(lambda _, call: call[0] + 1)
+    table.register_full_backward_pre_hook(lambda _, grads: (3 * grads[0],))
+    sharded = shard(table)
+    (out := sharded(T([[0, 1]]))).sum().backward()
+    assert column(out) == [110]
+    assert column(next(sharded.parameters()).grad) == [[0, 3], [3, 0]][rank]
+    table.weight.register_hook(seen.append)
+    with pytest.warns(UserWarning, match="hooks on its weight"):
+        shard(table)
+
+    class Doubled(fp.EmbeddingBagCollection):
+        def forward(self, inputs):
+            return 2 * super().forward(inputs)
+
+    with pytest.raises(TypeError, match="its own forward"):
+        shard(Doubled({"a": bag()}))
+
+    for padding in (0, 9):
+        (own,) = shard(fp.EmbeddingBag(10, 2, padding_idx=padding)).children()
+        own.reset_parameters()
+        zeros = (own.weight == 0).all(1).nonzero()[:, 0] * 2 + rank
+        assert zeros.tolist() == [padding] * (padding % 2 == rank)
+
+
+def _errors_and_modes(rank):
+    with pytest.raises(RuntimeError, match="rank 1: ids") as caught:
+        shard(bag())(T([[4 * rank]]))
+    assert isinstance(caught.value, IndexError)
+    table = shard(hashed())
+    with FlopCounterMode(display=False):
+        (out := table(T([[5]]))).sum().backward()
+    assert torch.equal(out, hashed(5)(T([[5]])))
+
+
+def _all(rank, world):
+    for case in (
+        _hashed_under_fsdp,
+        _shards_under_wrappers,
+        _hashed_under_ddp,
+        _optimizers_on_fsdp,
+        _hooks_and_resets,
+        _errors_and_modes,
+    ):
+        case(rank)
+
+
+def test_on_two_ranks():
+    on_ranks(2, _all, timeout=20)

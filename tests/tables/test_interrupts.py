@@ -1,0 +1,145 @@
+"""Whatever cuts a change short, a table's rows, map, gradient and optimizer state move together."""
+
+import copy
+import random
+import signal
+from types import SimpleNamespace
+
+import pytest
+import torch
+from faults import cut_short
+from helpers import T
+from torch.utils._pytree import tree_map_only
+
+import fused_pool as fp
+from fused_pool._grad import eviction
+
+ERRORS = pytest.mark.parametrize("error", [KeyboardInterrupt, MemoryError])
+
+
+def training(sparse=True):
+    """A full table with optimizer state, a gradient, and a backward pass yet to run."""
+    table = fp.HashedEmbeddingBag(4, 2, mode="sum", sparse=sparse, seed=0)
+    optimizer = fp.optim.Adagrad(table.parameters(), 0.5)
+    table(T([[1, 2, 3, 4]])).sum().backward()
+    optimizer.step()
+    return SimpleNamespace(table=table, optimizer=optimizer, pending=table(T([[1, 2, 3]])).sum())
+
+
+def text(values):
+    return repr(tree_map_only(torch.Tensor, torch.Tensor.tolist, values))
+
+
+def seen(x):
+    """All that can be seen of it: first as it lies, and then after it has trained on."""
+    grad, state = x.table.weight.grad, x.optimizer.state_dict()["state"]
+    now = [x.table.weight, grad if grad is None else grad.to_dense(), *state.get(0, {}).values()]
+    now = text([*now, x.table.state_dict()])
+    try:
+        x.pending.backward()
+    except RuntimeError as error:
+        now += str(error)
+    x.table(T([[3, 8, 9]])).sum().backward()
+    x.optimizer.step()
+    return now + text(x.table.resident())
+
+
+def assert_whole(make, action, error, see=seen):
+    before, after = make(), make()
+    action(after)
+    before, after = see(before), see(after)
+    outcomes = {see(x) for x in cut_short(make, action, error)}
+    assert before != after and outcomes | {after} == {before, after}
+
+
+@ERRORS
+def test_a_call_that_evicts(error):
+    assert_whole(
+        lambda: training(sparse=error is MemoryError), lambda x: x.table(T([[7, 3, 8]])), error
+    )
+
+
+@pytest.mark.parametrize(("assign", "error"), [(False, KeyboardInterrupt), (True, MemoryError)])
+def test_loading(assign, error):
+    other = fp.HashedEmbeddingBag(3, 2, seed=1)
+    other(T([[8, 5]]))
+    assert_whole(
+        training, lambda x: x.table.load_state_dict(other.state_dict(), assign=assign), error
+    )
+
+
+def test_resetting():
+    assert_whole(training, lambda x: x.table.reset_parameters(), KeyboardInterrupt)
+
+
+def test_a_first_step():
+    def make():
+        x = training()
+        x.optimizer = fp.optim.Adam(x.table.parameters())
+        return x
+
+    assert_whole(make, lambda x: x.optimizer.step(), KeyboardInterrupt)
+
+
+def test_loading_an_optimizer():
+    saved = training().optimizer.state_dict()
+    saved["state"][0]["sum"] += 3
+    assert_whole(training, lambda x: x.optimizer.load_state_dict(saved), KeyboardInterrupt)
+
+
+def test_loading_a_quantised_table():
+    old, new = fp.HashedEmbeddingBag(3, 2), fp.HashedEmbeddingBag(3, 2)
+    old(T([[5, 6]])), new(T([[4, 5, 6]]))
+    old, state, ids = fp.quantize(old), fp.quantize(new).state_dict(), T([[4], [5], [6]])
+
+    def make():
+        (table := copy.deepcopy(old))(ids)
+        return table
+
+    def see(table):
+        return text((table(ids), table.state_dict(), len(table._load_state_dict_pre_hooks)))
+
+    assert_whole(make, lambda x: x.load_state_dict(state), KeyboardInterrupt, see)
+
+
+def test_a_change_that_fails_twice_is_finished_before_the_next_use(monkeypatch):
+    def fail(*_):
+        raise MemoryError
+
+    x, twin = training(), training()
+    twin.table(T([[7, 3, 8]]))
+    with monkeypatch.context() as patch, pytest.raises(MemoryError):
+        patch.setattr(eviction, "forget", fail)
+        x.table(T([[7, 3, 8]]))
+    x.table.resident()
+    assert seen(x) == seen(twin)
+
+
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
+def test_a_real_signal():
+    """The timer repeats, since Python drops an interrupt that lands in a finalizer."""
+    table, rng = fp.HashedEmbeddingBag(64, 4, mode="sum", seed=0), random.Random(0)
+    fresh = fp.HashedEmbeddingBag(10_000, 4, mode="sum", seed=0)
+    rows = fresh(torch.arange(10_000)[:, None]).detach()
+    before = signal.signal(signal.SIGALRM, signal.default_int_handler)
+    try:
+        for _ in range(100):
+            with pytest.raises(KeyboardInterrupt):
+                signal.setitimer(signal.ITIMER_REAL, rng.uniform(0.0002, 0.001), 0.2)
+                while True:
+                    table(torch.randint(10_000, (4, 8)))
+            signal.setitimer(signal.ITIMER_REAL, 0)
+            ids, vectors = table.resident()
+            assert torch.equal(vectors, rows[ids])
+    finally:
+        signal.setitimer(signal.ITIMER_REAL, 0)
+        signal.signal(signal.SIGALRM, before)
+    table(T([[1, 2]])).sum().backward()
+    assert table.weight.grad.to_dense().sum() == 8
+
+
+def test_loading_into_an_inference_tensor():
+    with torch.inference_mode():
+        table = fp.HashedEmbeddingBag(4, 2)
+    table.load_state_dict(state := training().table.state_dict())
+    torch.testing.assert_close(table.state_dict(), state)
