@@ -1,0 +1,93 @@
+"""Whatever a training program can observe is the same on our modules as on torch's."""
+
+import pytest
+import torch
+from hypothesis import Phase, given, settings
+from hypothesis import strategies as st
+from interpreter import Run, draw_steps, draw_tables
+
+import fused_pool as fp
+
+pytestmark = [
+    pytest.mark.parametrize("make_optimizer", [fp.optim.SGD]),
+    # Remarks on programs that are odd but valid.
+    pytest.mark.filterwarnings(
+        "ignore:None of the inputs have requires_grad",
+        "ignore:Full backward hook is firing",
+        "ignore:Using backward.. with create_graph",
+        "ignore:table .* has hooks",
+    ),
+]
+# Drawn step by step, most programs are near copies of the one before, and find far less. So
+# Hypothesis draws a seed, and `check` does the shrinking.
+seeded = given(random=st.randoms(use_true_random=True))
+UNSHRUNK = settings(phases=[Phase.generate])
+
+
+@pytest.fixture(autouse=True)
+def _one_thread():
+    torch.set_num_threads(1)  # on tiny tensors, torch's own threads only wait for each other
+
+
+def nearly(x):
+    """Clipping and means with padding round."""
+    return pytest.approx(x, rel=1e-12, abs=1e-12) if isinstance(x, float) else x
+
+
+def difference(tables, program, make_optimizer):
+    """The first thing that the two sides saw differently, or None."""
+    ours = Run(tables, True, make_optimizer).run(program)
+    torchs = Run(tables, False, torch.optim.SGD).run(program)
+    for step in sorted(ours.keys() | torchs.keys()):
+        if "raised" in ours[step] and "raised" in torchs[step]:
+            continue
+        for observer in ["raised", *ours[step], *torchs[step]]:
+            got, expected = (side[step].get(observer, []) for side in (ours, torchs))
+            if got != expected and (observer == "raised" or got != list(map(nearly, expected))):
+                return f"in step {step}, {observer}:\n  ours    {got}\n  torch's {expected}"
+    return None
+
+
+def check(tables, program, make_optimizer):
+    if found := difference(tables, program, make_optimizer):
+        for i in [*reversed(range(len(program)))] * 2:
+            shorter = program[:i] + program[i + 1 :]
+            if still := difference(tables, shorter, make_optimizer):
+                program, found = shorter, still
+    assert not found, f"check({tables}, {program}, ...)\n{found}"
+
+
+@UNSHRUNK
+@seeded
+def test_programs(random, make_optimizer):
+    program = []
+    for _ in range(random.randint(2, 4)):
+        program += draw_steps(random, before=(0, 1), lookup=(1, 2), use=(0, 2))
+        program += draw_steps(random, between=(0, 3), backward=(1, 1), after=(0, 3))
+    check(draw_tables(random), program, make_optimizer)
+
+
+@settings(UNSHRUNK, max_examples=max(UNSHRUNK.max_examples // 8, 1))
+@seeded
+def test_backward_passes_in_several_threads(random, make_optimizer):
+    # A recomputation is a call, and calls of a hashed or a pruned table must not overlap.
+    uses = [
+        tuple("bare" if x in ("checkpoint", "reentrant") else x for x in step)
+        for step in draw_steps(random, use=(3, 5))
+    ]
+    check(draw_tables(random), [*uses, ("backward_in_threads",), ("step",)], make_optimizer)
+
+
+LOOKUP, BACKWARD = ("module", 0, 0, None, "bare"), ("backward", "linear", False)
+# Other versions of Hypothesis draw other seeds, and few programs have these orders.
+RARE = {
+    "frozen": [LOOKUP, BACKWARD, LOOKUP, ("toggle_frozen", 0), BACKWARD],
+    "node_hook": [LOOKUP, LOOKUP, ("node_hook", -1, 0, False), BACKWARD],
+    "alias": [LOOKUP, BACKWARD, ("alias",), LOOKUP, BACKWARD],
+}
+
+
+@pytest.mark.parametrize("kind", ["plain", "hashed"])
+@pytest.mark.parametrize("name", RARE)
+def test_rare_programs(name, kind, make_optimizer):
+    check([(kind, "sum", "sparse")] * 2, RARE[name], make_optimizer)
