@@ -163,10 +163,12 @@ def hooks(m: nn.Module) -> Hooks:
     return Hooks(m._forward_pre_hooks, m._forward_hooks, *backward, *keywords, always)
 
 
-def has_hooks(m: nn.Module) -> bool:
-    return bool(
-        m._forward_pre_hooks or m._forward_hooks or m._backward_pre_hooks or m._backward_hooks
-    )
+def is_bare(module: nn.Module) -> bool:
+    """Whether a call runs its class's forward and no more."""
+    own = vars(module)  # which is quicker than a module's attributes
+    if own["_forward_pre_hooks"] or own["_forward_hooks"] or "forward" in own:
+        return False
+    return not (own["_backward_pre_hooks"] or own["_backward_hooks"])
 
 
 def has_full_backward_hooks(module: nn.Module) -> bool:

@@ -4,9 +4,11 @@ import os
 import threading
 import weakref
 from collections.abc import Callable, Sequence
+from operator import attrgetter
 from typing import Any, TypeVar
 
 _T = TypeVar("_T")
+_version = attrgetter("version")
 _gates: "weakref.WeakSet[Gate]" = weakref.WeakSet()
 
 
@@ -83,15 +85,15 @@ def _holding(gates: Sequence[Gate], action: Callable[[], _T]) -> _T:
 
 def reading(gates: Sequence[Gate], action: Callable[[], _T]) -> _T:
     """As `holding`, for an action that changes nothing, and so may run beside others."""
-    before = [gate.version for gate in gates]
+    before = list(map(_version, gates))
     if None not in before:
         try:
             result = action()
         except Exception:
-            if before == [gate.version for gate in gates]:
+            if before == list(map(_version, gates)):
                 raise
         else:
-            if before == [gate.version for gate in gates]:
+            if before == list(map(_version, gates)):
                 return result
     return holding(gates, action)
 

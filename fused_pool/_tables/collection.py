@@ -171,10 +171,10 @@ class EmbeddingBagCollection(nn.Module):
 
 def weight_for_call(name: str, table: Table) -> Tensor:
     """The weight of a table that is not called. Warns if a call would have done more."""
+    if type(table) is getattr(table, "_table_kind", None) and _torch.is_bare(table):
+        return table.weight
     if not isinstance(table, Table):
         check_member(name, table, Table)
-    if not (_torch.has_hooks(table) or has_own_forward(table) or "forward" in vars(table)):
-        return table.weight
     if not torch.compiler.is_compiling() and (has_own_steps(table) or has_own_forward(table)):
         warnings.warn(
             f"table {name!r} has hooks or a forward of its own, which do not run, since a "

@@ -42,9 +42,12 @@ def _forward(
 
 
 def _run(table: "Table", weight: Tensor, *call: Any) -> Tensor:
-    if table._gate is None or is_compiling():
+    if (gate := table._gate) is None or is_compiling():
         return _stages(table, weight, call)
-    return through_gates([table], partial(_stages, table, None, call))
+    if _torch.is_observed():
+        return through_gates([table], partial(_stages, table, None, call))
+    how = holding if table._calls_change_it() else reading
+    return how((gate,), partial(_confirmed, (table,), _stages, table, None, call))
 
 
 _untraced_run = _torch.untraced(_run)
@@ -59,21 +62,21 @@ def _stages(table: "Table", weight: Tensor | None, call: tuple[Any, ...]) -> Ten
 
 def through_gates(tables: Sequence["Table"], call: Callable[[], _T]) -> _T:
     """Make a call so that it sees each of its tables wholly before or after any change."""
-    gates = [gate for table in tables if (gate := getattr(table, "_gate", None))]
-    if not gates:
+    gated = [table for table in tables if getattr(table, "_gate", None)]
+    if not gated:
         return call()
-    if _torch.is_observed() and any(table._has_raw_ids() for table in tables):
+    if _torch.is_observed() and any(table._has_raw_ids() for table in gated):
         with _torch.without_modes():  # an id map takes only eager calls
             return through_gates(tables, call)
+    how: Any = holding if any(table._calls_change_it() for table in tables) else reading
+    return how([table._gate for table in gated], partial(_confirmed, gated, call))
 
-    def confirmed() -> _T:
-        out = call()
-        for table in tables:
-            table._confirm_rows()
-        return out
 
-    changes = any(table._calls_change_it() for table in tables)
-    return (holding if changes else reading)(gates, confirmed)
+def _confirmed(tables: Sequence["Table"], call: Callable[..., _T], *arguments: Any) -> _T:
+    out = call(*arguments)
+    for table in tables:
+        table._confirm_rows()
+    return out
 
 
 class Feature(NamedTuple):

@@ -164,7 +164,7 @@ class HashedEmbeddingBag(HashedState):
                     "a hashed table needs real tensors and its own weight: it cannot be traced, "
                     "pruned, parametrized or used under torch.func, and is exported only in eval()"
                 )
-            if len(table) != self.capacity:
+            if table.shape[0] != self.capacity:
                 raise ValueError(
                     f"the weight has {len(table)} rows, not the capacity's {self.capacity}"
                 )
@@ -205,16 +205,20 @@ class HashedEmbeddingBag(HashedState):
         return [x if eager.is_plain(table, rows, x.weights) else _on_a_copy(x) for x in lookups]
 
     def _rows(self, ids: Tensor) -> Mapped:
-        id_map, table, calls = self._map(), self.weight, self._calls
+        id_map, table, calls = self._map(), _torch.parameters(self)["weight"], self._calls
         notes.mark_hashed(table, id_map)  # the Parameter may have been replaced
         if is_recomputing():
             calls.repeat(mapped := id_map.find(ids, self.padding_idx), id_map)
             return mapped
         if (version := _torch.version(table)) < 0 or version != calls.weight_version:
             calls.step()
-        mapped = self._assign(table, ids) if self.training else id_map.find(ids, self.padding_idx)
-        calls.weight_version = _torch.version(table)
-        calls.note(mapped, self._map().clock)
+        if self.training:
+            mapped = self._assign(table, ids)
+            id_map, version = self._map(), _torch.version(table)
+        else:
+            mapped = id_map.find(ids, self.padding_idx)
+        calls.weight_version = version
+        calls.note(mapped, id_map.clock)
         return mapped
 
     def _assign(self, table: Tensor, ids: Tensor) -> Mapped:

@@ -137,7 +137,7 @@ class HashedState(Gated, Trainable, is_base=True):
         """Why no id may take a row now, if so."""
         if wrappers.is_under_fsdp(self):
             return ValueError(_UNDER_FSDP)
-        if is_read_only(self.weight):
+        if is_read_only(_torch.parameters(self)["weight"]):
             return ValueError(READ_ONLY)
         is_current = self._seal.read()[:2] == [self._seal.epoch, self._given()]
         return None if is_current else RuntimeError(_PARTED)

@@ -30,9 +30,11 @@ class _Calls(OrderedDict[int, tuple[int, int, int]]):
         self.update(overdue[-_MOST_OVERDUE:])
 
     def note(self, mapped: Mapped, clock: int) -> None:
-        *oldest, waiting = self.get(mapped.fingerprint, (0, 0, 0))
-        clock, absent, waiting = (*oldest, waiting) if waiting > 0 else (clock, mapped.absent, 0)
-        self[mapped.fingerprint] = clock, absent, waiting + _torch.may_be_recomputed()
+        _, absent, key = mapped
+        if (old := self.get(key)) is not None and old[2] > 0:
+            self[key] = old[0], old[1], old[2] + _torch.may_be_recomputed()
+        else:
+            self[key] = clock, absent, int(_torch.may_be_recomputed())
         if len(self) > _REMEMBERED:
             self.popitem(last=False)
 
