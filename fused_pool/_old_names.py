@@ -14,6 +14,7 @@ MOVED = {
         "_tables.driver": "_forward",
     },
     "_hashed": {"_tables.hashed": "HashedEmbeddingBag", "_tables.recompute": "_Calls"},
+    "_gated": {"_core.changes": "Gate", "_core.seal": "Seal"},  # in a subclass's own state
     "_id_map": {"_core.id_map": "IdMap"},
     "_quantized": {"_tables.quantized": "QuantizedEmbeddingBag", "_tables.replace": "quantize"},
     "_collection": {"_tables.collection": "EmbeddingBagCollection _forward"},

@@ -7,7 +7,6 @@ tables only override the three private methods that `nn.Module` leaves to subcla
 
 import pkgutil
 from collections.abc import Callable
-from operator import attrgetter
 from typing import Any, NamedTuple
 
 import torch
@@ -69,7 +68,6 @@ at_one_level = _find("_functorch.utils.enable_single_level_autograd_function")  
 without_modes = _find("utils._python_dispatch._disable_current_modes")
 without_functions = _find("_C.DisableTorchFunction")
 fake_mode = _find("_guards.detect_fake_mode")
-parameters = attrgetter("_parameters")
 
 
 class Function(_Function):  # type: ignore[misc, valid-type]
@@ -140,6 +138,10 @@ def submodules(module: nn.Module) -> dict[str, Any]:
     return module._modules
 
 
+def parameters(module: nn.Module) -> dict[str, Any]:
+    return module._parameters
+
+
 def buffers(module: nn.Module) -> dict[str, Any]:
     return module._buffers
 
@@ -163,6 +165,15 @@ def hooks(m: nn.Module) -> Hooks:
     return Hooks(m._forward_pre_hooks, m._forward_hooks, *backward, *keywords, always)
 
 
+def share_forward_hooks(old: nn.Module, new: nn.Module) -> None:
+    """Give ``new`` the very dicts that hold them, to which their handles refer."""
+    before = "_forward_pre_hooks", "_forward_pre_hooks_with_kwargs"
+    after = "_forward_hooks", "_forward_hooks_with_kwargs", "_forward_hooks_always_called"
+    for names in (before, after):
+        if len(vars(old)[names[0]]) == len(vars(new)[names[0]]) > 0:
+            vars(new).update({name: vars(old)[name] for name in names})
+
+
 def is_bare(module: nn.Module) -> bool:
     """Whether a call runs its class's forward and no more."""
     own = vars(module)  # which is quicker than a module's attributes
@@ -173,6 +184,11 @@ def is_bare(module: nn.Module) -> bool:
 
 def has_full_backward_hooks(module: nn.Module) -> bool:
     return bool(module._is_full_backward_hook)
+
+
+def has_state_hooks(module: nn.Module) -> bool:
+    saving = module._state_dict_pre_hooks or module._state_dict_hooks
+    return bool(saving or module._load_state_dict_pre_hooks or module._load_state_dict_post_hooks)
 
 
 def has_gradient_hooks(tensor: Tensor) -> bool:

@@ -1,8 +1,9 @@
 """Cuts the package's code short at each place where an interrupt or a failed allocation can."""
 
+import itertools
 import os
 import sys
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from inspect import CO_GENERATOR
 from pathlib import Path
 
@@ -33,8 +34,8 @@ def _watching(on_place):
         sys.setprofile(None)
 
 
-def cut_short(make, action, error):
-    """Yields a new ``make()`` for each place in ``action`` of it, cut short there by ``error``.
+def at_each_place(make, action, handler):
+    """Yields a new ``make()`` for each place in ``action`` of it, with ``handler`` run there.
 
     With fewer examples than places, it takes every few of them.
     """
@@ -42,17 +43,18 @@ def cut_short(make, action, error):
     with _watching(lambda: places.append(None)):
         action(subject)
     for place in range(0, len(places), -(-len(places) // EXAMPLES)):
-        subject, countdown = make(), iter(range(place, -1, -1))
-
-        def count(countdown=countdown):
-            if next(countdown) == 0:
-                raise error
-
-        try:
-            with _watching(count):
-                action(subject)
-        except error:
-            pass
-        except RuntimeError as caught:  # as load_state_dict reports whatever it catches
-            assert "not loaded" in str(caught)
+        subject, countdown = make(), itertools.count(place, -1)
+        with _watching(lambda x=subject, left=countdown: next(left) or handler(x)):
+            action(subject)
         yield subject
+
+
+def cut_short(make, action, error):
+    def fail(_):
+        raise error
+
+    def caught(subject):
+        with suppress(error):
+            action(subject)
+
+    return at_each_place(make, caught, fail)

@@ -92,6 +92,21 @@ def test_distributed_checkpoint_resumes_a_fresh_optimizer(tmp_path, kind, rule):
     assert_close(second[0].state_dict(), first[0].state_dict(), rtol=0, atol=0)
 
 
+def test_an_optimizer_that_was_made_before_the_cast():
+    optimizer = fp.optim.Adam((model := nn.Sequential(MODELS["plain"]())).parameters())
+    state = get_state_dict(model.bfloat16(), optimizer)[1]["state"]["0.weight"]
+    assert state["step"] == 0 and not state["exp_avg"].any()
+
+
+def test_state_allocated_early_follows_what_changes_before_the_first_step():
+    optimizer = fp.optim.Adagrad((table := MODELS["half"]()).parameters())
+    optimizer.param_groups[0]["initial_accumulator_value"] = 3
+    table.weight.data = powers(torch.float16).data
+    table(T([[1]])).backward()
+    optimizer.step()
+    assert column(optimizer.state[table.weight]["sum"]) == [3, 4, 3, 3]
+
+
 def test_state_allocated_early_does_not_dampen_the_first_step():
     table = fp.EmbeddingBag.from_pretrained(powers(torch.float16), False, sparse=True)
     optimizer = fp.optim.SGD(table.parameters(), 1, momentum=0.5, dampening=0.5)

@@ -24,11 +24,21 @@ struct Guarded {
 struct Registry {
   static Registry& get() {
     static Registry* const registry = [] {
-      pthread_atfork([] { get().mutex.lock(); }, [] { get().mutex.unlock(); },
-                     [] { get().mutex.unlock(); });
+      cached_bytes();  // so that a fork locks the cache after the maps, whose users may need it
+      pthread_atfork([] { get().each_lock(true, [](auto& lock) { lock.lock(); }); },
+                     [] { get().each_lock(false, [](auto& lock) { lock.unlock(); }); },
+                     [] { get().each_lock(false, [](auto& lock) { std::construct_at(&lock); }); });
       return new Registry;
     }();
     return *registry;
+  }
+
+  // A fork waits for every map, so that the child finds none locked or half changed.
+  template <class F>
+  void each_lock(bool is_before, const F& f) {
+    if (is_before) mutex.lock();
+    for (const auto& entry : maps) f(entry.second->mutex);
+    if (!is_before) mutex.unlock();
   }
 
   std::mutex mutex;
@@ -55,6 +65,7 @@ struct Access {
 using Reader = Access<std::shared_lock<std::shared_mutex>>;
 using Writer = Access<std::unique_lock<std::shared_mutex>>;
 
+// Called before a map is locked: replacing a tensor may need the GIL, which a fork holds.
 IdMap::Ids longs(Tensor& tensor) {
   require(tensor.scalar_type() == ScalarType::Long, "expected int64");
   const View view = read_flat(tensor);
@@ -83,7 +94,8 @@ void destroy(int64_t handle) {
 std::tuple<Tensor, int64_t, int64_t> find(int64_t handle, Tensor ids, IdMap::Padding padding) {
   require(ids.numel() <= kMaxIds, "too many ids");
   Tensor rows = empty_reused({ids.numel()}, ScalarType::Int);
-  const auto summary = Reader(handle)->find(longs(ids), padding, rows.mutable_data_ptr<int32_t>());
+  const IdMap::Ids values = longs(ids);
+  const auto summary = Reader(handle)->find(values, padding, rows.mutable_data_ptr<int32_t>());
   return {std::move(rows), summary.absent, static_cast<int64_t>(summary.fingerprint)};
 }
 
@@ -97,6 +109,7 @@ std::tuple<Tensor, int64_t, int64_t, Tensor, Tensor> assign(int64_t handle, Tens
   int64_t* const mark = marks.mutable_data_ptr<int64_t>();
   Tensor rows = empty_reused({ids.numel()}, ScalarType::Int);
   std::vector<int64_t> taken;
+  const IdMap::Ids values = longs(ids);
   const Writer map(handle);
   bool has_claimed = false;
   const auto claim = [&](int64_t most) {
@@ -106,8 +119,7 @@ std::tuple<Tensor, int64_t, int64_t, Tensor, Tensor> assign(int64_t handle, Tens
                                               __ATOMIC_SEQ_CST, __ATOMIC_SEQ_CST);
     require(has_claimed, "the rows belong to another map");
   };
-  const auto summary =
-      map->assign(longs(ids), padding, rows.mutable_data_ptr<int32_t>(), taken, claim);
+  const auto summary = map->assign(values, padding, rows.mutable_data_ptr<int32_t>(), taken, claim);
   if (has_claimed) __atomic_store_n(mark + 1, map->counts().insertions - base, __ATOMIC_SEQ_CST);
   const auto count = static_cast<int64_t>(taken.size());
   Tensor new_rows = empty({count}, ScalarType::Long), owners = empty({count}, ScalarType::Long);
@@ -120,7 +132,8 @@ std::tuple<Tensor, int64_t, int64_t, Tensor, Tensor> assign(int64_t handle, Tens
 
 void check_room(int64_t handle, Tensor ids, IdMap::Padding padding) {
   require(ids.numel() <= kMaxIds, "too many ids");
-  Reader(handle)->check_room(longs(ids), padding);
+  const IdMap::Ids values = longs(ids);
+  Reader(handle)->check_room(values, padding);
 }
 
 void set_threshold(int64_t handle, int64_t threshold) { Writer(handle)->set_threshold(threshold); }

@@ -79,8 +79,9 @@ class IdMap:
     ) -> tuple[Mapped, Tensor, Tensor]:
         """Map one batch. Also returns the rows that were taken, and their new owners."""
         claim = seal.marks, seal.epoch if may_take else 0, seal.base
+        clock = self.clock + 1  # a signal's handler may `recover` meanwhile
         *mapped, taken, owners = ops._map_assign(self._handle, ids, padding, *claim)
-        self.clock += 1
+        self.clock = clock
         if taken.numel():
             self.last_change = self.clock
         return Mapped(*mapped), taken, owners

@@ -40,6 +40,9 @@ class Seal:
         """The arguments of a copy. torch.multiprocessing shares the marks as it does the rows."""
         return self.marks, self.epoch, self.base
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Seal, self.state()
+
     def follow(self, rows: Tensor) -> None:
         """If the rows have moved, take the marks of whatever else lies there, or private ones."""
         if type(rows) not in (Tensor, torch.nn.Parameter):
@@ -82,6 +85,18 @@ class Seal:
     def _write(self, marks: list[int]) -> None:
         with _torch.without_modes():
             self.marks.numpy()[:] = marks  # which an inference tensor allows too
+
+
+def is_spent(rows: Tensor, ids_checksum: int, insertions: int) -> bool:
+    """Whether a table was assigned these rows with these ids, and has since evicted some."""
+    if type(rows) not in (Tensor, torch.nn.Parameter):
+        return False
+    for seal in list(_seals.get(rows.untyped_storage(), ())):
+        _, given, loaded = seal.read()
+        is_same = seal._offset == rows.storage_offset() and loaded == ids_checksum
+        if is_same and len(rows) < given != insertions - seal.base:
+            return True
+    return False
 
 
 def _private(marks: list[int]) -> Tensor:

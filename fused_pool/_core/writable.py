@@ -49,14 +49,27 @@ def _takes_a_byte(address: int) -> bool:
     return True
 
 
+def would_crash(table: Tensor, new: Any) -> bool:
+    """Whether copying would write to read-only memory. torch skips a copy onto itself."""
+    if not is_read_only(table):
+        return False
+    is_alike = isinstance(new, Tensor) and (new.dtype, new.device) == (table.dtype, table.device)
+    return not (is_alike and new.is_set_to(table))
+
+
 def check_writable(table: Tensor) -> None:
     if is_read_only(table):
         raise ValueError(READ_ONLY)
 
 
+def guard_if_read_only(table: Tensor) -> None:
+    """Have every optimizer check its parameters from now on: the table may yet be unfrozen."""
+    if is_read_only(table):
+        _guard_optimizers()
+
+
 @functools.cache
-def guard_optimizers() -> None:
-    """From now on, have every optimizer's step check its parameters first."""
+def _guard_optimizers() -> None:
     register_optimizer_step_pre_hook(_check_step)
 
 

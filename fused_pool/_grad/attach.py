@@ -38,6 +38,8 @@ def widen_gradient(table: Any) -> None:
             table.grad = grad
 
         complete(widen)
+        for optimizer in list(notes.optimizers):
+            getattr(optimizer, "_allocate_if_widened", tuple)()
 
 
 def _merged(a: Tensor, b: Tensor) -> Tensor:

@@ -36,7 +36,7 @@ def _without(sparse: Tensor, id_map: IdMap, clock: int) -> Tensor:
     if sparse.requires_grad and not sparse.is_coalesced():
         return _without(sparse.coalesce(), id_map, clock)
     kept, is_sorted = (~dropped).nonzero()[:, 0], sparse.is_coalesced()
-    values = sparse.values() if is_sorted else values  # which can be differentiated
+    values = sparse.values() if sparse.requires_grad else values  # which can be differentiated
     return row_sparse(indices[:, kept], values.index_select(0, kept), sparse.shape, is_sorted)
 
 

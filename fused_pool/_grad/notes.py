@@ -17,6 +17,7 @@ from .._core.ranks import Group
 class Notes:
     is_hashed: bool = False
     id_map: Callable[[], IdMap | None] = lambda: None  # a weak reference
+    confirm: Callable[[], Callable[[], None] | None] = lambda: None  # its table's check, weakly
     is_shard: bool = False
     group: Group = None
     ending: Any = None  # the finalizer that removes them
@@ -63,6 +64,10 @@ def mark_hashed(parameter: Tensor, id_map: IdMap | None) -> None:
     if (old := notes.id_map()) is not None and old is not id_map and not old.is_retired:
         raise ValueError("hashed tables cannot share a weight; share the whole module")
     notes.is_hashed, notes.id_map = True, _NOTHING.id_map if id_map is None else weakref.ref(id_map)
+
+
+def confirm_with(parameter: Tensor, method: Callable[[], None]) -> None:
+    _edit(parameter).confirm = weakref.WeakMethod(method)
 
 
 def mark_shard(parameter: Tensor, group: Group) -> None:

@@ -17,6 +17,7 @@ from .._core.bags import Bags, Lookup, Options, Transpose, sum_dtype
 from .._core.checks import checked_entries
 from .._core.modes import SUM, mode_named
 from .._core.packed import Packed, check_packed
+from .._core.writable import READ_ONLY, is_read_only
 
 # Exported models store the schemas, so they never change. torch reserves the name "mode".
 _TAIL = (
@@ -108,7 +109,11 @@ def _packed_fake(data: Tensor, bits: int, dim: int, weights: Any, bags: Bags, _:
 def _renorm(table: Tensor, max_norm: float, norm_type: float, bags: Bags, options: Options) -> None:
     # Whatever would make the pooling raise must do so before the table changes.
     choose(options.backend, table, options.mode)
-    torch.embedding_renorm_(table, checked_entries(bags, *table.shape).row, max_norm, norm_type)
+    rows = checked_entries(bags, *table.shape).row
+    if not is_read_only(table):
+        torch.embedding_renorm_(table, rows, max_norm, norm_type)
+    elif (table[rows.unique()].norm(norm_type, 1) > max_norm).any():
+        raise ValueError(READ_ONLY)
 
 
 pool = _define("pool", "Tensor table, Tensor? weights", "(Tensor, Tensor)", _pool, _pool_fake)

@@ -7,7 +7,6 @@ from torch import Tensor
 
 from .. import _torch
 from .._core.bags import Lookup, Matrix, stored
-from .._core.writable import check_writable
 from . import autograd, eager, library, onnx
 
 autograd.register()
@@ -51,8 +50,6 @@ def cast(out: Tensor, dtype: torch.dtype) -> Tensor:
 def renormalise(lookup: Lookup, max_norm: float, norm_type: float) -> None:
     """Scale down, in place, the rows of the lookup whose norm is above ``max_norm``."""
     table = stored(lookup.table)
-    if _torch.is_eager():
-        check_writable(table)
     library.renorm_(table.detach(), float(max_norm), float(norm_type), lookup.bags, lookup.options)
     if not torch.compiler.is_compiling():
         torch.autograd.graph.increment_version(table)

@@ -16,7 +16,7 @@ _T = TypeVar("_T")
 
 
 class Entry:
-    """A copy of an entry. It is no property, so that a subclass may use the name for itself."""
+    """A copy of an entry. It is no property, so that an attribute or a child of that name wins."""
 
     def __init__(self, read: Callable[[Any], Tensor]) -> None:
         self._read = read

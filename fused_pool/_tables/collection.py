@@ -42,13 +42,6 @@ class _Tables(nn.ModuleDict):
 _Tables.__name__ = "ModuleDict"  # for repr
 
 
-class _Columns:
-    """Each feature's columns, which follow its table. A subclass may set its own in their place."""
-
-    def __get__(self, collection: Any, owner: type) -> dict[str, slice]:
-        return self if collection is None else collection._columns()  # type: ignore[return-value]
-
-
 class EmbeddingBagCollection(nn.Module):
     """Pools many features, each from one of several tables, into one ``[B, ΣD]`` tensor.
 
@@ -75,8 +68,8 @@ class EmbeddingBagCollection(nn.Module):
     torch.Size([2, 12])
     """
 
-    columns = _Columns()
-    _last_columns: tuple[Any, dict[str, slice]] = (None, {})  # and the widths that they are for
+    _known_columns: dict[str, slice]
+    _known_widths: list[int]
 
     def __init__(
         self, tables: Mapping[str, Any], features: Mapping[str, str] | None = None
@@ -97,13 +90,27 @@ class EmbeddingBagCollection(nn.Module):
         for feature, name in self._features.items():
             if name not in tables:
                 raise ValueError(f"feature {feature!r} names the unknown table {name!r}")
+        self.columns = self._columns_for(self._feature_widths())
         self._read_tables(is_call=False)
 
-    def __getstate__(self) -> dict[str, Any]:
-        return {k: x for k, x in super().__getstate__().items() if k != "_last_columns"}
+    @property
+    def columns(self) -> dict[str, slice]:
+        """Each feature's slice of the result, which follows a table that has been replaced."""
+        if (widths := self._feature_widths()) != self._known_widths:
+            if torch.compiler.is_compiling():
+                return self._known_columns | self._columns_for(widths)
+            self._known_columns |= self._columns_for(widths)
+            self._known_widths = widths
+        return self._known_columns
+
+    @columns.setter
+    def columns(self, columns: dict[str, slice]) -> None:
+        self._known_columns, self._known_widths = columns, self._feature_widths()
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__({k: x for k, x in state.items() if k != "columns"})
+        super().__setstate__(state)
+        if "columns" in state:  # where stored collections have them
+            self.columns = vars(self).pop("columns")
         self._reveal_tables()
 
     def _reveal_tables(self) -> None:
@@ -112,17 +119,15 @@ class EmbeddingBagCollection(nn.Module):
                 vars(self.embedding_bags).pop(name, None)  # where stored collections have it
                 self.embedding_bags.__class__ = _Tables
 
-    def _columns(self) -> dict[str, slice]:
+    def _feature_widths(self) -> list[int]:
         tables = self._tables()
-        widths = [tables[name]._width() for name in self._features.values()]
-        if not torch.compiler.is_compiling() and widths == self._last_columns[0]:
-            return self._last_columns[1]
+        return [tables[name]._result_width() for name in self._features.values()]
+
+    def _columns_for(self, widths: list[int]) -> dict[str, slice]:
         columns, start = {}, 0
         for feature, width in zip(self._features, widths, strict=True):
             columns[feature] = slice(start, start + width)
             start += width
-        if not torch.compiler.is_compiling():
-            self._last_columns = widths, columns
         return columns
 
     def forward(self, inputs: Any) -> Tensor:

@@ -26,7 +26,7 @@ def _forward(
     table: "Table", weight: Tensor, ids: Any, offsets: Any, lengths: Any, weights: Any
 ) -> Tensor:
     """The call of one module. Stored fx graphs have this signature."""
-    open_end, gate = not table.include_last_offset, table._gate
+    open_end, gate = not table.include_last_offset, table._table_gate
     if (options := table._shortcut_options()) is not None:
         rows, padding_idx, version = (
             table._pooled_rows(weight),
@@ -42,7 +42,7 @@ def _forward(
 
 
 def _run(table: "Table", weight: Tensor, *call: Any) -> Tensor:
-    if (gate := table._gate) is None or is_compiling():
+    if (gate := table._table_gate) is None or is_compiling():
         return _stages(table, weight, call)
     if _torch.is_observed():
         return through_gates([table], partial(_stages, table, None, call))
@@ -62,14 +62,14 @@ def _stages(table: "Table", weight: Tensor | None, call: tuple[Any, ...]) -> Ten
 
 def through_gates(tables: Sequence["Table"], call: Callable[[], _T]) -> _T:
     """Make a call so that it sees each of its tables wholly before or after any change."""
-    gated = [table for table in tables if getattr(table, "_gate", None)]
+    gated = [table for table in tables if getattr(table, "_table_gate", None)]
     if not gated:
         return call()
     if _torch.is_observed() and any(table._has_raw_ids() for table in gated):
         with _torch.without_modes():  # an id map takes only eager calls
             return through_gates(tables, call)
     how: Any = holding if any(table._calls_change_it() for table in tables) else reading
-    return how([table._gate for table in gated], partial(_confirmed, gated, call))
+    return how([table._table_gate for table in gated], partial(_confirmed, gated, call))
 
 
 def _confirmed(tables: Sequence["Table"], call: Callable[..., _T], *arguments: Any) -> _T:

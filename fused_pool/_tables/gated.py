@@ -2,16 +2,18 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import nullcontext
-from functools import partial
+from copy import deepcopy
+from functools import cached_property, partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.utils import parametrize
 
 from .. import _torch
 from .._core.changes import Gate, holding
 from .._core.seal import Seal
-from .._core.writable import check_writable
+from .._core.writable import READ_ONLY, would_crash
 from .._grad import notes
 from .protocol import Table
 
@@ -24,20 +26,43 @@ class Gated(Table, is_base=True):
     A subclass names its entries in the state dict, and loads them with `_replace_state`.
     """
 
-    _gate: Gate
     _described_as: str  # for errors
 
     def __init__(self) -> None:
         super().__init__()
-        self._gate, self._seal = Gate(), Seal()
+        self._table_gate, self._table_seal = Gate(), Seal()
+
+    # These two are not pickled, and a subclass's __setstate__ may not call ours.
+
+    @cached_property
+    def _table_gate(self) -> Gate:  # type: ignore[override]
+        return Gate()
+
+    @cached_property
+    def _table_seal(self) -> Seal:
+        state = vars(self).pop("_seal_state", None)
+        return self._first_seal() if state is None else Seal(*state)
+
+    def _first_seal(self) -> Seal:
+        """That of a table which was stored without one."""
+        return Seal()
 
     def __getstate__(self) -> dict[str, Any]:
-        state = super().__getstate__()
-        del state["_gate"]
-        return state | {"_seal": self._seal.state()}
+        seal, state = self._table_seal.state(), super().__getstate__()
+        kept = {k: x for k, x in state.items() if k not in ("_table_gate", "_table_seal")}
+        return kept | {"_seal_state": seal}
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Gated":
+        twin = memo[id(self)] = object.__new__(type(self))
+        # A parametrized class refuses to give its state.
+        kind: Any = parametrize.type_before_parametrizations(self)
+        holding(
+            [self._table_gate], lambda: twin.__setstate__(deepcopy(kind.__getstate__(self), memo))
+        )
+        return twin
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__({**state, "_gate": Gate(), "_seal": Seal(*state.get("_seal", ()))})
+        super().__setstate__({**state, "_table_gate": Gate()})
 
     def _entry_names(self) -> Sequence[str]:
         raise NotImplementedError
@@ -56,7 +81,7 @@ class Gated(Table, is_base=True):
         def load(*_: Any) -> None:
             names = self._entry_names()
             state = {x: state_dict.pop(prefix + x) for x in names if prefix + x in state_dict}
-            lacking.extend([] if state else [prefix + x for x in names])
+            lacking.extend([] if state else [prefix + x for x in names if x != "format"])
             try:
                 if state:
                     self._load_entries(state, rest[0].get("assign_to_params_buffers", False))
@@ -64,7 +89,7 @@ class Gated(Table, is_base=True):
                 rest[-1].append(f"the {self._described_as} {prefix[:-1]!r} was not loaded: {error}")
 
         load_all = partial(super()._load_from_state_dict, state_dict, prefix, *rest)
-        holding([self._gate], partial(_torch.with_last_load_hook, self, load, load_all))
+        holding([self._table_gate], partial(_torch.with_last_load_hook, self, load, load_all))
         missing[:] = [key for key in missing if key not in keys] + lacking
 
     def _replace_state(
@@ -72,6 +97,8 @@ class Gated(Table, is_base=True):
     ) -> None:
         """Load checked tensors, and then ``adopt`` the rest, which must be safe to repeat."""
         old = {name: getattr(self, name) for name in tensors}
+        if not assign and any(map(would_crash, old.values(), tensors.values())):
+            raise ValueError(READ_ONLY)
 
         def write() -> bool:
             for name, tensor in tensors.items():
@@ -91,27 +118,25 @@ class Gated(Table, is_base=True):
     ) -> None:
         """Write the named tensors and, unless ``write`` says that it did not, ``adopt``."""
         old = [(name, x := getattr(self, name), _torch.version(x)) for name in names]
-        for _, tensor, _ in old if in_place else ():
-            check_writable(tensor)
         has_written = False
 
         def change() -> None:
             nonlocal has_written
             if in_place:
-                self._seal.follow(self._sealed_rows())
-                self._seal.open(*ids[:2])
+                self._table_seal.follow(self._sealed_rows())
+                self._table_seal.open(*ids[:2])
             if has_written := write():
                 adopt()
-                self._seal.follow(self._sealed_rows())
-                self._seal.close(*ids)
+                self._table_seal.follow(self._sealed_rows())
+                self._table_seal.close(*ids)
             else:
-                self._seal.cancel()
+                self._table_seal.cancel()
 
         def redo() -> None:
             kept = (getattr(self, name) is x and 0 <= v == _torch.version(x) for name, x, v in old)
-            change() if has_written or not all(kept) else self._seal.cancel()
+            change() if has_written or not all(kept) else self._table_seal.cancel()
 
-        self._gate.change(change, redo)
+        self._table_gate.change(change, redo)
 
 
 def _loaded(old: Tensor, new: Tensor, assign: bool) -> Tensor:

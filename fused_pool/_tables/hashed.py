@@ -82,8 +82,7 @@ class HashedEmbeddingBag(HashedState):
     ) -> None:
         super().__init__()
         mode_named(mode)
-        if not 0 <= init_std < math.inf:
-            raise ValueError(f"init_std = {init_std}; expected a finite number of at least 0")
+        self.init_std = init_std
         check_dtype(torch.float32 if dtype is None else dtype)
         self.capacity = _integer("capacity", capacity, 1, MAX_IDS)
         self.embedding_dim = _integer("embedding_dim", embedding_dim, 1, MAX_IDS)
@@ -96,7 +95,7 @@ class HashedEmbeddingBag(HashedState):
                 seed = int(torch.randint(2**62, (), device="cpu"))
         self.seed = _integer("seed", seed, *_INT64)
         self.mode, self.include_last_offset = mode, include_last_offset
-        self.sparse, self.init_std = sparse, float(init_std)
+        self.sparse = sparse
         shape = self.capacity, self.embedding_dim
         self.weight = nn.Parameter(torch.empty(shape, device=device, dtype=dtype))
         self._adopt(None)
@@ -113,7 +112,7 @@ class HashedEmbeddingBag(HashedState):
             self._confirm_rows()
             return result
 
-        return holding([self._gate], read)
+        return holding([self._table_gate], read)
 
     @shaped(len(COUNTS))
     def counts(self) -> dict[str, int]:
@@ -139,10 +138,10 @@ class HashedEmbeddingBag(HashedState):
             value = _integer(name, value, 1, 255)
             if (id_map := vars(self).get("_id_map")) is not None:
                 id_map.set_threshold(value)
-        elif name == "capacity" and value != vars(self).get(name, value):
-            raise ValueError(
-                "capacity cannot be set; build a larger table, and load this one's state"
-            )
+        elif name == "init_std":
+            if not 0 <= value < math.inf:
+                raise ValueError(f"init_std = {value}; expected a finite number of at least 0")
+            value = float(value)
         super().__setattr__(name, value)
 
     def _has_raw_ids(self) -> bool:
@@ -164,13 +163,14 @@ class HashedEmbeddingBag(HashedState):
                     "a hashed table needs real tensors and its own weight: it cannot be traced, "
                     "pruned, parametrized or used under torch.func, and is exported only in eval()"
                 )
-            if table.shape[0] != self.capacity:
+            if not table.shape[0] == self.capacity == self._map().capacity:
                 raise ValueError(
-                    f"the weight has {len(table)} rows, not the capacity's {self.capacity}"
+                    "capacity or the weight's rows have been changed; to grow a hashed table, "
+                    "build a larger one and load this one's state"
                 )
             if self.training:
                 wrappers.refuse_ddp(self, table)
-            self._seal.follow(table)
+            self._table_seal.follow(table)
             check_bounds(lookup.bags, self.capacity, self.embedding_dim)
         return lookup
 
@@ -235,7 +235,7 @@ class HashedEmbeddingBag(HashedState):
                 eviction.forget(table, taken, id_map)
 
         def change() -> Mapped:
-            mapped, *new = id_map.assign(ids, self.padding_idx, self._seal, may_take)
+            mapped, *new = id_map.assign(ids, self.padding_idx, self._table_seal, may_take)
             renew(*new)
             return mapped
 
@@ -244,7 +244,7 @@ class HashedEmbeddingBag(HashedState):
                 renew(*id_map.recover(clock))
 
         try:
-            return self._gate.change(change, redo)
+            return self._table_gate.change(change, redo)
         except ValueError as error:
             if "another map" not in str(error):
                 raise

@@ -1,7 +1,7 @@
 """A hashed table's rows and id map as one state, which is saved, loaded and shared whole."""
 
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -13,8 +13,8 @@ from .._core.changes import holding
 from .._core.id_map import IdMap
 from .._core.layout import Moves, Place
 from .._core.ranks import is_spread
-from .._core.seal import checksum
-from .._core.writable import READ_ONLY, is_read_only
+from .._core.seal import Seal, checksum, is_spent
+from .._core.writable import READ_ONLY, check_writable, is_read_only
 from .._grad import notes
 from . import wrappers
 from .attributes import Entry
@@ -25,7 +25,9 @@ from .recompute import _Calls
 
 _PARTED = (
     "another process or table shares this hashed table's weight, and has given its rows to other "
-    "ids; the map of ids is not shared. Give each its own copy, or use fused_pool.distributed.shard"
+    "ids; the map of ids is not shared. Load or reset it to go on. To avoid this, copy it before "
+    "sharing it, or use fused_pool.distributed.shard. (Pickling it during another thread's call "
+    "does the same; save its state_dict())"
 )
 _UNDER_FSDP = (
     "FSDP would mix the rows of different ids, so under it a hashed table cannot take new ones. "
@@ -40,7 +42,7 @@ class HashedState(Gated, Trainable, is_base=True):
     admit_after: int
     seed: int
     _id_map: IdMap | None = None  # made on first use, so a table on meta costs nothing
-    _calls: _Calls
+    _calls = cached_property(lambda _: _Calls())
     _described_as = "hashed table"
     _arrived: dict[str, Tensor] | None = None  # a table built on meta takes its entries one by one
 
@@ -58,6 +60,7 @@ class HashedState(Gated, Trainable, is_base=True):
             nn.init.zeros_(self.weight)
             return version < 0 or version != _torch.version(self.weight)
 
+        check_writable(self.weight)
         self._rewrite(["weight"], write, True, (0, 0, 0), partial(self._adopt, None))
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -73,7 +76,7 @@ class HashedState(Gated, Trainable, is_base=True):
 
     def _map(self) -> IdMap:
         if self._id_map is None:
-            holding([self._gate], self._make_map)
+            holding([self._table_gate], self._make_map)
         assert self._id_map is not None
         return self._id_map
 
@@ -83,20 +86,22 @@ class HashedState(Gated, Trainable, is_base=True):
 
     def _adopt(self, id_map: IdMap | None, seed: int | None = None) -> None:
         """Take the map of rows that were loaded or reset, and drop the old rows' gradients."""
-        if self._id_map is not None and self._id_map is not id_map:
-            self._id_map.is_retired = True
+        if (old := self._id_map) is not None and old is not id_map:
+            old.is_retired = True
             self.weight.grad = None
         self._id_map, self._calls, self._intact_at = id_map, _Calls(), None
         if id_map is not None or not self.weight.is_meta:
             self._arrived, self.seed = None, int(self.seed if seed is None else seed)
+        wrappers.on_new_ids(self)
         self._prepare_table()
 
     def _prepare_table(self) -> None:
         super()._prepare_table()
-        self._seal.follow(self.weight)
-        wrappers.watch_ddp()
+        self._table_seal.follow(self.weight)
+        wrappers.watch(self)
         if not is_spread(self.weight):  # torch could not move one that has a weak reference
             notes.mark_hashed(self.weight, self._id_map)
+            notes.confirm_with(self.weight, self._confirm_rows)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
         was_meta = self.weight.is_meta
@@ -106,15 +111,22 @@ class HashedState(Gated, Trainable, is_base=True):
         return self
 
     def __getstate__(self) -> dict[str, Any]:
-        state = holding([self._gate], super().__getstate__)
-        del state["_calls"]
+        read = super().__getstate__
+        state = holding([self._table_gate], lambda: read() | {"_given_then": self._given()})
+        state.pop("_calls", None)
         return state
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__({**state, "_calls": _Calls()})
-        if "_seal" not in state and (id_map := self._id_map) is not None:
-            self._seal.close(*_summary(id_map, id_map.state()["ids"]))
+        super().__setstate__({k: x for k, x in state.items() if k != "_calls"})
+        if vars(self).pop("_given_then", self._given()) != self._given():
+            self._table_seal.epoch = 0  # the map was pickled later than the rows may have been
         self._prepare_table()
+
+    def _first_seal(self) -> Seal:
+        seal = Seal()
+        if (id_map := self._id_map) is not None:
+            seal.close(*_summary(id_map, id_map.state()["ids"]))
+        return seal
 
     def _sealed_rows(self) -> Tensor:
         return self.weight
@@ -125,13 +137,13 @@ class HashedState(Gated, Trainable, is_base=True):
         if self._arrived:
             lacking = [name for name in NAMES[1:] if name not in self._arrived]
             raise RuntimeError(f"the hashed table is half loaded: it lacks {lacking or 'a map'}")
-        epoch, given, _ = self._seal.read()
+        epoch, given, _ = self._table_seal.read()
         # Rows that another map has only added are none of this one's.
-        if epoch != self._seal.epoch or (given > self.capacity and given != self._given()):
+        if epoch != self._table_seal.epoch or (given > self.capacity and given != self._given()):
             raise RuntimeError(_PARTED)
 
     def _given(self) -> int:
-        return self._map().counts()[1] - self._seal.base
+        return 0 if self._id_map is None else self._id_map.counts()[1] - self._table_seal.base
 
     def _refusal(self) -> Exception | None:
         """Why no id may take a row now, if so."""
@@ -139,7 +151,7 @@ class HashedState(Gated, Trainable, is_base=True):
             return ValueError(_UNDER_FSDP)
         if is_read_only(_torch.parameters(self)["weight"]):
             return ValueError(READ_ONLY)
-        is_current = self._seal.read()[:2] == [self._seal.epoch, self._given()]
+        is_current = self._table_seal.read()[:2] == [self._table_seal.epoch, self._given()]
         return None if is_current else RuntimeError(_PARTED)
 
     def _restart_clock(self) -> None:
@@ -151,7 +163,7 @@ class HashedState(Gated, Trainable, is_base=True):
             self._calls.clear()
             self._prepare_table()
 
-        self._gate.change(change, change)
+        self._table_gate.change(change, change)
 
     def _sorted_ids(self, device: torch.device | str) -> SortedIds:
         ids, rows = torch.zeros(2, self.capacity, dtype=torch.int64, device=device)
@@ -179,7 +191,7 @@ class HashedState(Gated, Trainable, is_base=True):
             if not keep_vars:
                 self._confirm_rows()
 
-        holding([self._gate], save)
+        holding([self._table_gate], save)
 
     def _entry_names(self) -> Sequence[str]:
         return NAMES
@@ -191,6 +203,11 @@ class HashedState(Gated, Trainable, is_base=True):
         if len(weight := state["weight"]) < self.capacity:
             weight = F.pad(weight.detach(), (0, 0, 0, self.capacity - len(weight)))
         ids = _summary(id_map, state["ids"])
+        if is_spent(state["weight"], ids[1], ids[0] + ids[2]):
+            raise ValueError(
+                "a table was assigned this state's weight, and has given its rows to other ids; "
+                "load without assign=True to keep a state true"
+            )
         adopt = partial(self._adopt, id_map, int(state["seed"]))
         self._replace_state(dict.fromkeys(tensors, weight), assign, ids, adopt)
 

@@ -4,6 +4,7 @@ import warnings
 from typing import Any
 
 from torch import Tensor, nn
+from torch.nn.utils.parametrize import is_parametrized
 from torch.nn.utils.prune import BasePruningMethod
 from torch.nn.utils.spectral_norm import SpectralNorm
 from torch.nn.utils.weight_norm import WeightNorm
@@ -39,6 +40,9 @@ def carry_over(old: nn.Module, new: nn.Module, name: str, with_backward: bool) -
         how = {"with_kwargs": key in hooks.after_with_keywords, "always_call": key in hooks.always}
         new.register_forward_hook(hook, **how)
     lost = {"a patched forward": "forward" in vars(old)}
+    is_spectral = any(isinstance(x, SpectralNorm) for x in hooks.before.values())
+    if not (is_spectral or is_parametrized(old)):  # which add their own
+        lost["hooks on its state dict"] = _torch.has_state_hooks(old)
     if with_backward:
         for hook in hooks.before_backward.values():
             new.register_full_backward_pre_hook(hook)

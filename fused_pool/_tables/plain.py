@@ -1,6 +1,7 @@
 """The drop-in for `torch.nn.EmbeddingBag`."""
 
 import copy
+from itertools import starmap
 from typing import Any
 
 import numpy as np
@@ -14,7 +15,7 @@ from .._core.forms import Array, Call, as_table, check_renorm, padding_row, read
 from .._core.id_map import draw_rows
 from .._core.layout import Place
 from .._core.modes import mode_named
-from .._core.writable import READ_ONLY, check_writable, guard_optimizers, is_read_only
+from .._core.writable import READ_ONLY, check_writable, guard_if_read_only, would_crash
 from .._extension import use_huge_pages
 from .._grad import notes
 from .._pool import route
@@ -72,8 +73,6 @@ class EmbeddingBag(Trainable, nn.EmbeddingBag):
         is_marked = isinstance(embeddings, np.ndarray) and not embeddings.flags.writeable
         if is_marked and (table.weight.requires_grad or table.max_norm is not None):
             raise ValueError("embeddings is read-only, so it needs freeze=True and no max_norm")
-        if is_marked and is_read_only(table.weight):  # it may yet be unfrozen
-            guard_optimizers()
         return table
 
     def reset_parameters(self) -> None:
@@ -88,14 +87,22 @@ class EmbeddingBag(Trainable, nn.EmbeddingBag):
         self._intact_at = None
 
     def _load_from_state_dict(self, state_dict: Any, prefix: str, *rest: Any) -> None:
-        weight, errors = _torch.parameters(self).get("weight"), len(rest[-1])
-        is_written = prefix + "weight" in state_dict and not rest[0].get("assign_to_params_buffers")
-        if is_written and weight is not None and is_read_only(weight):
+        own = _torch.parameters(self).items()
+        loaded = [(x, state_dict[prefix + name]) for name, x in own if prefix + name in state_dict]
+        if not rest[0].get("assign_to_params_buffers") and any(starmap(would_crash, loaded)):
             return rest[-1].append(f"the table {prefix[:-1]!r} was not loaded: {READ_ONLY}")
-        with notes.swappable(weight):
+        errors = len(rest[-1])
+        with notes.swappable(_torch.parameters(self).get("weight")):
             super()._load_from_state_dict(state_dict, prefix, *rest)
-        if prefix + "weight" in state_dict and len(rest[-1]) == errors:
+        if loaded and len(rest[-1]) == errors and self._intact_at is not None:
             self._intact_at = None
+        for parameter in self.parameters(recurse=False):
+            guard_if_read_only(parameter)
+
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        if not keep_vars:
+            self._confirm_rows()
+        super()._save_to_state_dict(destination, prefix, keep_vars)
 
     def _padding_row(self) -> int | None:
         if self.padding_idx is None or not self._is_shard:

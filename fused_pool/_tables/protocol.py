@@ -13,6 +13,7 @@ from .._core.batch import Batch
 from .._core.changes import Gate
 from .._core.forms import Array, Call, Ids, check_table
 from .._core.layout import WHOLE, Moves, Place
+from .._core.writable import guard_if_read_only
 from .._extension import use_huge_pages
 from .._grad import notes
 from .._grad.attach import widen_gradient
@@ -36,7 +37,7 @@ class Table(nn.Module):
     include_last_offset: bool
     padding_idx: int | None
     _is_shard = False  # it is one rank's part of a table, and only its `Sharded` may call it
-    _gate: Gate | None = None  # if other threads must not see a change half made
+    _table_gate: Gate | None = None  # if other threads must not see a change half made
     _table_kind: Any = None  # the class that a user's subclass derives from
 
     def __init_subclass__(cls, is_base: bool = False, **options: Any) -> None:
@@ -80,7 +81,7 @@ class Table(nn.Module):
         """The matrix that a call pools from. ``weight`` is given, since it may be computed."""
         return weight
 
-    def _width(self) -> int:
+    def _result_width(self) -> int:
         """The width of the result, which follows a weight that has been replaced."""
         weight = _torch.parameters(self).get("weight")
         return self.embedding_dim if weight is None else weight.shape[1]
@@ -123,17 +124,30 @@ class Trainable(Table, is_base=True):
     sparse: bool
     num_embeddings: int
     _place = WHOLE  # of a shard
-    _intact_at: int | None = None  # the weight's version, if another rank's may be copied over it
+    _intact_at: int | None = (
+        None  # its count of changes, if another rank's rows may be copied over these
+    )
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name == "weight" and (self._is_shard or self._has_raw_ids()):
-            wrappers.on_new_weight(self, value)
+        if isinstance(value, nn.Parameter) and (self._is_shard or self._has_raw_ids()):
+            wrappers.on_new_parameter(self, value)
         super().__setattr__(name, value)
+
+    def __getstate__(self) -> dict[str, Any]:
+        state = super().__getstate__()
+        if self._intact_at is not None:  # a copy counts its changes afresh
+            state["_intact_at"] = (
+                None if self._intact_at == self._count_changes() else wrappers.MIXED
+            )
+        return state
+
+    def _count_changes(self) -> int:
+        return sum(map(_torch.version, self.parameters()))
 
     def _confirm_rows(self) -> None:
         if self._intact_at is None:
             return
-        if self._intact_at != _torch.version(self.weight):
+        if self._intact_at != self._count_changes():
             raise ValueError(
                 "DistributedDataParallel or FSDP would mix the rows of different ids, and has "
                 "copied another rank's over this table's. Load the table again on every rank, and "
@@ -156,6 +170,7 @@ class Trainable(Table, is_base=True):
         """Set up a weight that is new, or has changed its dtype or device."""
         if (weight := _torch.parameters(self).get("weight")) is not None:
             use_huge_pages(weight)
+            guard_if_read_only(weight)
             if self.sparse:
                 widen_gradient(weight)
 

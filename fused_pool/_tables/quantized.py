@@ -112,7 +112,7 @@ class QuantizedEmbeddingBag(Gated):
         check_bits(bits)
         if not isinstance(bag, nn.EmbeddingBag | Trainable):
             raise TypeError(f"expected an EmbeddingBag, not {type(bag).__name__}")
-        gates = [bag._gate] if isinstance(bag, Gated) else []
+        gates = [bag._table_gate] if isinstance(bag, Gated) else []
         result = holding(gates, lambda: cls._packed(bag, bits))
         carry_over(bag, result, f"the {type(bag).__name__}", with_backward=False)
         return result.train(bag.training)
@@ -129,8 +129,8 @@ class QuantizedEmbeddingBag(Gated):
         if known is not None:
             result.ids, result.size = known.ids, torch.tensor(known.size, device=table.device)
             result.padding_idx = bag.padding_idx
-            result._seal.close(known.size, 0 if table.is_meta else checksum(known.ids))
-            result._seal.follow(known.ids)
+            result._table_seal.close(known.size, 0 if table.is_meta else checksum(known.ids))
+            result._table_seal.follow(known.ids)
         if is_ours:
             bag._confirm_rows()
         return result
@@ -191,35 +191,40 @@ class QuantizedEmbeddingBag(Gated):
     def _map(self, ids: Tensor) -> IdMap:
         """The map of the ids as they are now: a load, a tool or another process may write them."""
         size = _torch.buffers(self)["size"]
-        self._seal.follow(ids)
-        when = self._seal.read()[0], self._gate.version, _torch.version(ids), _torch.version(size)
+        self._table_seal.follow(ids)
+        when = (
+            self._table_seal.read()[0],
+            self._table_gate.version,
+            _torch.version(ids),
+            _torch.version(size),
+        )
         if (mapped := self._mapped) is None or mapped[0] != when or mapped[1] is not ids:
             if when[0] < 0:
                 raise RuntimeError(_BEING_LOADED)
             self._mapped = mapped = when, ids, IdMap.of(ids[: int(size)], len(ids))
-        self._seal.epoch = when[0]
+        self._table_seal.epoch = when[0]
         return mapped[2]
 
     def _confirm_rows(self) -> None:
         if (
             self._mapped is not None
             and _torch.is_eager()
-            and self._seal.read()[0] != self._seal.epoch
+            and self._table_seal.read()[0] != self._table_seal.epoch
         ):
             raise RuntimeError(_BEING_LOADED)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
         self._like = self._like.to(fn(self._like).dtype)
         super()._apply(fn, recurse)
-        self._seal.follow(self._sealed_rows())
+        self._table_seal.follow(self._sealed_rows())
         return self
 
     def __getstate__(self) -> dict[str, Any]:
-        return holding([self._gate], super().__getstate__) | {"_mapped": None}
+        return holding([self._table_gate], super().__getstate__) | {"_mapped": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__({name: x for name, x in state.items() if name != "_id_map"})
-        self._seal.follow(self._sealed_rows())
+        self._table_seal.follow(self._sealed_rows())
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "format" and isinstance(value, Tensor):  # from a tool that loads by name
@@ -229,23 +234,25 @@ class QuantizedEmbeddingBag(Gated):
     def _format(self) -> list[int]:
         return [FORMAT_VERSION, self.bits, self.embedding_dim]
 
-    def _tensors(self) -> dict[str, Tensor]:
+    def _own_buffers(self) -> dict[str, Tensor]:
         buffers = _torch.buffers(self)
         return {x: buffers[x] for x in ("weight", "ids", "size") if buffers.get(x) is not None}
 
     def _entry_names(self) -> Sequence[str]:
-        return *self._tensors(), "format"
+        return *self._own_buffers(), "format"
 
     def _sealed_rows(self) -> Tensor:
         return self.weight if self.ids is None else self.ids
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
-        holding([self._gate], partial(super()._save_to_state_dict, destination, prefix, keep_vars))
+        holding(
+            [self._table_gate], partial(super()._save_to_state_dict, destination, prefix, keep_vars)
+        )
         destination[prefix + "format"] = torch.tensor(self._format(), device="cpu")
 
     def _load_entries(self, state: dict[str, Any], assign: bool) -> None:
         self._check_state(state)
-        tensors = {name: state[name] for name in self._tensors()}
+        tensors = {name: state[name] for name in self._own_buffers()}
         ids = (int(state["size"]), checksum(state["ids"]), 0) if "ids" in tensors else (0, 0, 0)
         self._replace_state(tensors, assign, ids, lambda: None)
 
@@ -256,7 +263,7 @@ class QuantizedEmbeddingBag(Gated):
 
     def _check_state(self, state: dict[str, Any]) -> None:
         self._check_format(state.get("format"))
-        for name, x in self._tensors().items():
+        for name, x in self._own_buffers().items():
             new = state.get(name)
             if not isinstance(new, Tensor) or (new.dtype, new.shape) != (x.dtype, x.shape):
                 raise ValueError(f"{name} must be {x.dtype} of shape {list(x.shape)}")

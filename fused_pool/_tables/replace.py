@@ -4,6 +4,7 @@ import warnings
 from collections import defaultdict
 from typing import TypeVar, cast
 
+import torch
 from torch import nn
 
 from .. import _torch
@@ -75,6 +76,8 @@ def quantize(model: nn.Module, bits: int = 8) -> nn.Module:
     for names in _ties(model, new):
         message = f"{' and '.join(names)} are tied, and quantising unties them, so the model grows"
         warnings.warn(message, stacklevel=2)
+    for old, replacement in new.items():
+        _torch.share_forward_hooks(old, replacement)
     holders = [x for m in model.modules() for x in (_torch.submodules(m), vars(m))]
 
     def replace() -> None:
@@ -90,6 +93,7 @@ def _ties(model: nn.Module, replaced: dict[nn.Module, nn.Module]) -> list[list[s
     users = defaultdict(list)
     for path, module in model.named_modules():
         for name, parameter in module.named_parameters(path, recurse=False):
-            users[id(parameter)].append((name, module))
+            is_plain = type(parameter) is nn.Parameter and parameter.layout is torch.strided
+            users[(is_plain and parameter.data_ptr()) or id(parameter)].append((name, module))
     shared = (x for x in users.values() if len(x) > 1 and any(m in replaced for _, m in x))
     return [[name for name, _ in x] for x in shared]

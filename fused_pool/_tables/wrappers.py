@@ -24,15 +24,21 @@ from .._grad import notes
 if TYPE_CHECKING:
     from .protocol import Trainable
 
-_MIXED = -2  # no tensor has this version
+MIXED = -(2**62)  # a count of changes that no table has
 
 _ddp: weakref.WeakKeyDictionary[Trainable, weakref.ref[Any]] = weakref.WeakKeyDictionary()
-_fsdp: weakref.WeakKeyDictionary[Trainable, list[ranks.Group]] = weakref.WeakKeyDictionary()
+_fsdp: weakref.WeakKeyDictionary[Trainable, Any] = weakref.WeakKeyDictionary()
+_watched: weakref.WeakSet[Trainable] = weakref.WeakSet()
 _compared: weakref.WeakSet[Trainable] = weakref.WeakSet()
 
 
+def watch(table: Trainable) -> None:
+    _hook_modules()
+    _watched.add(table)
+
+
 @functools.cache
-def watch_ddp() -> None:
+def _hook_modules() -> None:
     register_module_module_registration_hook(_on_registration)
 
 
@@ -41,23 +47,30 @@ def _on_registration(ddp: nn.Module, name: str, model: nn.Module | None) -> None
         return
     if (group := ddp.process_group).size() == 1 or hasattr(ddp, "module"):
         return
-    ignored, shards = ddp.parameters_to_ignore, {}
-    table: Any
-    for path, table in model.named_modules(remove_duplicate=False):
-        if not hasattr(table, "_intact_at") or (key := f"{path}.weight".lstrip(".")) in ignored:
-            continue
-        if table._is_shard and _overlap(table, group):
+    # By tensor, since torch's `replicate` gives DDP a bare list of parameters.
+    owners = {
+        id(x): table for table in list(_watched) for x in (*table.parameters(), *table.buffers())
+    }
+    ignored, shards, has_more = ddp.parameters_to_ignore, {}, False
+    tensors = [*model.named_parameters(), *model.named_buffers()]
+    for key, tensor in (x for x in tensors if x[0] not in ignored):
+        table = owners.get(id(tensor))
+        if table is not None and table._is_shard and _overlap(table, group):
             shards[key] = table
-        elif table._has_raw_ids():
-            _ddp[table] = weakref.ref(ddp)
-            if (sums := _id_checksums(table, group))[0] != sums[dist.get_rank(group)]:
-                table._intact_at = _torch.version(table.weight)
-    rest = (p for key, p in model.named_parameters() if key not in ignored and key not in shards)
-    if any(p.requires_grad for p in rest):
+            continue
+        has_more |= tensor.requires_grad
+        if table is not None and table._has_raw_ids() and tensor is table.weight:
+            if tensor.requires_grad:
+                _ddp[table] = weakref.ref(ddp)
+            if (sums := _id_checksums(table, group, tensor.device))[0] != sums[
+                dist.get_rank(group)
+            ]:
+                table._intact_at = table._count_changes()
+    if has_more:
         ignored.update(shards)
     else:  # DDP cannot be left with nothing
         for table in shards.values():
-            table._intact_at = _torch.version(table.weight)
+            table._intact_at = table._count_changes()
 
 
 def refuse_ddp(table: Trainable, weight: Tensor) -> None:
@@ -71,21 +84,32 @@ def refuse_ddp(table: Trainable, weight: Tensor) -> None:
         )
 
 
-def on_new_weight(table: Trainable, weight: Any) -> None:
+def on_new_parameter(table: Trainable, parameter: Any) -> None:
     """FSDP sets each rank's piece of the weight, and for each call the gathered whole."""
-    if ranks.is_spread(weight):
-        axes = list(zip(weight.device_mesh.get_all_groups(), weight.placements, strict=True))
-        if table._is_shard and any(_overlap(table, group) for group, _ in axes):
+    if ranks.is_spread(parameter):
+        mesh = parameter.device_mesh
+        if table._is_shard and any(_overlap(table, group) for group in mesh.get_all_groups()):
             raise ValueError(
                 "FSDP would mix the rows of a table that is already sharded. Pass its parameters "
                 "to fully_shard as ignored_params"
             )
-        if table._has_raw_ids():
-            _fsdp.setdefault(table, [group for group, how in axes if not how.is_replicate()])
+        if table not in _fsdp and table._has_raw_ids():
+            _fsdp[table] = mesh
+            _compare(table)
     elif is_under_fsdp(table) and table not in _compared:
-        _compared.add(table)  # all the ranks are here, since they have just gathered it
-        if max((len(set(_id_checksums(table, group))) for group in _fsdp[table]), default=1) > 1:
-            table._intact_at = _MIXED
+        _compare(table)  # all the ranks are here, since they have just gathered it
+
+
+def on_new_ids(table: Trainable) -> None:
+    _compared.discard(table)
+
+
+def _compare(table: Trainable) -> None:
+    mesh = _fsdp[table]
+    _compared.add(table)
+    for group in mesh.get_all_groups():
+        if len(set(_id_checksums(table, group, mesh.device_type))) > 1:
+            table._intact_at = MIXED
 
 
 def is_under_fsdp(table: Trainable) -> bool:
@@ -95,12 +119,14 @@ def is_under_fsdp(table: Trainable) -> bool:
 
 def _overlap(shard: Trainable, group: ranks.Group) -> bool:
     """Whether the group has a rank that holds other rows of the shard's table."""
-    own = notes.read(shard.weight).group or dist.group.WORLD
+    own = notes.read(next(shard.parameters())).group or dist.group.WORLD
     return len({*dist.get_process_group_ranks(own)} & {*dist.get_process_group_ranks(group)}) > 1
 
 
-def _id_checksums(table: Trainable, group: ranks.Group) -> list[int]:
+def _id_checksums(table: Trainable, group: ranks.Group, device: Any) -> list[int]:
     """Each rank's checksum of which id has which row."""
-    ids, rows, size = table._sorted_ids("cpu")
-    own = checksum(torch.stack([ids[:size], rows[:size]]))
-    return [int(x) for x in ranks.gather(torch.tensor([own], device=table.weight.device), group)]
+    own = 0
+    if not next(table.parameters()).is_meta:
+        ids, rows, size = table._sorted_ids("cpu")
+        own = checksum(torch.stack([ids[:size], rows[:size]]))
+    return [int(x) for x in ranks.gather(torch.tensor([own], device=device), group)]

@@ -28,6 +28,8 @@ from ._exchange import Exchange, Served, fetch
 from ._split import describe, layout_of, split
 
 _SIGNATURE = inspect.signature(Trainable.forward)
+_SETTINGS = {"mode", "include_last_offset", "padding_idx", "sparse", "max_norm", "norm_type"}
+_SETTINGS |= {"admit_after", "init_std", "seed", "columns"}
 
 
 class _Request(NamedTuple):
@@ -52,20 +54,26 @@ class Sharded(nn.Module):
         self.add_module(f"rank{place.rank}of{place.world}", shard)
         self._mark_shards()
 
-    @property
-    def columns(self) -> dict[str, slice]:
-        """Those of a sharded collection."""
-        shard: Any = next(self.children())
-        return shard.columns
+    def __getattr__(self, name: str) -> Any:
+        if name in _SETTINGS or name in ("num_embeddings", "embedding_dim"):
+            return getattr(next(self.children()), name)
+        return super().__getattr__(name)
 
     def _mark_shards(self) -> None:
         for table in layout_of(next(self.children()))[0].values():
             table._is_shard, table._place = True, self._place
             notes.mark_shard(table.weight, self._group)
-        wrappers.watch_ddp()
+            wrappers.watch(table)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in _SETTINGS and hasattr(shard := next(self.children()), name):
+            return setattr(shard, name, value)
+        super().__setattr__(name, value)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
+        if "columns" in state:  # where stored modules have them
+            self.columns = vars(self).pop("columns")
         self._mark_shards()
 
     def forward(self, *arguments: Any, **keywords: Any) -> Tensor:
@@ -230,6 +238,7 @@ def shard(module: nn.Module, group: ranks.Group = None) -> nn.Module:
         own = split(module, place, all_seeds[0][1:], ranks.device_of(group))
     sharded = Sharded(own, place, group, all_seeds[0][0])
     carry_over(module, sharded, f"the {type(module).__name__}", with_backward=True)
+    _torch.share_forward_hooks(module, sharded)
     if own is not (tables := layout_of(own)[0]).get(""):
         whole = layout_of(module)[0]
         for table, name in {table: name for name, table in tables.items()}.items():

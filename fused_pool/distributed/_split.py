@@ -1,5 +1,6 @@
 """Makes one rank's shard of a table or of a collection."""
 
+import warnings
 import zlib
 from typing import Any
 
@@ -25,10 +26,8 @@ def describe(module: nn.Module) -> str:
     """What the ranks must agree on. Raises if the module cannot be sharded."""
     tables, features = layout_of(module)
     if features is not None and type(module).forward is not EmbeddingBagCollection.forward:
-        raise TypeError(
-            f"a {type(module).__name__} has its own forward, which sharding would drop; shard a "
-            "plain EmbeddingBagCollection inside it"
-        )
+        message = f"a {type(module).__name__} has its own forward, which its shard will not run"
+        warnings.warn(message + "; shard a plain EmbeddingBagCollection inside it", stacklevel=3)
     lines, owners = [repr(features)], dict[int, Trainable]()
     for name, table in tables.items():
         check_member(name, table, Trainable)

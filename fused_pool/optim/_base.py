@@ -74,6 +74,7 @@ class RowOptimizer(torch.optim.Optimizer):
     def __init__(self, params: ParamsT, defaults: Group) -> None:
         defaults = {**defaults, "format_version": FORMAT_VERSION}
         self._check(defaults)
+        self._early: dict[int, Any] = {}  # states that only stand in until a first step
         super().__init__(params, defaults)
         notes.optimizers.add(self)
 
@@ -112,18 +113,23 @@ class RowOptimizer(torch.optim.Optimizer):
         if isinstance(param_group, dict):
             self._check({**self.defaults, **param_group})
         super().add_param_group(param_group)
-        # Lacking state, torch.distributed.checkpoint sets gradients of the parameters' own dtype.
+        self._allocate_if_widened()
+
+    def _allocate_if_widened(self) -> None:
+        """Lacking state, torch.distributed.checkpoint sets gradients of the parameters' dtype."""
         parameters = [p for group in self.param_groups for p in group["params"]]
         if any(map(_has_wider_gradient, parameters)) and not any(p.is_meta for p in parameters):
-            self._allocate(lambda parameter: parameter.requires_grad)
+            self._early |= self._allocate(lambda parameter: parameter.requires_grad)
 
-    def _allocate(self, is_wanted: Callable[[Tensor], bool]) -> None:
-        """Give parameters their state before their first step."""
+    def _allocate(self, is_wanted: Callable[[Tensor], bool]) -> dict[int, Any]:
+        """Give parameters their state before their first step. Returns it, by their id()."""
+        new = {}
         for group in self.param_groups:
             for p in group["params"]:
                 if not nn.parameter.is_lazy(p) and is_wanted(p) and not self.state.get(p):
                     states = {n: self._state(group, p, n, None) for n in self._state_names(group)}
-                    self.state[p] = {**states, "step": 0}
+                    self.state[p] = new[id(p)] = {**states, "step": 0}
+        return new
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Update every parameter that has a gradient, and return the closure's result.
@@ -156,6 +162,12 @@ class RowOptimizer(torch.optim.Optimizer):
                 number += 1
                 if parameter.grad is not None:
                     check_writable(parameter)
+                    if confirm := notes.read(parameter).confirm():
+                        confirm()
+                    if self._early and self._early.pop(id(parameter), 0) is self.state.get(
+                        parameter
+                    ):
+                        del self.state[parameter]  # its shape or its settings may have changed
                     state = self.state.get(parameter, {})
                     states = tuple([self._state(group, parameter, n, state.get(n)) for n in names])
                     step, version = int(state.get("step", 0)), _torch.version(parameter)
@@ -313,7 +325,7 @@ class RowOptimizer(torch.optim.Optimizer):
     def __setstate__(self, state: dict[str, Any]) -> None:
         for values in state["state"].values():
             values.update({name: x.tensor for name, x in values.items() if isinstance(x, _Loaded)})
-        super().__setstate__(state)
+        super().__setstate__({**state, "_early": {}})
         notes.optimizers.add(self)
 
 

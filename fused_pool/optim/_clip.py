@@ -98,9 +98,9 @@ def clip_grad_norm_(
     total = relative if unit == 1 else relative * unit
     if error_if_nonfinite and not total.isfinite():
         raise RuntimeError(f"the gradients' norm is {float(total)}, which is non-finite")
-    if unit <= 1:
-        factors = [(max_norm / (total + 1e-6)).clamp(max=1)]
-    else:  # in two steps, since the dtype may not have so small a number
+    factors = [(max_norm / (total + 1e-6)).clamp(max=1)]
+    if unit > 1 or (total.is_cpu and 0 <= factors[0] < torch.finfo(total.dtype).tiny < total):
+        # In two steps, since the dtype may not have so small a number.
         factors = [relative.new_tensor(min(max_norm / unit / float(relative), 1) ** 0.5)] * 2
     if not (math.isinf(max_norm) or (total.is_cpu and factors[0] == 1)):
         for parameter, grad, values in _writable(grads):

@@ -33,27 +33,41 @@ def joint_norm(values: dict[Tensor, Tensor], shards: Shards, order: float) -> tu
 
 
 def _norm(values: Tensor, order: float, unit: float | None) -> Tensor:
+    values = values if values.numel() else values.new_zeros(1)  # a rank's piece may be empty
     if unit is not None:
         values = values.abs().to(widest_float(values.device)) / unit
     dtype = torch.float32 if values.dtype in HALF_DTYPES else None
     # Row by row first, which is parallel and loses less to rounding.
-    if values.dim() > 1 and not ranks.is_spread(values):
+    if values.dim() > 1:
         values, dtype = torch.linalg.vector_norm(values.flatten(1), order, 1, dtype=dtype), None
     return torch.linalg.vector_norm(values, order, dtype=dtype)
+
+
+def _piece(spread: Any) -> tuple[tuple[ranks.Group, ...], Tensor]:
+    """The groups whose ranks hold other elements of a DTensor, and this rank's."""
+    if any(how.is_partial() for how in spread.placements):
+        return (), spread.full_tensor()
+    axes = zip(spread.device_mesh.get_all_groups(), spread.placements, strict=True)
+    return tuple(group for group, how in axes if not how.is_replicate()), spread.to_local()
 
 
 def _joint(
     values: dict[Tensor, Tensor], shards: Shards, order: float, unit: float | None = None
 ) -> Tensor:
-    norms, spread = [], dict[Any, list[Tensor]]()
-    by_parameter: dict[Tensor, Any] = {p: _norm(x, order, unit) for p, x in values.items()}
-    for parameter, norm in by_parameter.items():
-        if ranks.is_spread(norm):
-            spread.setdefault((norm.device_mesh, norm.placements, norm.dtype), []).append(norm)
-        elif not notes.read(parameter).is_shard:
-            norms.append(norm)
-    for alike in spread.values():
-        norms.append(torch.linalg.vector_norm(torch.stack(alike), order).full_tensor())
+    norms, by_parameter, spread = [], {}, dict[Any, list[Tensor]]()
+    for parameter, x in values.items():
+        if ranks.is_spread(x):
+            groups, piece = _piece(x)
+            spread.setdefault(groups, []).append(_norm(piece, order, unit))
+        elif notes.read(parameter).is_shard:
+            by_parameter[parameter] = _norm(x, order, unit)
+        else:
+            norms.append(_norm(x, order, unit))
+    for groups, alike in spread.items():
+        local = torch.stack(alike)
+        for group in groups:
+            local = torch.cat(ranks.gather(local, group))
+        norms.append(torch.linalg.vector_norm(local, order))
     for group, own in shards.items():
         dtype = functools.reduce(torch.promote_types, (p.dtype for p in own), torch.float32)
         zero = own[0].new_zeros((), dtype=dtype)

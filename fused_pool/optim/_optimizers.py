@@ -121,6 +121,7 @@ class Adagrad(RowOptimizer):
     def share_memory(self) -> None:
         """Put every parameter's ``sum`` in shared memory, for training in several processes."""
         self._allocate(lambda _: True)
+        self._early.clear()
         for state in self.state.values():
             state["sum"].share_memory_()
 

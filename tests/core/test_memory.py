@@ -59,7 +59,8 @@ def test_a_read_only_map_is_refused_to_every_writer(tmp_path):
             np.save(path := {str(tmp_path)!r} + f"/{{array.dtype}}.npy", array)
             return np.load(path, mmap_mode="r")
 
-        bag = fp.EmbeddingBag.from_pretrained(mapped(np.ones((4, 2), "f")))
+        rows = torch.from_numpy(mapped(np.ones((4, 2), "f")))
+        bag = fp.EmbeddingBag.from_pretrained(rows)
         ids = torch.tensor([[1]])
         bag.requires_grad_()(ids).sum().backward()
         assert bag.weight.grad.sum() == 2
@@ -72,11 +73,14 @@ def test_a_read_only_map_is_refused_to_every_writer(tmp_path):
             bag.reset_parameters,
             lambda: bag(ids),
             lambda: fp.distributed.load("saved", packed),
-            lambda: bag.load_state_dict(bag.state_dict()),
-            lambda: packed.load_state_dict(packed.state_dict()),
+            lambda: bag.load_state_dict({{"weight": rows + 1}}),
+            lambda: packed.load_state_dict(fp.quantize(bag).state_dict()),
         ):
             with pytest.raises((ValueError, RuntimeError), match="mmap_mode='c'"):
                 write()
+        for table in (bag, packed):  # which writes nothing
+            table.load_state_dict(table.state_dict())
+        assert fp.embedding_bag(ids, rows, max_norm=2).sum() == 2
         bag.load_state_dict({{"weight": torch.ones(4, 2)}}, assign=True)
         bag(ids)
     """

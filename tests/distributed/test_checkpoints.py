@@ -10,6 +10,7 @@ import shutil
 import sys
 import warnings
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -347,6 +348,12 @@ def raising_at(line, error):
 @SAMPLED
 @pytest.mark.parametrize("fails", [False, True])
 def test_an_interrupt_leaves_all_or_nothing(saved, monkeypatch, fails, sampled):
+    # Raising on a handler's last line leaves its exception current for the rest of the thread.
+    with ThreadPoolExecutor(1) as thread:
+        thread.submit(interrupt_loads, saved, monkeypatch, fails, sampled).result()
+
+
+def interrupt_loads(saved, monkeypatch, fails, sampled):
     def fresh():
         pair = build(0)
         pair[0].last.fails = fails  # so that the taking back is interrupted too
@@ -461,7 +468,6 @@ def _replicas_on_ranks(rank, folder):
         "optimizer.0.plain.weight differs": lambda model, x: x.state[model.plain.weight][
             "sum"
         ].add_(1),
-        "optimizer.0.plain.weight": lambda _, optimizer: optimizer.state.clear(),
     }.items():
         model, optimizers = replicas()
         if rank:
@@ -469,6 +475,14 @@ def _replicas_on_ranks(rank, folder):
         with pytest.raises(ValueError, match=f"{entry}.* between ranks 0 and 1.*average_gradients"):
             save(folder / "differing", model, optimizers)
         assert not (folder / "differing").exists()
+
+    model, optimizers = replicas()
+    expected = contents(model, optimizers)
+    if rank:  # the first rank steps for all
+        optimizers[0].state.clear()
+    save(folder / "one state", model, optimizers)
+    load(folder / "one state", model, optimizers)
+    assert contents(model, optimizers) == expected
 
     model, optimizers = replicas()
     model.norm(torch.randn(4, 2) + rank)

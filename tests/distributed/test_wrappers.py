@@ -7,10 +7,12 @@ import torch
 from helpers import T, column, powers
 from ranks import on_ranks
 from torch import nn
+from torch.distributed._composable import replicate
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
+from torch.nn.utils import prune
 from torch.testing import assert_close
 from torch.utils.flop_counter import FlopCounterMode
 
@@ -44,6 +46,9 @@ def _hashed_under_fsdp(rank):
     with pytest.raises(ValueError, match="Load the table again"):
         under_fsdp(nn.Sequential(hashed(111 * (rank + 1)))).eval()(T([[111]]))
 
+    with pytest.raises(ValueError, match="Load the table again"):
+        under_fsdp(nn.Sequential(hashed(111 * (rank + 1)))).state_dict()
+
     model, twin = under_fsdp(nn.Sequential(hashed(7, 8, 9))), hashed(7, 8, 9)
     optimizer = fp.optim.SGD([*model.parameters(), twin.weight], 1)
     (model(T([[7 + 2 * rank]])).sum() + twin(T([[7], [9]])).mean()).backward()
@@ -55,6 +60,10 @@ def _hashed_under_fsdp(rank):
     model.reshard()
     blank.to_empty(device="cpu").load_state_dict(model.state_dict())
     assert_close(blank.eval()(T([[7, 9]])), twin(T([[7, 9]])))
+    blank.reshard()
+    blank.load_state_dict(model.state_dict() | {"0.ids": T([7, 8, 9 + rank, 0])})
+    with pytest.raises(ValueError, match="Load the table again"):
+        blank(T([[7]]))
 
 
 def _shards_under_wrappers(rank):
@@ -66,12 +75,22 @@ def _shards_under_wrappers(rank):
     under_fsdp(model, ignored_params=set(model[0].parameters()))(EVERY_ROW).sum().backward()
     assert column(model[0](EVERY_ROW)) == [1, 10, 100, 1000]
 
-    wrapped = DistributedDataParallel(with_head(shard(bag())))
-    assert column(wrapped.module[0](EVERY_ROW)) == [1, 10, 100, 1000]
+    for wrap in (DistributedDataParallel, lambda x: replicate(x)(torch.ones(1))):
+        (model := nn.Linear(1, 1)).table = shard(bag())
+        prune.identity(next(model.table.children()), "weight")
+        wrap(model)
+        assert column(model.table(EVERY_ROW)) == [1, 10, 100, 1000]
+    with pytest.raises(ValueError, match="ignored_params"):
+        under_fsdp(model.table)
     state = copy.deepcopy((table := shard(bag())).state_dict())
     DistributedDataParallel(table)
-    with pytest.raises(ValueError, match="Load the table again"):
-        table(EVERY_ROW)
+    for use in (
+        table.state_dict,
+        lambda: copy.deepcopy(table)(EVERY_ROW),
+        lambda: table(EVERY_ROW),
+    ):
+        with pytest.raises(ValueError, match="Load the table again"):
+            use()
     table.load_state_dict(state)
     assert column(table(EVERY_ROW)) == [1, 10, 100, 1000]
 
@@ -116,6 +135,11 @@ def _optimizers_on_fsdp(rank):
                 ours.full_tensor(), whole, **{"rtol": 2**-6, "atol": 2**-7} if dtype else {}
             )
 
+    for size in (0, 1e31):  # the second rank's pieces are empty
+        (head := under_fsdp(nn.Linear(1, 1)))(torch.ones(1)).mul(size).backward()
+        norm = fp.optim.clip_grad_norm_(head.parameters(), 1).full_tensor()
+        assert float(norm) == pytest.approx(size * 2**0.5)
+
     pieces, table = under_fsdp(nn.Linear(1, 2, bias=False)), shard(bag(sparse=True))
     (3e30 * pieces(torch.ones(1)).sum() + 4e30 * table(T([[0], [1]])).sum()).backward()
     norm = fp.optim.clip_grad_norm_([pieces.weight, *table.parameters()], 2**0.5)
@@ -131,6 +155,8 @@ def _hooks_and_resets(rank):
     (out := sharded(T([[0, 1]]))).sum().backward()
     assert column(out) == [110]
     assert column(next(sharded.parameters()).grad) == [[0, 3], [3, 0]][rank]
+    sharded.mode = "mean"
+    assert column(sharded(T([[0, 1]]))) == [55]
     table.weight.register_hook(seen.append)
     with pytest.warns(UserWarning, match="hooks on its weight"):
         shard(table)
@@ -139,7 +165,7 @@ def _hooks_and_resets(rank):
         def forward(self, inputs):
             return 2 * super().forward(inputs)
 
-    with pytest.raises(TypeError, match="its own forward"):
+    with pytest.warns(UserWarning, match="its own forward"):
         shard(Doubled({"a": bag()}))
 
     for padding in (0, 9):

@@ -320,6 +320,9 @@ class Run:
     def module_hook(self, table, flag, when, factor):
         module, hook = self.collection if flag else self.tables[table], self.hook(factor)
         if when == "pre" and not flag:
+            # A hashed table refuses to recompute a call with other ids, where torch goes on.
+            if self.kinds[table] == "hashed" and self.used & {"checkpoint", "reentrant"}:
+                self.results, self.used = [], set()
             module.register_forward_pre_hook(lambda _, x: (x[0].flip(0), x[1], hook(x[2])))
         elif when == "post":
             module.register_forward_hook(lambda _, __, out: hook(out))

@@ -310,6 +310,13 @@ def test_clip_gradients_whose_powers_overflow(dtype, size, order, sparse):
     assert_close(alias.to_dense()[:, 0], T([1 / root, 1 / root, 0, 0], dtype=dtype))
 
 
+def test_clip_by_a_factor_that_underflows():
+    table = powers()
+    (pool(table, 0) * 3e38).backward()
+    fp.optim.clip_grad_norm_(table, 1e-8, math.inf)
+    assert column(table.grad * 1e8) == pytest.approx([1, 0, 0, 0])
+
+
 def test_clip_gradients_whose_powers_underflow():
     table = powers()
     (pool(table, 0, 1) * 1e-30).backward()

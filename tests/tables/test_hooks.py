@@ -79,8 +79,9 @@ def test_quantize_keeps_forward_hooks(kind):
     assert column(fp.quantize(copy.deepcopy(model))(IDS)) == [110]
     model[0].register_forward_pre_hook(lambda _, a, k: ((a[0] + 1,), k), with_kwargs=True)
     model[0].register_forward_hook(lambda _, a, k, out: out + 2, with_kwargs=True)
-    model[0].register_forward_hook(lambda _, a, out: -out, prepend=True)
-    assert column(fp.quantize(model)(IDS)) == [-1098]
+    with model[0].register_forward_hook(lambda _, a, out: -out, prepend=True):
+        assert column(fp.quantize(model)(IDS)) == [-1098]
+    assert column(model(IDS)) == [1102]
 
 
 def test_quantize_warns_of_what_it_loses():
@@ -88,8 +89,13 @@ def test_quantize_warns_of_what_it_loses():
     model.words.weight = model.bag.weight
     with pytest.warns(UserWarning, match=r"bag\.weight and words\.weight are tied"):
         fp.quantize(model)
-    (patched := bag()).forward = torch.neg
-    with pytest.warns(UserWarning, match="a patched forward"):
+    with pytest.warns(UserWarning, match="are tied"):
+        fp.quantize(
+            nn.ModuleList([model.words, fp.EmbeddingBag.from_pretrained(model.words.weight)])
+        )
+    (patched := bag()).register_load_state_dict_pre_hook(print)
+    patched.forward = torch.neg
+    with pytest.warns(UserWarning, match="a patched forward and hooks on its state dict"):
         fp.quantize(patched)
 
 
@@ -113,6 +119,39 @@ def test_a_collection_follows_a_replaced_table(name):
         assert column(collection({name: IDS, "b": IDS})[:, collection.columns["b"]]) == [11]
 
 
+def test_columns_are_traced_and_keep_what_users_add():
+    collection = fp.EmbeddingBagCollection({"a": bag(), "b": fp.quantize(bag())})
+    collection.columns["all"] = slice(0, 2)
+    collection = copy.deepcopy(collection)
+
+    @torch.compile(backend="eager", fullgraph=True)
+    def second(ids):
+        return collection({"a": ids, "b": ids + 1})[:, collection.columns["b"]]
+
+    assert column(second(IDS)) == [110]
+    collection.embedding_bags["a"] = fp.EmbeddingBag(4, 3)
+    assert column(second(IDS)) == [110]
+    assert collection.columns == {"a": slice(0, 3), "b": slice(3, 4), "all": slice(0, 2)}
+
+
+class OwnState(fp.HashedEmbeddingBag):
+    def __getstate__(self):
+        return self.__dict__.copy()
+
+
+class OwnLoading(fp.HashedEmbeddingBag):
+    def __setstate__(self, state):
+        self.__dict__.update(state)
+
+
+@pytest.mark.parametrize("kind", [OwnState, OwnLoading])
+def test_a_subclass_may_pickle_in_its_own_way(kind):
+    (table := kind(2, 1))(IDS)
+    for twin in (copy.deepcopy(table), pickle.loads(pickle.dumps(table)), table):
+        twin(T([[1, 7]]))
+        assert twin.resident()[0].tolist() == [7, 1]
+
+
 def test_hashed_settings_apply_after_first_use():
     table = fp.HashedEmbeddingBag(4, 1)
     pending = table(T([[1]]))
@@ -124,11 +163,11 @@ def test_hashed_settings_apply_after_first_use():
     assert table.resident()[0].tolist() == [1, 3]
     pending.backward()
     assert column(table.weight.grad) == [1, 0, 0, 0]
-    for name, value in ("admit_after", 0), ("capacity", 5):
+    for name, value in ("admit_after", 0), ("init_std", torch.nan):
         with pytest.raises(ValueError, match=name):
             setattr(table, name, value)
     table.weight = nn.Parameter(torch.ones(5, 1))
-    with pytest.raises(ValueError, match="5 rows"):
+    with pytest.raises(ValueError, match="build a larger one"):
         table.eval()(T([[9]]))
 
 

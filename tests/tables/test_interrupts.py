@@ -7,7 +7,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from faults import cut_short
+from faults import at_each_place, cut_short
 from helpers import T
 from torch.utils._pytree import tree_map_only
 
@@ -136,6 +136,18 @@ def test_a_real_signal():
         signal.signal(signal.SIGALRM, before)
     table(T([[1, 2]])).sum().backward()
     assert table.weight.grad.to_dense().sum() == 8
+
+
+@pytest.mark.parametrize("action", ["call", "load"])
+def test_a_signal_handler_may_take_a_state_dict_and_return(action):
+    state = training().table.state_dict()
+    act = {
+        "call": lambda x: x.table(T([[7, 3, 8]])),
+        "load": lambda x: x.table.load_state_dict(state),
+    }[action]
+    act(after := training())
+    outcomes = at_each_place(training, act, lambda x: x.table.state_dict())
+    assert set(map(seen, outcomes)) == {seen(after)}
 
 
 def test_loading_into_an_inference_tensor():

@@ -104,6 +104,46 @@ def test_two_tables_assigned_one_state():
     assert torch.equal(first(T([[6]])), row(6))
 
 
+def test_a_state_whose_weight_was_assigned_is_spent_by_eviction():
+    state, table = hashed(5, 6).state_dict(), hashed()
+    table.load_state_dict(state, assign=True)
+    hashed().load_state_dict(state)
+    table(T([[7]]))
+    with pytest.raises(RuntimeError, match="without assign=True"):
+        table.load_state_dict(state)
+    hashed().load_state_dict(table.state_dict(keep_vars=True))
+
+
+def test_forked_eviction_stops_the_other_processs_step():
+    table = hashed(5, 6).share_memory()
+    table(T([[5]])).sum().backward()
+    in_child(_call, table, [1, 2])
+    with pytest.raises(RuntimeError, match=PARTED):
+        fp.optim.SGD(table.parameters()).step()
+
+
+def test_forked_and_copied_while_another_thread_evicts(tmp_path):
+    table, done = hashed(capacity=20_000), threading.Event()
+    rows = hashed(*range(60_000), capacity=60_000).weight.detach()
+
+    def train():
+        while not done.is_set():
+            table(torch.randint(60_000, (1, 10_000)))
+
+    with ThreadPoolExecutor(1) as threads:
+        trained = threads.submit(train)
+        try:
+            for i in range(3):
+                in_child(_call, table, [1])
+                fp.distributed.save(tmp_path / str(i), table)
+                fp.distributed.load(tmp_path / str(i), loaded := hashed(capacity=20_000))
+                for ids, vectors in (loaded.resident(), copy.deepcopy(table).resident()):
+                    assert torch.equal(vectors, rows[ids])
+        finally:
+            done.set()
+    trained.result()
+
+
 def test_a_quantised_table_follows_ids_that_are_written_in_place():
     table, new = fp.quantize(hashed(5)), fp.quantize(hashed(4, 5))
     table(ids := T([[4], [5]]))

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from ..._core import ranks
-from ..._core.changes import holding
+from ..._core.changes import Gate, holding
 from ..._core.layout import Place
 from ..._tables.gated import Gated
 from ..._tables.protocol import Trainable
@@ -26,6 +26,10 @@ Optimizers = Optimizer | Sequence[Optimizer]
 
 def _listed(optimizers: Optimizers) -> list[Optimizer]:
     return [optimizers] if isinstance(optimizers, Optimizer) else list(optimizers)
+
+
+def _gates(model: nn.Module) -> list[Gate]:
+    return [x._table_gate for x in model.modules() if isinstance(x, Gated)]
 
 
 def _gathered(value: Any, group: ranks.Group) -> list[Any]:
@@ -113,11 +117,14 @@ def save(
         if not Path(path, ".metadata").exists():
             raise OSError(f"{path} is not the folder that the first rank wrote to")
 
+    def run() -> None:
+        Vote(group, collect).run()
+        replicas.compare(_gathered(digests, group))
+        write(Path(path), entries, group)
+        Vote(group, confirm).run()
+
     _check_same_path(path, group)
-    Vote(group, collect).run()
-    replicas.compare(_gathered(digests, group))
-    write(Path(path), entries, group)
-    Vote(group, confirm).run()
+    holding(_gates(model), run)  # the rows are written as they lie, so no thread may evict
 
 
 class _Load:
@@ -183,5 +190,5 @@ def load(
         finally:
             steps.undo.settle(vote.has_passed())  # the first may have been interrupted
 
-    holding([x._gate for x in model.modules() if isinstance(x, Gated)], run)
+    holding(_gates(model), run)
     return steps.extra

@@ -38,6 +38,7 @@ def digests(names: Names, entries: dict[str, Any], optimizers: int) -> Digests:
         # max_norm rescales only the rows that a rank looks up, so those replicas drift by design.
         if isinstance(table, TABLES) and getattr(table, "max_norm", None) is None:
             rows.update(map(id, table.parameters()))
+            is_strict |= dict.fromkeys(dict(table.named_buffers(path)), True)  # a pruning mask
             if isinstance(table, Table) and not isinstance(table, Trainable):
                 own = table.state_dict(prefix=f"{path}.".lstrip("."), keep_vars=True)
                 is_strict |= dict.fromkeys(own, True)
@@ -52,8 +53,11 @@ def digests(names: Names, entries: dict[str, Any], optimizers: int) -> Digests:
         if place.world == 1 and (entry := f"model.{name}") in entries:
             found[entry] = refuses, _digest(entries[entry])
             for owner in (f"optimizer.{i}.{name}" for i in range(optimizers) if refuses):
-                fields = sorted(states.get(owner, []))
-                found[owner] = True, str([(x, _digest(entries[f"{owner}/{x}"])) for x in fields])
+                if fields := sorted(states.get(owner, [])):  # one rank may step for all
+                    found[owner] = (
+                        True,
+                        str([(x, _digest(entries[f"{owner}/{x}"])) for x in fields]),
+                    )
     return found
 
 
@@ -74,4 +78,4 @@ def compare(by_rank: list[Digests]) -> None:
                 others[entry] = None
     if others:
         message = f"{list(others)} differ between ranks; only the first rank's values are saved"
-        warnings.warn(message, stacklevel=3)
+        warnings.warn(message, stacklevel=5)

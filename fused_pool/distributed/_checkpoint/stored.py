@@ -52,7 +52,7 @@ def _checksum(folder: Path, piece: Any) -> int:
     return checksum
 
 
-def _seal(data: bytes) -> bytes:
+def _table_seal(data: bytes) -> bytes:
     return b"%s%08x\n" % (_SEAL, zlib.crc32(data))
 
 
@@ -60,8 +60,8 @@ def _listed_checksums(metadata: bytes) -> list[Any] | None:
     """The JSON of a ``.metadata`` that has been checked, or None if it is a bare pickle."""
     if metadata.endswith(pickle.STOP) and b"\n" + _SEAL not in metadata:
         return None
-    data = metadata[: -len(_seal(b""))]
-    if metadata != data + _seal(data):
+    data = metadata[: -len(_table_seal(b""))]
+    if metadata != data + _table_seal(data):
         raise OSError(".metadata is damaged or cut short")
     return json.loads(data.rsplit(b"\n", 2)[1])
 
@@ -100,7 +100,7 @@ class _Writer(dcp.FileSystemWriter):
         data = b"%s\n%s\n" % (pickle.dumps(metadata), json.dumps(listed).encode())
         _sync_names(folder)
         with open(draft := folder / ".metadata.tmp", "wb") as file:
-            file.write(data + _seal(data))
+            file.write(data + _table_seal(data))
             file.flush()
             os.fsync(file.fileno())
         draft.replace(folder / ".metadata")

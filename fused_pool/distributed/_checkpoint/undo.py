@@ -130,7 +130,7 @@ class Undo:
             for holder in (module, *_maps(module)):
                 self.keep(holder)
             if isinstance(module, Gated):
-                self.keep(seal := module._seal)
+                self.keep(seal := module._table_seal)
                 self._tensors.setdefault(id(seal.marks), _Copy(seal.marks))
             self._members.append(module)
             if (key := f"{path}._extra_state".lstrip(".")) in old:
@@ -206,7 +206,7 @@ class Undo:
 
 def _shut(module: nn.Module) -> None:
     if isinstance(module, Gated):
-        module._gate.shut()
+        module._table_gate.shut()
 
 
 def _maps(module: nn.Module) -> list[IdMap]:
