@@ -148,9 +148,10 @@ def test_hashed_tables_under_a_flop_counter(sparse):
     assert watching.get_total_flops() == 3 * 16
 
 
+@pytest.mark.filterwarnings("ignore:Accessing the data pointer")
 def test_tables_are_built_from_fake_tensors():
     with FakeTensorMode():
-        assert fp.HashedEmbeddingBag(3, 2).weight.shape == (3, 2)
+        assert copy.deepcopy(fp.HashedEmbeddingBag(3, 2)).weight.shape == (3, 2)
 
 
 class Functional(nn.Module):

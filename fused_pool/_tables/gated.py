@@ -54,11 +54,14 @@ class Gated(Table, is_base=True):
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Gated":
         twin = memo[id(self)] = object.__new__(type(self))
-        # A parametrized class refuses to give its state.
-        kind: Any = parametrize.type_before_parametrizations(self)
-        holding(
-            [self._table_gate], lambda: twin.__setstate__(deepcopy(kind.__getstate__(self), memo))
-        )
+        kind: Any = parametrize.type_before_parametrizations(self)  # the new one gives no state
+
+        def copy() -> None:
+            with _torch.without_modes():  # the marks stay real under FakeTensorMode
+                deepcopy(self._table_seal.marks, memo)
+            twin.__setstate__(deepcopy(kind.__getstate__(self), memo))
+
+        holding([self._table_gate], copy)
         return twin
 
     def __setstate__(self, state: dict[str, Any]) -> None:

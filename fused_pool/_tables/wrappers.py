@@ -25,8 +25,13 @@ if TYPE_CHECKING:
     from .protocol import Trainable
 
 MIXED = -(2**62)  # a count of changes that no table has
+_IN_DDP = (
+    "DistributedDataParallel would mix the rows of different ids. Wrap only the dense layers in "
+    "it, and spread this table with fused_pool.distributed.shard"
+)
 
-_ddp: weakref.WeakKeyDictionary[Trainable, weakref.ref[Any]] = weakref.WeakKeyDictionary()
+# The DDP that holds a table, and which of the two have been called to train it.
+_ddp: weakref.WeakKeyDictionary[Trainable, tuple[Any, set[str]]] = weakref.WeakKeyDictionary()
 _fsdp: weakref.WeakKeyDictionary[Trainable, Any] = weakref.WeakKeyDictionary()
 _watched: weakref.WeakSet[Trainable] = weakref.WeakSet()
 _compared: weakref.WeakSet[Trainable] = weakref.WeakSet()
@@ -61,7 +66,8 @@ def _on_registration(ddp: nn.Module, name: str, model: nn.Module | None) -> None
         has_more |= tensor.requires_grad
         if table is not None and table._has_raw_ids() and tensor is table.weight:
             if tensor.requires_grad:
-                _ddp[table] = weakref.ref(ddp)
+                _ddp[table] = weakref.ref(ddp), set()
+                ddp.register_forward_pre_hook(_before_ddp)
             if (sums := _id_checksums(table, group, tensor.device))[0] != sums[
                 dist.get_rank(group)
             ]:
@@ -73,15 +79,27 @@ def _on_registration(ddp: nn.Module, name: str, model: nn.Module | None) -> None
             table._intact_at = table._count_changes()
 
 
+def _meet(table: Trainable, caller: str) -> bool:
+    """Note a call that trains. Whether both the table and the DDP that holds it have had one."""
+    ddp, callers = _ddp[table]
+    if ddp() is None or not (
+        table.training and table.weight.requires_grad and torch.is_grad_enabled()
+    ):
+        return False
+    callers.add(caller)
+    return len(callers) > 1
+
+
+@_torch.untraced
+def _before_ddp(ddp: nn.Module, _: Any) -> None:
+    if any(held[0]() is ddp and _meet(table, "DDP") for table, held in list(_ddp.items())):
+        raise ValueError(_IN_DDP)
+
+
 def refuse_ddp(table: Trainable, weight: Tensor) -> None:
     """Raise if DDP would average this call's gradient with those of other ranks' ids."""
-    is_held = bool(_ddp) and table in _ddp and _ddp[table]() is not None
-    is_held = is_held and weight.requires_grad and torch.is_grad_enabled() and not table._is_shard
-    if is_held or _torch.is_replicated_by_ddp(weight):
-        raise ValueError(
-            "DistributedDataParallel would mix the rows of different ids. Wrap only the dense "
-            "layers in it, and spread this table with fused_pool.distributed.shard"
-        )
+    if _torch.is_replicated_by_ddp(weight) or (_ddp and table in _ddp and _meet(table, "table")):
+        raise ValueError(_IN_DDP)
 
 
 def on_new_parameter(table: Trainable, parameter: Any) -> None:

@@ -107,8 +107,15 @@ def _hashed_under_ddp(rank):
             wrapped(ids)
     wrapped.module.load_state_dict(hashed(5).state_dict())
     assert torch.equal(wrapped(ids), expected)
-    with pytest.raises(ValueError, match="mix the rows"):
-        wrapped.module.train()(ids)
+    assert torch.equal(wrapped.module.train()(ids), expected)  # which DDP takes no part in
+
+    for order in (1, -1):  # beside DDP's call, whose backward pass would average it
+        (model := nn.Linear(1, 1)).table = hashed()
+        calls = (model.table, ids), (DistributedDataParallel(model), torch.ones(1))
+        (first, x), (second, y) = calls[::order]
+        first(x)
+        with pytest.raises(ValueError, match="mix the rows"):
+            second(y)
 
 
 def _optimizers_on_fsdp(rank):
