@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import saved_tensors_hooks
 
 from .._core.bags import row_sparse
 from .._core.id_map import IdMap
@@ -42,14 +43,18 @@ def _without(sparse: Tensor, id_map: IdMap, clock: int) -> Tensor:
 
 def _cleared(x: Tensor, rows: Tensor, value: Any, id_map: IdMap) -> Tensor:
     """In place, unless it is sparse or has a graph, which is kept."""
-    with torch.set_grad_enabled(x.requires_grad):
-        if x.is_sparse:
-            return _without(x, id_map, id_map.clock - 1)
-        rows = rows.to(x.device)
-        if x.grad_fn is None:
-            x.detach().index_fill_(0, rows, value)
-            return x
-        return x.index_fill(0, rows, value) if (x[rows] != value).any() else x
+    if x.grad_fn is not None:
+        # Checkpointing counts what a call saves, and its recomputation will not come here.
+        with torch.enable_grad(), saved_tensors_hooks(Tensor.detach, Tensor.detach):
+            if x.is_sparse:
+                return _without(x, id_map, id_map.clock - 1)
+            rows = rows.to(x.device)
+            return x.index_fill(0, rows, value) if (x[rows] != value).any() else x
+    plain = x.detach() if x.requires_grad else x
+    if x.is_sparse:
+        return _without(plain, id_map, id_map.clock - 1)
+    plain.index_fill_(0, rows.to(x.device), value)
+    return x
 
 
 def forget(table: Tensor, rows: Tensor, id_map: IdMap) -> None:

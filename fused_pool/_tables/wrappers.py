@@ -68,9 +68,8 @@ def _on_registration(ddp: nn.Module, name: str, model: nn.Module | None) -> None
             if tensor.requires_grad:
                 _ddp[table] = weakref.ref(ddp), set()
                 ddp.register_forward_pre_hook(_before_ddp)
-            if (sums := _id_checksums(table, group, tensor.device))[0] != sums[
-                dist.get_rank(group)
-            ]:
+            sums = _id_checksums(table, group, tensor.device)
+            if sums[0] != sums[dist.get_rank(group)]:
                 table._intact_at = table._count_changes()
     if has_more:
         ignored.update(shards)
@@ -82,9 +81,8 @@ def _on_registration(ddp: nn.Module, name: str, model: nn.Module | None) -> None
 def _meet(table: Trainable, caller: str) -> bool:
     """Note a call that trains. Whether both the table and the DDP that holds it have had one."""
     ddp, callers = _ddp[table]
-    if ddp() is None or not (
-        table.training and table.weight.requires_grad and torch.is_grad_enabled()
-    ):
+    is_training = table.training and table.weight.requires_grad and torch.is_grad_enabled()
+    if ddp() is None or not is_training:
         return False
     callers.add(caller)
     return len(callers) > 1

@@ -342,7 +342,8 @@ def test_a_gradient_keeps_its_graph_through_new_ids(sparse):
     alias = table.weight.grad
     table(T([[7]]))
     assert table.weight.grad is alias
-    table(T([[8]]))
+    out = checkpoint(table, T([[8]]), use_reentrant=False)
+    assert column(torch.autograd.grad(out, table.weight)[0]) == [1, 0, 0]
     assert column(table.weight.grad) == [0, 20, 0]
     assert torch.autograd.grad(table.weight.grad.to_dense().sum(), scale)[0] == 2
 
