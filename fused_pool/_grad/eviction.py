@@ -50,9 +50,9 @@ def _cleared(x: Tensor, rows: Tensor, value: Any, id_map: IdMap) -> Tensor:
                 return _without(x, id_map, id_map.clock - 1)
             rows = rows.to(x.device)
             return x.index_fill(0, rows, value) if (x[rows] != value).any() else x
-    plain = x.detach() if x.requires_grad else x
+    plain = x.detach()  # whose parts stay, if a signal's handler clears x meanwhile
     if x.is_sparse:
-        return _without(plain, id_map, id_map.clock - 1)
+        return x if (new := _without(plain, id_map, id_map.clock - 1)) is plain else new
     plain.index_fill_(0, rows.to(x.device), value)
     return x
 
