@@ -139,7 +139,10 @@ def test_state_can_be_read_and_set_by_name(quantised):
 def test_hashed_tables_under_a_flop_counter(sparse):
     table = fp.HashedEmbeddingBag(3, 2, sparse=sparse)
     model, results = fp.EmbeddingBagCollection({"a": table}), []
-    for module, watching in (copy.deepcopy(model), torch.enable_grad()), (model, FlopCounterMode()):
+    for module, watching in (
+        (copy.deepcopy(model), torch.enable_grad()),
+        (model, FlopCounterMode(display=False)),
+    ):
         with watching:
             out = module({"a": IDS}) + module.embedding_bags["a"](IDS + 1)
             (out @ out).sum().backward()
