@@ -175,11 +175,14 @@ def test_symbolic_trace():
         assert list(map(column, module(IDS))) == [[11, 2000], [1, 2000], [10, 1000]]
 
 
-@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore:.*torch.jit.trace")
+@pytest.mark.filterwarnings(
+    "ignore:.*might cause the trace", "ignore:.*constants in the trace", "ignore:.*torch.jit.trace"
+)
 def test_tracing_a_quantised_hashed_table():
     (table := fp.HashedEmbeddingBag(5, 2))(IDS)
     model = fp.quantize(nn.Sequential(table))
-    for graph in (torch.fx.symbolic_trace(model), torch.jit.trace(model, IDS)):
+    traced = [torch.jit.trace(model, IDS)] if hasattr(torch.jit, "trace") else []  # 2.16 lacks it
+    for graph in (torch.fx.symbolic_trace(model), *traced):
         assert torch.equal(graph(IDS + 1), model(IDS + 1))
 
 

@@ -43,13 +43,18 @@ class Seal:
     def __reduce__(self) -> tuple[Any, ...]:
         return Seal, self.state()
 
+    def has_moved(self, rows: Tensor) -> bool:
+        if type(rows) not in (Tensor, torch.nn.Parameter):
+            return False
+        return (
+            rows.untyped_storage() is not (self._storage and self._storage()) and not rows.is_meta
+        )
+
     def follow(self, rows: Tensor) -> None:
         """If the rows have moved, take the marks of whatever else lies there, or private ones."""
-        if type(rows) not in (Tensor, torch.nn.Parameter):
+        if not self.has_moved(rows):
             return
         storage, old = rows.untyped_storage(), self._storage and self._storage()
-        if storage is old or rows.is_meta:
-            return
         others = _seals.setdefault(storage, weakref.WeakSet())
         self._offset = int(rows.storage_offset())
         if old is not None:

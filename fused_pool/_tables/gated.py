@@ -73,6 +73,11 @@ class Gated(Table, is_base=True):
     def _sealed_rows(self) -> Tensor:
         raise NotImplementedError
 
+    def _follow_rows(self, rows: Tensor) -> None:
+        """Keep the seal with the rows. A reader's may be stale, so it looks again, locked."""
+        if self._table_seal.has_moved(rows):
+            holding([self._table_gate], lambda: self._table_seal.follow(self._sealed_rows()))
+
     def _load_entries(self, state: dict[str, Any], assign: bool) -> None:
         """Load the entries, or raise `ValueError` with nothing changed."""
         raise NotImplementedError

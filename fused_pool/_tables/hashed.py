@@ -170,7 +170,7 @@ class HashedEmbeddingBag(HashedState):
                 )
             if self.training:
                 wrappers.refuse_ddp(self, table)
-            self._table_seal.follow(table)
+            self._follow_rows(table)
             check_bounds(lookup.bags, self.capacity, self.embedding_dim)
         return lookup
 

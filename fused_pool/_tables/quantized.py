@@ -190,19 +190,28 @@ class QuantizedEmbeddingBag(Gated):
 
     def _map(self, ids: Tensor) -> IdMap:
         """The map of the ids as they are now: a load, a tool or another process may write them."""
-        size = _torch.buffers(self)["size"]
-        self._table_seal.follow(ids)
-        when = (
-            self._table_seal.read()[0],
-            self._table_gate.version,
-            _torch.version(ids),
-            _torch.version(size),
-        )
-        if (mapped := self._mapped) is None or mapped[0] != when or mapped[1] is not ids:
-            if when[0] < 0:
-                raise RuntimeError(_BEING_LOADED)
-            self._mapped = mapped = when, ids, IdMap.of(ids[: int(size)], len(ids))
-        self._table_seal.epoch = when[0]
+        self._follow_rows(ids)
+        if (
+            (mapped := self._mapped) is None
+            or mapped[1] is not ids
+            or mapped[0] != self._ids_version()
+        ):
+            return holding([self._table_gate], self._make_map)
+        return mapped[2]
+
+    def _ids_version(self) -> tuple[Any, ...]:
+        ids, size = (buffers := _torch.buffers(self))["ids"], buffers["size"]
+        epoch = self._table_seal.read()[0]
+        return epoch, self._table_gate.version, _torch.version(ids), _torch.version(size)
+
+    def _make_map(self) -> IdMap:
+        when, own = self._ids_version(), self._own_buffers()
+        if when[0] < 0:
+            raise RuntimeError(_BEING_LOADED)
+        ids, mapped = own["ids"], self._mapped
+        if mapped is None or mapped[1] is not ids or mapped[0] != when:
+            self._table_seal.epoch = when[0]
+            self._mapped = mapped = when, ids, IdMap.of(ids[: int(own["size"])], len(ids))
         return mapped[2]
 
     def _confirm_rows(self) -> None:
