@@ -97,13 +97,15 @@ test-packages: wheel
 
 # GCC only. Also runs the logic of the AVX-512 kernels, on any processor with AVX2.
 SANITIZED_EXAMPLES ?= 50
+# These reach no native code that the others do not.
+PYTHON_ONLY := test_programs or test_checkpoints or test_wrappers or test_hooks or read_only
 test-sanitizers: build
 	@FUSED_POOL_SANITIZE=1 $(BIN)/python setup.py --quiet build \
 		--build-lib build/sanitized/lib --build-temp build/sanitized/temp
 	@export ASAN_OPTIONS=detect_leaks=0 FUSED_POOL_EXAMPLES=$${FUSED_POOL_EXAMPLES:-$(SANITIZED_EXAMPLES)} \
 		LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" && \
 	$(call on_copy,build/sanitized/lib,$(BIN),core backends grad tables optim distributed) --capture=sys \
-		-k "not (compiled or restart or lost_rank or cache or forked)" $(ARGS)
+		-k "not (compiled or restart or lost_rank or cache or forked or $(PYTHON_ONLY))" $(ARGS)
 
 # The whole suite on that wheel under another torch: make test-torch WITH="torch==2.11.*"
 test-torch: wheel

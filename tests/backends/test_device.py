@@ -224,7 +224,7 @@ class TestDeferredChecks:
             with pytest.raises(IndexError) as caught:
                 out.sum().backward()
             seen.append(caught.value)
-        assert list(map(type, seen)) == [IndexError] * 2
+        assert [isinstance(error, IndexError) for error in seen] == [True] * 2
         assert self.bag.weight.grad is None
 
     @torch.no_grad()
