@@ -60,7 +60,8 @@ class Seal:
         if old is not None:
             _seals[old].discard(self)
         if other := next((x for x in others if x._offset == self._offset), None):
-            self.epoch *= other.read() == self.read()
+            if other.read() != self.read():
+                self.epoch = 0  # which no marks have, so its map must be loaded before it is used
             self.marks = other.marks
         elif self._storage is not None:  # else it is a copy, which has come with the rows' marks
             self.marks = _private(self.read())
