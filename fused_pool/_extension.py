@@ -75,7 +75,7 @@ def with_room(allocate: Callable[[], Tensor]) -> Tensor:
 
 def use_huge_pages(table: Tensor) -> None:
     """Hint that a table should lie on huge pages. It works at once on memory not yet written."""
-    is_plain = type(table) in (Tensor, torch.nn.Parameter) and table.is_cpu
+    is_plain = type(table) in _torch.PLAIN_TYPES and table.is_cpu
     # Not a mapped file, of which every lookup would then read 2 MiB.
     if is_plain and table.is_contiguous() and table.untyped_storage().resizable():
         ops._use_huge_pages(table.detach())

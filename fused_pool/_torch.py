@@ -14,6 +14,8 @@ from torch import Tensor, nn
 from torch.autograd import forward_ad, profiler
 from torch.compiler import is_compiling
 
+PLAIN_TYPES = (Tensor, nn.Parameter)  # of tensors that no subclass intercepts
+
 turned_off: dict[str, list[str]] = {}  # each shortcut that is off, and the names that it lacks
 
 

@@ -44,7 +44,7 @@ class Seal:
         return Seal, self.state()
 
     def has_moved(self, rows: Tensor) -> bool:
-        if type(rows) not in (Tensor, torch.nn.Parameter):
+        if type(rows) not in _torch.PLAIN_TYPES:
             return False
         return (
             rows.untyped_storage() is not (self._storage and self._storage()) and not rows.is_meta
@@ -95,7 +95,7 @@ class Seal:
 
 def is_spent(rows: Tensor, ids_checksum: int, insertions: int) -> bool:
     """Whether a table was assigned these rows with these ids, and has since evicted some."""
-    if type(rows) not in (Tensor, torch.nn.Parameter):
+    if type(rows) not in _torch.PLAIN_TYPES:
         return False
     for seal in list(_seals.get(rows.untyped_storage(), ())):
         _, given, loaded = seal.read()

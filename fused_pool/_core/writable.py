@@ -25,7 +25,7 @@ _answers: "weakref.WeakKeyDictionary[Any, bool]" = weakref.WeakKeyDictionary()  
 
 
 def is_read_only(table: Tensor) -> bool:
-    if type(table) not in (Tensor, torch.nn.Parameter) or table.layout is not torch.strided:
+    if type(table) not in _torch.PLAIN_TYPES or table.layout is not torch.strided:
         return False
     storage = table.untyped_storage()
     if storage.resizable() or not table.is_cpu or storage.is_shared():  # torch allocated it

@@ -11,15 +11,14 @@ from torch import Tensor
 from .._backends import choose, default
 from .._core.bags import Bags, Lookup, Options, Transpose, stored, sum_dtype
 from .._grad.attach import Edge, attach
+from .._torch import PLAIN_TYPES
 from . import library
-
-_PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 
 
 def is_plain(table: Any, ids: Any, weights: Any) -> bool:
     """Whether these are ordinary tensors, of which at most the table needs a gradient."""
     has_plain_weights = weights is None or (type(weights) is Tensor and not weights.requires_grad)
-    return has_plain_weights and type(table) in _PLAIN_TYPES and type(ids) is Tensor
+    return has_plain_weights and type(table) in PLAIN_TYPES and type(ids) is Tensor
 
 
 def pool(lookup: Lookup) -> Tensor:

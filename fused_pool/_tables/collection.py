@@ -212,10 +212,9 @@ def _call(feature: str, value: Any) -> Call:
 
 def _forward(collection: EmbeddingBagCollection, inputs: Any) -> Tensor:
     """The call. Stored fx graphs have this signature."""
-    tables = list(collection._tables().values())
     if torch.compiler.is_compiling():
         return _stages(collection, inputs)
-    return through_gates(tables, partial(_stages, collection, inputs))
+    return through_gates([*collection._tables().values()], partial(_stages, collection, inputs))
 
 
 def _stages(collection: EmbeddingBagCollection, inputs: Any) -> Tensor:

@@ -28,11 +28,8 @@ def _forward(
     """The call of one module. Stored fx graphs have this signature."""
     open_end, gate = not table.include_last_offset, table._table_gate
     if (options := table._shortcut_options()) is not None:
-        rows, padding_idx, version = (
-            table._pooled_rows(weight),
-            table.padding_idx,
-            gate and gate.version,
-        )
+        rows, padding_idx = table._pooled_rows(weight), table.padding_idx
+        version = gate and gate.version
         out = direct.pool(rows, ids, offsets, lengths, weights, open_end, padding_idx, options)
         if out is not None and (gate is None or (version is not None and version is gate.version)):
             return out

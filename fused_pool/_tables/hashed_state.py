@@ -175,7 +175,7 @@ class HashedState(Gated, Trainable, is_base=True):
         self, read: Callable[[str, int], Tensor], old_world: int, place: Place
     ) -> tuple[Moves, dict[str, Tensor]]:
         moves, state = resharded(read, old_world, place, self.capacity)
-        checked_map(state, self.capacity, self.embedding_dim, self.admit_after)
+        self._check_state(state)
         return moves, state
 
     def _check_state(self, state: dict[str, Any]) -> None:

@@ -27,7 +27,7 @@ def has_own_steps(table: nn.Module) -> bool:
     before, after, *backward = _torch.hooks(table)[:4]
     if after or any(backward) or "forward" in vars(table):
         return True
-    return bool(before) and not all(isinstance(x, _COMPUTE_WEIGHTS) for x in before.values())
+    return not all(isinstance(x, _COMPUTE_WEIGHTS) for x in before.values())
 
 
 def carry_over(old: nn.Module, new: nn.Module, name: str, with_backward: bool) -> None:

@@ -124,9 +124,8 @@ class Trainable(Table, is_base=True):
     sparse: bool
     num_embeddings: int
     _place = WHOLE  # of a shard
-    _intact_at: int | None = (
-        None  # its count of changes, if another rank's rows may be copied over these
-    )
+    # Its count of changes, if another rank's rows may be copied over these.
+    _intact_at: int | None = None
 
     def __setattr__(self, name: str, value: Any) -> None:
         if isinstance(value, nn.Parameter) and (self._is_shard or self._has_raw_ids()):

@@ -164,9 +164,8 @@ class RowOptimizer(torch.optim.Optimizer):
                     check_writable(parameter)
                     if confirm := notes.read(parameter).confirm():
                         confirm()
-                    if self._early and self._early.pop(id(parameter), 0) is self.state.get(
-                        parameter
-                    ):
+                    early = self._early.pop(id(parameter), None) if self._early else None
+                    if early is not None and early is self.state.get(parameter):
                         del self.state[parameter]  # its shape or its settings may have changed
                     state = self.state.get(parameter, {})
                     states = tuple([self._state(group, parameter, n, state.get(n)) for n in names])

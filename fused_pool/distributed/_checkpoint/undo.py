@@ -221,6 +221,6 @@ def _copied(value: Any) -> Any:
 
 
 def _can_exchange(live: Tensor, new: Any) -> bool:
-    is_plain = type(live) in (Tensor, nn.Parameter) and type(new) is Tensor
+    is_plain = type(live) in _torch.PLAIN_TYPES and type(new) is Tensor
     is_alike = is_plain and (live.shape, live.dtype) == (new.shape, new.dtype)
     return is_alike and live.dim() > 0 and live.numel() > 0
