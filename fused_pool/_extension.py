@@ -10,6 +10,9 @@ from torch import Tensor
 from . import _torch
 
 try:
+    from ._C import capture as direct_capture
+    from ._C import measure as direct_measure
+    from ._C import multiply as direct_multiply
     from ._C import pool as direct_pool
     from ._C import update as direct_update
 except ImportError as error:
@@ -18,7 +21,7 @@ except ImportError as error:
         "It needs torch 2.11 or later. In a checkout, build it with `make` or `pip install -e .`."
     ) from error
 
-__all__ = ["direct_pool", "direct_update"]
+__all__ = ["direct_capture", "direct_measure", "direct_multiply", "direct_pool", "direct_update"]
 
 _ERRORS = {"IndexError": IndexError, "ValueError": ValueError}  # as csrc/cpu/errors.h names them
 

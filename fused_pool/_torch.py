@@ -51,6 +51,7 @@ outside_transforms = _find("_C._functorch.unwrap_if_dead", _NODES, lambda tensor
 # Whether a gradient stands for several, as under is_grads_batched.
 is_batched = _find("_C._functorch.is_legacy_batchedtensor", "eager backward passes", lambda _: True)
 untraced = _find("_disable_dynamo", "importing without the compiler", torch.compiler.disable)
+make_wrapper = _find("Tensor._make_wrapper_subclass", "deferred gradients")
 _LAUNCHES = "light GPU launches" if torch.version.cuda else None
 current_device = _find("_C._cuda_getDevice", _LAUNCHES, torch.cuda.current_device)
 current_stream = _find(
@@ -191,6 +192,10 @@ def has_full_backward_hooks(module: nn.Module) -> bool:
 def has_state_hooks(module: nn.Module) -> bool:
     saving = module._state_dict_pre_hooks or module._state_dict_hooks
     return bool(saving or module._load_state_dict_pre_hooks or module._load_state_dict_post_hooks)
+
+
+def has_tensor_hooks(tensor: Tensor) -> bool:
+    return bool(tensor._backward_hooks)
 
 
 def has_gradient_hooks(tensor: Tensor) -> bool:

@@ -3,180 +3,242 @@
 #include <cstring>
 #include <numeric>
 
-#include "cpu/isa.h"
+#include "cpu/errors.h"
 #include "cpu/matrix.h"
 #include "cpu/threads.h"
 
 namespace fp {
+namespace {
 
-void reduce_groups(const Groups& groups, Reduction whole, bool scatter, bool average,
-                   Reducer reduce) {
-  const uint32_t* offsets = groups.offsets.data();
-  const Plan plan(offsets, groups.count, row_bytes(whole.table));
-  Buffer buffer;
-  const Matrix sums = scratch_matrix(buffer, whole.table.dtype, plan.pieces, whole.table.dim);
+constexpr int64_t kCopyBytes = int64_t{256} << 10, kZeroBytes = int64_t{1} << 20;
 
-  // Points `r` at the final place of some groups.
-  const auto aim = [&](Reduction& r, int64_t first, int64_t count, double* divisors) {
-    if (scatter) {
-      r.out_rows = &groups.rows[first];
-    } else {
-      r.out = slice_rows(r.out, first, count);
-    }
-    if (!average) return;
-    for (int64_t g = 0; g < count; ++g) divisors[g] = offsets[first + g + 1] - offsets[first + g];
-    r.divisors = divisors;
+// In a joined list, a part without details has one for each of its bags.
+int64_t detail_count(const Entries& part) {
+  return part.combine == Combine::kSum ? part.grad.rows : part.count;
+}
+
+}  // namespace
+
+Transpose::Transpose(std::vector<const Entries*> parts) : parts_(std::move(parts)) {
+  const auto first = std::find_if(parts_.begin(), parts_.end(), [](auto* x) { return !x->erases; });
+  require(first != parts_.end(), "a gradient needs a part");
+  whole_.table = (*first)->grad;
+  whole_.argmax = const_cast<int32_t*>((*first)->argmax);
+  details_ = (*first)->details.data();
+  int64_t size = 0;
+  for (const Entries* part : parts_) {
+    const bool fits = part->grad.dim == grad().dim && part->grad.dtype == grad().dtype;
+    require((fits || part->erases) && part->table_rows == parts_[0]->table_rows,
+            "the parts of a gradient differ in shape or type");
+    require(parts_.size() == 1 || part->combine != Combine::kArgMaxSum, "max cannot be joined");
+    require((size += std::max(part->count, part->grad.rows)) <= kMaxIds, "too many ids or bags");
+    if (part->combine != Combine::kSum) whole_.combine = part->combine;
+  }
+}
+
+int64_t Transpose::work() const {
+  int64_t bytes = 0;
+  for (const Entries* part : parts_) bytes += part->work();
+  return bytes;
+}
+
+// The kernel reads one matrix, so several parts' gradients are copied into one.
+int64_t Transpose::open_deal(int threads) {
+  const bool is_detailed = whole_.combine != Combine::kSum;
+  const bool joins =
+      std::count_if(parts_.begin(), parts_.end(), [](auto* x) { return !x->erases; }) > 1;
+  std::vector<Slab> slabs;
+  int64_t bags = 0, details = 0;
+  bool has_erasures = false;
+  for (const Entries* part : parts_) {
+    const auto shift = static_cast<uint32_t>(part->erases ? 0 : is_detailed ? details : bags);
+    for (const Slab& slab : part->slabs) slabs.push_back({slab.keys, slab.count, shift});
+    has_erasures |= part->erases;
+    if (part->erases || !joins) continue;
+    const int64_t copies = part->bytes() / kCopyBytes + 1;
+    for (int64_t i = 0; i < copies; ++i) copies_.push_back({part, bags, details, i, copies});
+    bags += part->grad.rows;
+    details += detail_count(*part);
+  }
+  if (joins) {
+    whole_.table = scratch_matrix(joined_grad_, grad().dtype, bags, grad().dim);
+    details_ = (joined_details_ = Array<Detail>(is_detailed ? details : 0)).data();
+  }
+  grouping_.emplace(std::move(slabs), parts_[0]->table_rows, has_erasures, threads);
+  whole_.segments.rows = grouping_->payloads();
+  if (is_detailed) {
+    extras_ = Buffer(grouping_->total() * size_of(grad().dtype));
+    whole_.segments.weights = extras_.data();
+    whole_.segments.positions = static_cast<int32_t*>(extras_.data());
+  }
+  return grouping_->open_deal();
+}
+
+void Transpose::copy(const Copy& copy) const {
+  const Entries& part = *copy.part;
+  const auto share = [&](int64_t count) {
+    return std::pair(count * copy.index / copy.of, count * (copy.index + 1) / copy.of);
   };
-
-  for_each_task(plan.tasks.size(), [&](int64_t i) {
-    const Task& task = plan.tasks[i];
-    const uint32_t piece[] = {static_cast<uint32_t>(task.begin), static_cast<uint32_t>(task.end)};
-    double divisors[kPiece];
-    Reduction r = whole;
-    r.segments.count = task.count;
-    if (task.piece < 0) {
-      r.segments.offsets = offsets + task.first;
-      aim(r, task.first, task.count, divisors);
-    } else {
-      r.segments.offsets = piece;
-      r.out = slice_rows(sums, task.piece, 1);
-    }
-    reduce(r);
-  });
-
-  for (const LongSegment& group : plan.long_segments) {
-    std::vector<uint32_t> pieces(group.pieces);
-    std::iota(pieces.begin(), pieces.end(), static_cast<uint32_t>(group.first_piece));
-    double divisor;
-    Reduction r;
-    r.table = sums;
-    r.out = whole.out;
-    aim(r, group.segment, 1, &divisor);
-    reduce_pieces(reduce, r, std::move(pieces));
+  const auto [first, last] = share(part.grad.rows);
+  const int64_t run = part.grad.stride == part.grad.dim ? last - first : 1;
+  for (int64_t bag = first; bag < last; bag += run) {
+    std::memcpy(slice_rows(grad(), copy.first_bag + bag, run).data,
+                slice_rows(part.grad, bag, run).data, run * row_bytes(grad()));
+  }
+  if (whole_.combine == Combine::kSum) return;
+  for (auto [i, end] = share(detail_count(part)); i < end; ++i) {
+    Detail& detail = joined_details_[copy.first_detail + i];
+    detail = part.details.data() ? part.details[i] : Detail{static_cast<uint32_t>(i), 0, 1};
+    detail.bag += static_cast<uint32_t>(copy.first_bag);
   }
 }
 
-Transpose::Transpose(const Bags& bags, Mode mode, const Matrix& grad, const int32_t* argmax) {
-  reduction_.table = grad;
-  if (mode == Mode::kMax) {
-    reduction_.combine = Combine::kArgMaxSum;
-    reduction_.argmax = const_cast<int32_t*>(argmax);
-  } else if (bags.weighted()) {
-    reduction_.combine = Combine::kWeightedSum;
-  }
-  const bool detailed = reduction_.combine != Combine::kSum;
-  const bool wide_weights = grad.dtype == Dtype::kFloat64;
-
-  const int64_t most = bags.offsets()[bags.count()];
-  const Plan plan(bags.offsets(), bags.count(), sizeof(Key));
-  Array<Key> keys(most);
-  const Array<Detail> details(detailed ? most : 0);
-  const Array<double> weight_sums(is_scaled(mode) ? bags.count() : 0);
-  std::vector<double> piece_weight_sums(plan.pieces);
-
-  // Each thread packs the keys of its tasks from where the first would stand without padding.
-  std::vector<Part> parts = equal_parts(plan.tasks.size(), grouping_threads(most));
-  on_threads(static_cast<int>(parts.size()), [&](int t) {
-    const auto [first_task, last_task] = parts[t];
-    const int64_t begin = first_task < last_task ? plan.tasks[first_task].begin : 0;
-    int64_t at = begin;
-    Chunk chunk;
-    for (int64_t i = first_task; i < last_task; ++i) {
-      const Task& task = plan.tasks[i];
-      bags.read(task, detailed, chunk);
-      if (is_scaled(mode)) {
-        bags.weight_sums(
-            chunk, mode,
-            task.piece < 0 ? &weight_sums[task.first] : &piece_weight_sums[task.piece]);
-      }
-      Key* key = keys.data() + at;
-      for (int64_t s = 0; s < task.count; ++s) {
-        const auto bag = static_cast<uint32_t>(task.first + s);
-        const int64_t first = chunk.offsets[s], last = chunk.offsets[s + 1];
-        if (!detailed) {
-          for (int64_t e = first; e < last; ++e) key[e] = make_key(chunk.rows[e], bag);
-          continue;
-        }
-        for (int64_t e = first; e < last; ++e) {
-          key[e] = make_key(chunk.rows[e], static_cast<uint32_t>(at + e));
-          const double weight = !bags.weighted() ? 1
-                                : wide_weights   ? chunk.weights64[e]
-                                                 : chunk.weights32[e];
-          details[at + e] = {bag, chunk.positions[e], weight};
-        }
-      }
-      at += chunk.offsets[task.count];
+// Replaces each payload, which is an index into the details, by its bag.
+void Transpose::unpack_details(int64_t begin, int64_t end) const {
+  const auto unpack = [&]<class T>(T, auto member) {
+    uint32_t* payloads = grouping_->payloads();
+    for (int64_t e = begin; e < end; ++e) {
+      const Detail& detail = details_[payloads[e]];
+      payloads[e] = detail.bag;
+      static_cast<T*>(extras_.data())[e] = static_cast<T>(detail.*member);
     }
-    parts[t] = {begin, at};
-  });
-
-  groups_ = group_by_row(std::move(keys), std::move(parts), bags.table_rows());
-  reduction_.segments.rows = groups_.payloads.data();
-  if (detailed) sort_details(details.data());
-
-  if (is_scaled(mode)) {
-    for (const LongSegment& bag : plan.long_segments) {
-      const double* first = &piece_weight_sums[bag.first_piece];
-      weight_sums[bag.segment] = std::accumulate(first, first + bag.pieces, 0.0);
-    }
-    weight_sums_to_divisors(mode, weight_sums.data(), bags.count());
-    scale_gradient(weight_sums.data());
-  } else if (grad.dtype != sum_type(grad.dtype)) {
-    scale_gradient(nullptr);
-  }
-}
-
-// Divides and widens each bag's gradient once, rather than once for each of its ids.
-void Transpose::scale_gradient(const double* divisors) {
-  const Matrix grad = reduction_.table;
-  const Matrix scaled = scratch_matrix(scaled_, sum_type(grad.dtype), grad.rows, grad.dim);
-  constexpr int64_t kBlock = 512;
-  uint32_t counting[kBlock + kLookahead];
-  std::iota(std::begin(counting), std::end(counting), 0);
-  for_each_block(grad.rows, kBlock, [&](int64_t first, int64_t count) {
-    Reduction r;
-    r.segments = {count, counting, counting};
-    r.table = slice_rows(grad, first, count);
-    r.out = slice_rows(scaled, first, count);
-    if (divisors) r.divisors = divisors + first;
-    active_kernels().reduce(r);
-  });
-  reduction_.table = scaled;
-}
-
-// Replaces each payload, which is an index into `details`, by its bag.
-void Transpose::sort_details(const Detail* details) {
-  const int64_t total = groups_.offsets[groups_.count];
-  const auto unpack = [&](auto* extras, auto member) {
-    for_each_block(total, 16384, [&](int64_t first, int64_t count) {
-      for (int64_t e = first; e < first + count; ++e) {
-        const Detail& detail = details[groups_.payloads[e]];
-        groups_.payloads[e] = detail.bag;
-        extras[e] = detail.*member;
-      }
-    });
-    return extras;
   };
-  extras_ = Buffer(total * size_of(sum_type(reduction_.table.dtype)));
-  Segments& segments = reduction_.segments;
-  if (reduction_.combine == Combine::kArgMaxSum) {
-    segments.positions = unpack(static_cast<int32_t*>(extras_.data()), &Detail::position);
-  } else if (reduction_.table.dtype == Dtype::kFloat64) {
-    segments.weights = unpack(static_cast<double*>(extras_.data()), &Detail::weight);
+  if (whole_.combine == Combine::kArgMaxSum) return unpack(int32_t{}, &Detail::position);
+  if (whole_.combine != Combine::kWeightedSum) return;
+  grad().dtype == Dtype::kFloat64 ? unpack(double{}, &Detail::weight)
+                                  : unpack(float{}, &Detail::weight);
+}
+
+Transpose::Range::Range(const Groups& groups, const Matrix& grad)
+    : plan(groups.offsets, groups.count, row_bytes(grad)), countdown(plan) {
+  if (plan.pieces == 0) return;
+  piece_sums = scratch_matrix(buffer, grad.dtype, plan.pieces, grad.dim);
+  counting.resize(plan.pieces + kLookahead);
+  std::iota(counting.begin(), counting.end(), 0);
+  for (const LongSegment& group : plan.long_segments) piece_offsets.push_back(group.first_piece);
+  piece_offsets.push_back(plan.pieces);
+}
+
+void Transpose::plan() {
+  ranges_.reserve(grouping_->ranges().size());
+  for (const Groups& groups : grouping_->ranges()) {
+    Range& range = ranges_.emplace_back(groups, grad());
+    range.first_task = std::exchange(counts_.tasks, counts_.tasks + range.plan.tasks.size());
+    range.first_group = std::exchange(counts_.rows, counts_.rows + groups.count);
+  }
+}
+
+void Transpose::group(Stages& stages, const std::vector<Transpose*>& all) {
+  // A table gets as many ranges as its share of the work is worth threads.
+  int64_t work = 1;
+  for (const Transpose* x : all) work += x->work();
+  const auto threads_for = [work, threads = stages.threads()](const Transpose& x) {
+    return static_cast<int>(
+        std::min(threads * (x.work() / static_cast<double>(work)) + 1, 1. * threads));
+  };
+  stages.add(
+      all,
+      [=](Transpose& x) {
+        const int64_t blocks = x.open_deal(threads_for(x));
+        return blocks + std::ssize(x.copies_);
+      },
+      [](Transpose& x, int64_t task, int) {
+        const int64_t block = task - std::ssize(x.copies_);
+        block < 0 ? x.copy(x.copies_[task]) : x.grouping_->deal(block);
+      });
+  stages.add(
+      all, [](Transpose& x) { return x.grouping_->open_sort(); },
+      [](Transpose& x, int64_t task, int) {
+        const auto [begin, end] = x.grouping_->sort(task);
+        x.unpack_details(begin, end);
+      });
+  stages.add(all, [](Transpose& x) { return x.plan(), 0; }, [](Transpose&, int64_t, int) {});
+}
+
+std::optional<Span> Transpose::span(int64_t index, Reducer reduce) {
+  const auto is_before = [&](const Range& range) { return range.first_task <= index; };
+  const size_t r =
+      std::partition_point(ranges_.begin(), ranges_.end(), is_before) - ranges_.begin() - 1;
+  Range& range = ranges_[r];
+  const Groups& groups = grouping_->ranges()[r];
+  const Task& task = range.plan.tasks[index - range.first_task];
+  Span span{range.first_group + task.first, groups.rows + task.first, groups.offsets + task.first,
+            whole_};
+  Reduction& sum = span.reduction;
+  sum.segments.count = task.count;
+  sum.segments.offsets = span.offsets;
+  if (task.piece < 0) return span;
+
+  const uint32_t piece[] = {static_cast<uint32_t>(task.begin), static_cast<uint32_t>(task.end)};
+  sum.segments.offsets = piece;
+  sum.out = slice_rows(range.piece_sums, task.piece, 1);
+  reduce(sum);
+  const LongSegment* group = range.countdown.finish(range.plan, task);
+  if (!group) return std::nullopt;
+  sum = {};
+  sum.segments = {1, &range.piece_offsets[group - range.plan.long_segments.data()],
+                  range.counting.data()};
+  sum.table = range.piece_sums;
+  return span;
+}
+
+void Transpose::write(int64_t task, const Output& out, Reducer reduce) {
+  std::optional<Span> span = this->span(task, reduce);
+  if (!span) return;
+  Reduction& r = span->reduction;
+  const int64_t count = r.segments.count;
+  if (out.rows) {
+    r.out = slice_rows(out.values, span->first, count);
+    std::copy_n(span->rows, count, out.rows + span->first);
   } else {
-    segments.weights = unpack(static_cast<float*>(extras_.data()), &Detail::weight);
+    r.out = out.values;
+    r.out_rows = span->rows;
   }
+  double divisors[kPiece];
+  if (out.by_frequency) {
+    for (int64_t g = 0; g < count; ++g) divisors[g] = span->offsets[g + 1] - span->offsets[g];
+    r.divisors = divisors;
+  }
+  reduce(r);
 }
 
-void Transpose::accumulate(const Matrix& out, bool scatter, bool by_frequency,
-                           Reducer reduce) const {
-  Reduction r = reduction_;
-  r.out = out;
-  reduce_groups(groups_, r, scatter, by_frequency, reduce);
+void multiply(const std::vector<Entries*>& unread, const std::vector<Transpose*>& transposes,
+              const std::function<Transpose::Output(size_t)>& outputs, Reducer reduce) {
+  int64_t work = 0;
+  for (const Transpose* x : transposes) work += x->work();
+  Stages grouping(work);
+  Entries::read(grouping, unread);
+  Transpose::group(grouping, transposes);
+  grouping.run();
+
+  struct Job {
+    Transpose& transpose;
+    Transpose::Output out;
+    int64_t bytes_to_clear;
+  };
+  std::vector<Job> jobs;
+  for (size_t i = 0; i < transposes.size(); ++i) {
+    const Transpose::Output out = outputs(i);
+    const bool is_dense = out.values.rows > 0 && !out.rows;
+    jobs.push_back({*transposes[i], out, is_dense ? out.values.rows * row_bytes(out.values) : 0});
+    work += jobs.back().bytes_to_clear / 4;
+  }
+  Stages summing(work);
+  summing.add(
+      pointers_to(jobs), [](Job& x) { return (x.bytes_to_clear + kZeroBytes - 1) / kZeroBytes; },
+      [](Job& x, int64_t task, int) {
+        const int64_t first = task * kZeroBytes;
+        std::memset(static_cast<char*>(x.out.values.data) + first, 0,
+                    std::min(kZeroBytes, x.bytes_to_clear - first));
+      });
+  summing.add(
+      pointers_to(jobs), [](Job& x) { return x.transpose.counts().tasks; },
+      [=](Job& x, int64_t task, int) { x.transpose.write(task, x.out, reduce); });
+  summing.run();
 }
 
 void fill_zeros(void* data, int64_t bytes) {
-  for_each_block(bytes, int64_t{4} << 20, [&](int64_t first, int64_t count) {
+  for_each_block(bytes, kZeroBytes, [&](int64_t first, int64_t count) {
     std::memset(static_cast<char*>(data) + first, 0, count);
   });
 }

@@ -1,42 +1,90 @@
 // The backward product, Aᵀ @ grad: group the entries by row, then pool the gradient's rows.
 #pragma once
 
-#include "cpu/bags.h"
-#include "cpu/group.h"
+#include <optional>
+
+#include "cpu/entries.h"
 
 namespace fp {
 
-// Sums the rows of `r.table` that each group lists, in parallel even within one long group.
-// `r.segments` gives the rows, weights and positions of the groups' entries. With `scatter`, a
-// group goes to its own row of `r.out`; with `average`, it is divided by its number of entries.
-void reduce_groups(const Groups& groups, Reduction r, bool scatter, bool average, Reducer reduce);
+// Consecutive groups that are ready to be summed.
+struct Span {
+  int64_t first;  // among all the groups
+  const uint32_t* rows;
+  const uint32_t* offsets;  // of their entries
+  Reduction reduction;      // a segment each; it lacks only `out`
+};
 
+// The sum of several parts' gradients. They must outlive it.
 class Transpose {
  public:
-  // `grad` has one row a bag. `argmax` is what the forward pass of a max wrote.
-  Transpose(const Bags& bags, Mode mode, const Matrix& grad, const int32_t* argmax);
+  explicit Transpose(std::vector<const Entries*> parts);
 
-  const Groups& groups() const { return groups_; }
+  int64_t work() const;
+  // Its parts' gradients, in their sum type. Only the width and the type hold before grouping.
+  const Matrix& grad() const { return whole_.table; }
 
-  // `out` has one row a group or, with `scatter`, the table's rows; untouched ones are left alone.
-  void accumulate(const Matrix& out, bool scatter, bool by_frequency, Reducer reduce) const;
+  // Adds the stages after which the rest may be called.
+  static void group(Stages& stages, const std::vector<Transpose*>& all);
+
+  // The number of tasks, and of the rows that have entries.
+  struct Counts {
+    int64_t tasks, rows;
+  };
+  Counts counts() const { return counts_; }
+
+  // The groups of one task. A long group's pieces are summed by a task each, and only the last of
+  // them to finish gets the group. Allocates nothing.
+  std::optional<Span> span(int64_t task, Reducer reduce);
+
+  // Where the sums go. Without `rows`, `values` has all the table's rows.
+  struct Output {
+    Matrix values;
+    int64_t* rows = nullptr;
+    bool by_frequency = false;  // each sum is divided by its number of entries
+  };
+  void write(int64_t task, const Output& out, Reducer reduce);
 
  private:
-  // What the kernel needs of an entry, when its bag alone is not enough.
-  struct Detail {
-    uint32_t bag;
-    int32_t position;
-    double weight;
+  // The tasks of one range of rows.
+  struct Range {
+    Range(const Groups& groups, const Matrix& grad);
+    Plan plan;
+    Countdown countdown;
+    Buffer buffer;
+    Matrix piece_sums;
+    std::vector<uint32_t> counting;
+    std::vector<uint32_t> piece_offsets;
+    int64_t first_task = 0, first_group = 0;
+  };
+  // Some of a part's bags and details, on their way to the joined ones.
+  struct Copy {
+    const Entries* part;
+    int64_t first_bag, first_detail;
+    int64_t index, of;
   };
 
-  void scale_gradient(const double* divisors);
-  void sort_details(const Detail* details);
+  int64_t open_deal(int threads);
+  void copy(const Copy& copy) const;
+  void unpack_details(int64_t begin, int64_t end) const;
+  void plan();
 
-  Groups groups_;
-  Reduction reduction_;
-  Buffer scaled_;
+  std::vector<const Entries*> parts_;
+  Reduction whole_;
+  const Detail* details_ = nullptr;
+  std::vector<Copy> copies_;
+  Buffer joined_grad_;
+  Array<Detail> joined_details_;
+  std::optional<Grouping> grouping_;
   Buffer extras_;  // the entries' weights or positions
+  std::vector<Range> ranges_;
+  Counts counts_{};
 };
+
+// Groups them, calls `outputs` on this thread for each one's output, and writes the sums there.
+// `unread` are those of their parts that have yet to be read.
+void multiply(const std::vector<Entries*>& unread, const std::vector<Transpose*>& transposes,
+              const std::function<Transpose::Output(size_t)>& outputs, Reducer reduce);
 
 void fill_zeros(void* data, int64_t bytes);
 

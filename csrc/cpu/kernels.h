@@ -49,14 +49,16 @@ struct Dots {
   void* out = nullptr;
 };
 
-// An optimizer's step on rows `begin` to `end` of `grad`, which is in the table's sum type.
+// An optimizer's step. `grad` is in the table's sum type, and its row i belongs to the table's row
+// rows[first + i] or, without `rows`, to row first + i.
 struct Update {
   Matrix weight;
   void* states[3] = {};  // contiguous, in the sum type
   Matrix grad;
-  const int64_t* rows = nullptr;  // the table's row for each of grad's; null if they are the same
-  int64_t begin = 0;
-  int64_t end = 0;
+  const int64_t* rows = nullptr;
+  int64_t first = 0;
+  int64_t known = 0;          // how far `rows` may be read, to prefetch
+  bool is_continued = false;  // the call before has prefetched the first rows
   double numbers[8] = {};
   // The rule sees sign * grad + weight_decay * weight.
   double sign = 1;

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "cpu/errors.h"
 #include "cpu/memory.h"
 #include "cpu/types.h"
 
@@ -18,6 +19,13 @@ inline int64_t row_bytes(const Matrix& m) { return m.dim * size_of(m.dtype); }
 inline Matrix slice_rows(Matrix m, int64_t first, int64_t count) {
   m.data = static_cast<char*>(m.data) + first * m.stride * size_of(m.dtype);
   m.rows = count;
+  return m;
+}
+
+inline Matrix slice_columns(Matrix m, int64_t first, int64_t count) {
+  require(first >= 0 && count > 0 && count <= m.dim - first, "the columns are outside the matrix");
+  if (m.rows > 0) m.data = static_cast<char*>(m.data) + first * size_of(m.dtype);
+  m.dim = count;
   return m;
 }
 

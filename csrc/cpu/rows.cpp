@@ -1,7 +1,6 @@
 #include "cpu/rows.h"
 
 #include "cpu/errors.h"
-#include "cpu/isa.h"
 #include "cpu/matrix.h"
 #include "cpu/threads.h"
 
@@ -28,15 +27,6 @@ bool check_rows(const SparseRows& sparse, int64_t table_rows) {
   const auto [least, most] = std::minmax_element(rows, rows + count);
   if (*least < 0 || *most >= table_rows) throw IndexError("a row is outside the table");
   return false;
-}
-
-Groups group_rows(const SparseRows& sparse, int64_t table_rows) {
-  const int64_t count = sparse.values.rows;
-  Array<Key> keys(count);
-  for (int64_t i = 0; i < count; ++i) {
-    keys[i] = make_key(static_cast<uint32_t>(sparse.rows[i]), static_cast<uint32_t>(i));
-  }
-  return group_by_row(std::move(keys), equal_parts(count, grouping_threads(count)), table_rows);
 }
 
 Merge::Merge(const SparseRows& a, const SparseRows& b) : a_(a), b_(b) {
@@ -96,28 +86,6 @@ void Merge::write(int64_t* rows, const Matrix& values) const {
   for_each_task(starts_.size(), [&](int64_t part) {
     values.dtype == Dtype::kFloat64 ? write_part<double>(part, rows, values)
                                     : write_part<float>(part, rows, values);
-  });
-}
-
-const UpdateRule& find_rule(const std::string& name) {
-  for (const UpdateRule* rule = active_kernels().rules; rule->name; ++rule) {
-    if (name == rule->name) return *rule;
-  }
-  throw ValueError("unknown rule " + name);
-}
-
-void take_steps(const std::vector<Step>& steps) {
-  std::vector<std::pair<const Step*, int64_t>> tasks;
-  for (const Step& step : steps) {
-    const Matrix& grad = step.update.grad;
-    for (int64_t i = 0; i < grad.rows; i += block_rows(grad)) tasks.emplace_back(&step, i);
-  }
-  for_each_task(tasks.size(), [&](int64_t i) {
-    const auto [step, first] = tasks[i];
-    Update u = step->update;
-    u.begin = first;
-    u.end = std::min(first + block_rows(u.grad), u.grad.rows);
-    step->rule->apply(u);
   });
 }
 

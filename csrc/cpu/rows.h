@@ -1,11 +1,10 @@
-// Row-sparse gradients: checking, summing and applying them.
+// Row-sparse gradients: checking and adding them.
 #pragma once
 
-#include <string>
 #include <vector>
 
-#include "cpu/group.h"
-#include "cpu/kernels.h"
+#include "cpu/memory.h"
+#include "cpu/types.h"
 
 namespace fp {
 
@@ -17,9 +16,6 @@ struct SparseRows {
 
 // Whether the rows are sorted and distinct. Throws if one is outside the table.
 bool check_rows(const SparseRows& sparse, int64_t table_rows);
-
-// Groups checked rows, for reduce_groups to sum the values of repeats.
-Groups group_rows(const SparseRows& sparse, int64_t table_rows);
 
 // The sum of two float32 or float64 gradients whose rows are sorted and distinct.
 class Merge {
@@ -43,15 +39,5 @@ class Merge {
   std::vector<int64_t> starts_;  // of each part in sources_
   std::vector<int64_t> firsts_;  // of each part in the result, and then its length
 };
-
-const UpdateRule& find_rule(const std::string& name);
-
-struct Step {
-  const UpdateRule* rule;
-  Update update;
-};
-
-// Applies each rule to every row of its gradient, in parallel. No two may share memory.
-void take_steps(const std::vector<Step>& steps);
 
 }  // namespace fp

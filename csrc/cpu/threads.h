@@ -40,8 +40,38 @@ void on_threads(int threads, const F& f) {
   if (context.error) std::rethrow_exception(context.error);
 }
 
-// Calls f(i) for each i below `count`. A thread starts on its own even share, so that what it wrote
-// in one stage is mostly in its cache for the next, and then helps the others with theirs.
+// Deals out numbered tasks. A thread starts on its own even share, so that what it wrote in one
+// stage is mostly in its cache for the next, and then helps the others with theirs.
+class Shares {
+ public:
+  explicit Shares(int threads) : shares_(threads) {}
+
+  void deal(int64_t tasks) {
+    const int64_t threads = shares_.size();
+    for (int64_t t = 0; t < threads; ++t) {
+      shares_[t].next = tasks * t / threads;
+      shares_[t].end = tasks * (t + 1) / threads;
+    }
+  }
+
+  // Calls f(task) until none is left to take.
+  template <class F>
+  void work(int thread, const F& f) {
+    for (size_t t = 0; t < shares_.size(); ++t) {
+      Share& share = shares_[(thread + t) % shares_.size()];
+      for (int64_t i; (i = share.next.fetch_add(1, std::memory_order_relaxed)) < share.end;) f(i);
+    }
+  }
+
+ private:
+  struct alignas(128) Share {
+    std::atomic<int64_t> next;
+    int64_t end;
+  };
+  std::vector<Share> shares_;
+};
+
+// Calls f(i) for each i below `count`.
 template <class F>
 void for_each_task(int64_t count, const F& f) {
   const int threads = count > 1 ? static_cast<int>(std::min<int64_t>(count, thread_count())) : 1;
@@ -49,21 +79,9 @@ void for_each_task(int64_t count, const F& f) {
     for (int64_t i = 0; i < count; ++i) f(i);
     return;
   }
-  struct alignas(128) Share {
-    std::atomic<int64_t> next;
-    int64_t end;
-  };
-  std::vector<Share> shares(threads);
-  for (int t = 0; t < threads; ++t) {
-    shares[t].next = count * t / threads;
-    shares[t].end = count * (t + 1) / threads;
-  }
-  on_threads(threads, [&](int thread) {
-    for (int t = 0; t < threads; ++t) {
-      Share& share = shares[(thread + t) % threads];
-      for (int64_t i; (i = share.next.fetch_add(1, std::memory_order_relaxed)) < share.end;) f(i);
-    }
-  });
+  Shares shares(threads);
+  shares.deal(count);
+  on_threads(threads, [&](int thread) { shares.work(thread, f); });
 }
 
 // Calls f(first, count) for consecutive blocks of at most `block` that cover `total`.

@@ -1,19 +1,32 @@
+// The functions that Python calls without torch's dispatcher, which costs more than a small batch
+// does. Each returns None, having changed nothing, for bad input and for anything but plain CPU
+// tensors that can be read where they lie.
 #pragma once
 
 #include <Python.h>
 
 namespace fp {
 
-// Returns false with a Python error set.
-bool set_up_direct_calls();
-
-// pool(table, weights, ids, offsets, lengths, open_end, padding, mode) returns the result, or None
-// for bad input and for anything but plain CPU tensors that can be read where they lie. A packed
+// pool(table, weights, ids, offsets, lengths, open_end, padding, mode) returns the result. A packed
 // table adds its bits, and a float32 tensor as wide as its result.
 PyObject* direct_pool(PyObject* module, PyObject* const* args, Py_ssize_t count);
 
-// update(updates) applies a tuple of fused_pool._rules.Update and returns True, or changes nothing
-// and returns None. It declines rows that are not sorted, distinct and inside their table.
+// update(updates) applies a tuple of fused_pool._backends.rules.Update and returns True. It
+// declines written rows that are not sorted, distinct and inside their table.
 PyObject* direct_update(PyObject* module, PyObject* updates);
+
+// A deferred gradient is a tuple of parts. A part is what capture returned, or (indices, values),
+// or (indices, None) for rows that lose what the parts before gave them.
+
+// capture(grad, calls) returns a list with a part for each call, which is (weights, ids, offsets,
+// lengths, open_end, padding, mode, rows, dim, first column of grad).
+PyObject* direct_capture(PyObject* module, PyObject* const* args, Py_ssize_t count);
+
+// measure(part) returns the entries and the bytes of one that capture returned.
+PyObject* direct_measure(PyObject* module, PyObject* part);
+
+// multiply(parts, rows, allocate) writes the sorted, distinct rows of a deferred gradient to the
+// (indices, values) that allocate(count) returns, and returns those. It raises and never declines.
+PyObject* direct_multiply(PyObject* module, PyObject* const* args, Py_ssize_t count);
 
 }  // namespace fp

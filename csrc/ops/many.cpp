@@ -3,7 +3,6 @@
 #include "cpu/isa.h"
 #include "cpu/matrix.h"
 #include "cpu/pool.h"
-#include "cpu/threads.h"
 #include "ops/tensors.h"
 
 namespace fp {
@@ -26,9 +25,6 @@ class Arguments {
   const std::vector<int64_t>& integers_;
   size_t next_tensor_ = 0, next_integer_ = 0;
 };
-
-// A feature with more ids than this is worth all the threads; smaller ones get one each.
-constexpr int64_t kLargeFeature = 32768;
 
 // The bags of one feature: ids, offsets?, lengths?, weights?, padding and mode.
 struct Feature {
@@ -55,13 +51,6 @@ void check_bags(std::vector<Job>& jobs) {
     job.feature.bags.emplace(job.feature.input);
     require(job.feature.bags->count() == jobs[0].feature.bags->count(), "the batch sizes differ");
   }
-}
-
-Matrix slice_columns(Matrix m, int64_t first, int64_t count) {
-  require(first >= 0 && count > 0 && count <= m.dim - first, "the columns are outside the matrix");
-  if (m.rows > 0) m.data = static_cast<char*>(m.data) + first * size_of(m.dtype);
-  m.dim = count;
-  return m;
 }
 
 // Each job is a table, a feature, and whether it wants the argmax. Returns the result and each
@@ -130,8 +119,8 @@ std::vector<Tensor> accumulate_many(Tensor grad_tensor, std::vector<Tensor> tens
     OptionalTensor argmax_tensor;
     const int32_t* argmax;
     bool by_frequency, is_wide;
+    std::optional<Entries> entries;
     std::optional<Transpose> transpose;
-    Matrix out;
   };
   const Matrix grad = read_matrix(grad_tensor);
   std::vector<Job> jobs;
@@ -139,27 +128,21 @@ std::vector<Tensor> accumulate_many(Tensor grad_tensor, std::vector<Tensor> tens
   check_bags(jobs);
   require(grad.rows == jobs[0].feature.bags->count(), "the gradient must have one row a bag");
 
-  const auto for_each_job = [&](const auto& f) {
-    std::vector<Job*> small;
-    for (Job& job : jobs)
-      job.feature.input.ids.size > kLargeFeature ? f(job) : small.push_back(&job);
-    for_each_task(small.size(), [&](int64_t i) { f(*small[i]); });
-  };
-  for_each_job([](Job& job) {
-    job.transpose.emplace(*job.feature.bags, job.feature.mode, job.grad, job.argmax);
-  });
-  std::vector<Tensor> results;
+  std::vector<Entries*> entries;
+  std::vector<Transpose*> transposes;
   for (Job& job : jobs) {
-    const Groups& groups = job.transpose->groups();
-    const bool widens = job.is_wide && grad.dtype != sum_type(grad.dtype);
-    results.push_back(indices_of(groups));
-    results.push_back(empty_reused({groups.count, job.grad.dim},
-                                   widens ? ScalarType::Float : grad_tensor.scalar_type()));
-    job.out = output_matrix(results.back());
+    const Feature& x = job.feature;
+    entries.push_back(&job.entries.emplace(*x.bags, x.mode, job.grad, job.argmax, false));
+    transposes.push_back(&job.transpose.emplace(std::vector<const Entries*>{entries.back()}));
   }
-  const Reducer reduce = active_kernels().reduce;
-  for_each_job(
-      [&](Job& job) { job.transpose->accumulate(job.out, false, job.by_frequency, reduce); });
+  std::vector<Tensor> results;
+  const auto output = [&](size_t i) {
+    const bool widens = jobs[i].is_wide && grad.dtype != sum_type(grad.dtype);
+    const Coo rows(*transposes[i], widens ? ScalarType::Float : grad_tensor.scalar_type());
+    results.insert(results.end(), {rows.indices, rows.values});
+    return rows.output(jobs[i].by_frequency);
+  };
+  multiply(entries, transposes, output, active_kernels().reduce);
   return results;
 }
 

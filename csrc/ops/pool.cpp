@@ -55,13 +55,18 @@ std::tuple<Tensor, OptionalTensor> accumulate(Tensor grad_tensor, OptionalTensor
   require(grad.rows == bags.count(), "the gradient must have one row a bag");
   require(sum_type(dtype_of(type)) == sum_type(grad.dtype), "the types do not go together");
 
-  const Transpose transpose(bags, mode, grad, read_argmax(argmax, mode, grad));
-  const Groups& groups = transpose.groups();
-  Tensor values = empty_reused({sparse ? groups.count : table_rows, grad.dim}, type);
-  const Matrix out = output_matrix(values);
-  if (!sparse) fill_zeros(out.data, out.rows * row_bytes(out));
-  transpose.accumulate(out, !sparse, by_frequency, use_mkl ? mkl::axpy : active_kernels().reduce);
-  return {std::move(values), sparse ? OptionalTensor(indices_of(groups)) : std::nullopt};
+  Entries entries(bags, mode, grad, read_argmax(argmax, mode, grad), false);
+  Transpose transpose({&entries});
+  std::optional<Coo> rows;
+  OptionalTensor dense;
+  const auto output = [&](size_t) -> Transpose::Output {
+    if (sparse) return rows.emplace(transpose, type).output(by_frequency);
+    dense = empty_reused({table_rows, grad.dim}, type);
+    return {output_matrix(*dense), nullptr, by_frequency};
+  };
+  multiply({&entries}, {&transpose}, output, use_mkl ? mkl::axpy : active_kernels().reduce);
+  if (!sparse) return {std::move(*dense), std::nullopt};
+  return {std::move(rows->values), std::move(rows->indices)};
 }
 
 Tensor dots(Tensor grad_tensor, Tensor weight, Tensor ids, OptionalTensor offsets,

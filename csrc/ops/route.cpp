@@ -49,7 +49,9 @@ std::tuple<Tensor, Tensor, Tensor, std::vector<int64_t>> route(Tensor ids_tensor
   return {std::move(sorted), std::move(counts), std::move(places_tensor), std::move(sizes)};
 }
 
-Tensor empty_buffer(int64_t size, ScalarType type) { return empty_reused({size}, type); }
+Tensor empty_buffer(std::vector<int64_t> shape, ScalarType type) {
+  return empty_reused(shape, type);
+}
 
 // table[rows] for rows of shape [n, 1], with the pooling loop's prefetching.
 Tensor gather(Tensor weight, Tensor rows) {
@@ -68,7 +70,7 @@ STABLE_TORCH_LIBRARY_FRAGMENT(fused_pool, m) {
   m.def(
       "_cpu_route(Tensor ids, int ranks, bool raw, int? padding) -> (Tensor, Tensor, Tensor, "
       "int[])");
-  m.def("_cpu_empty(int size, ScalarType dtype) -> Tensor");
+  m.def("_cpu_empty(int[] shape, ScalarType dtype) -> Tensor");
   m.def("_cpu_gather(Tensor weight, Tensor rows) -> Tensor");
 }
 

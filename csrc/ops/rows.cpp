@@ -25,14 +25,14 @@ Parts coalesce(Tensor indices, Tensor values, int64_t table_rows) {
   const SparseRows sparse = read_rows(indices, values);
   require(table_rows <= kMaxRows, "the table has too many rows");
   if (check_rows(sparse, table_rows)) return {};
-  const Groups groups = group_rows(sparse, table_rows);
-  Tensor sums = empty_reused({groups.count, sparse.values.dim}, values.scalar_type());
-  Reduction r;
-  r.segments.rows = groups.payloads.data();
-  r.table = sparse.values;
-  r.out = output_matrix(sums);
-  reduce_groups(groups, r, false, false, active_kernels().reduce);
-  return {indices_of(groups), std::move(sums)};
+  const Entries entries(sparse, table_rows);
+  Transpose transpose({&entries});
+  std::optional<Coo> sums;
+  const auto output = [&](size_t) {
+    return sums.emplace(transpose, values.scalar_type()).output(false);
+  };
+  multiply({}, {&transpose}, output, active_kernels().reduce);
+  return {std::move(sums->indices), std::move(sums->values)};
 }
 
 // Adds two gradients. Returns nothing unless the rows of each are sorted and distinct.

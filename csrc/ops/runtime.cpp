@@ -5,7 +5,7 @@
 #include "cpu/threads.h"
 #include "mkl/mkl.h"
 #include "ops/direct.h"
-#include "ops/tensors.h"
+#include "ops/python.h"
 
 namespace fp {
 
@@ -65,11 +65,16 @@ STABLE_TORCH_LIBRARY_IMPL(fused_pool, CompositeExplicitAutograd, m) {
 
 // Importing the module also runs the registrations of this folder.
 PyMODINIT_FUNC PyInit__C() {
-  static PyMethodDef methods[] = {
-      {"pool", reinterpret_cast<PyCFunction>(reinterpret_cast<void*>(fp::direct_pool)),
-       METH_FASTCALL, nullptr},
-      {"update", fp::direct_update, METH_O, nullptr},
-      {}};
+  const auto fast = [](const char* name, auto* function) -> PyMethodDef {
+    const auto erased = reinterpret_cast<PyCFunction>(reinterpret_cast<void*>(function));
+    return {name, erased, METH_FASTCALL, nullptr};
+  };
+  static PyMethodDef methods[] = {fast("pool", fp::direct_pool),
+                                  fast("capture", fp::direct_capture),
+                                  fast("multiply", fp::direct_multiply),
+                                  {"measure", fp::direct_measure, METH_O, nullptr},
+                                  {"update", fp::direct_update, METH_O, nullptr},
+                                  {}};
   static PyModuleDef module = {PyModuleDef_HEAD_INIT, "_C", nullptr, -1, methods};
-  return fp::set_up_direct_calls() ? PyModule_Create(&module) : nullptr;
+  return fp::set_up_python() ? PyModule_Create(&module) : nullptr;
 }

@@ -221,10 +221,12 @@ Tensor empty_reused(Shape shape, ScalarType type) {
                                   [buffer](void*) {});
 }
 
-Tensor indices_of(const Groups& groups) {
-  Tensor indices = empty_reused({1, groups.count}, ScalarType::Long);
-  std::copy_n(groups.rows.data(), groups.count, indices.mutable_data_ptr<int64_t>());
-  return indices;
+Coo::Coo(const Transpose& transpose, ScalarType type)
+    : indices(empty_reused({1, transpose.counts().rows}, ScalarType::Long)),
+      values(empty_reused({transpose.counts().rows, transpose.grad().dim}, type)) {}
+
+Transpose::Output Coo::output(bool by_frequency) const {
+  return {output_matrix(values), indices.mutable_data_ptr<int64_t>(), by_frequency};
 }
 
 }  // namespace fp

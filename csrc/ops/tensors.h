@@ -9,9 +9,9 @@
 #include <optional>
 #include <vector>
 
+#include "cpu/accumulate.h"
 #include "cpu/bags.h"
 #include "cpu/errors.h"
-#include "cpu/group.h"
 
 namespace fp {
 
@@ -72,7 +72,12 @@ Tensor empty(Shape shape, ScalarType type);
 // A tensor whose memory returns to the buffer cache. Its storage cannot be resized.
 Tensor empty_reused(Shape shape, ScalarType type);
 
-// The groups' rows as the [1, n] indices of a COO tensor.
-Tensor indices_of(const Groups& groups);
+// The [1, n] indices and the values of a COO tensor, for a grouped transpose to write.
+struct Coo {
+  Coo(const Transpose& transpose, ScalarType type);
+  Transpose::Output output(bool by_frequency) const;
+
+  Tensor indices, values;
+};
 
 }  // namespace fp

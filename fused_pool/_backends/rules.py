@@ -89,11 +89,13 @@ class Update(NamedTuple):
     parameter: Tensor
     states: tuple[Tensor, ...]
     indices: Tensor | None  # [1, n], sorted and distinct; None for every row
-    values: Tensor  # in the parameter's sum dtype
+    values: Any  # in the parameter's sum dtype; for `update_at_once`, also a deferred one's parts
     rule: Rule
     sign: float
     weight_decay: float
     seed: int  # for rounding half types
+    sweeps: bool = False  # the rows that the parts do not list take a zero gradient
+    flushes: bool = False  # denormal numbers may count as zero
 
 
 def round_at_random(x: Tensor, dtype: torch.dtype, generator: torch.Generator) -> Tensor:

@@ -17,6 +17,8 @@ from .._backends.native import merge
 from .._core.bags import HALF_DTYPES, sum_dtype
 from .._core.changes import complete
 from . import eviction, notes
+from .deferred import stand_in, unmultiplied
+from .pending import Part, Pending
 
 
 def gradient_dtype(table: Tensor) -> torch.dtype:
@@ -48,16 +50,34 @@ def _merged(a: Tensor, b: Tensor) -> Tensor:
     return total.coalesce() if total.is_sparse and not total.is_cpu else total
 
 
+_has_process_group = getattr(torch.distributed, "is_initialized", bool)
+
+
 class Edge:
     """The way from one call's node to one of its tables."""
 
-    __slots__ = "dtype", "guard", "shape", "sparse"
+    __slots__ = "claimed", "dtype", "guard", "shape", "sparse"
 
     def __init__(self, table: Tensor, sparse: bool) -> None:
         self.shape: Any = table.shape
         self.dtype, self.sparse = gradient_dtype(table), sparse
         id_map = notes.read(table).id_map()
         self.guard = None if id_map is None else (id_map, id_map.clock)
+        self.claimed = table if id(table) in notes.claims else None
+
+    def defers(self) -> bool:
+        """Whether a plain backward pass is to keep the gradient as parts."""
+        if (table := self.claimed) is None or not (table.is_cpu and table.is_contiguous()):
+            return False
+        # To native code it is strided, so it must meet no hook's result, and no sparse one DDP.
+        if _torch.has_tensor_hooks(table) or (self.sparse and _has_process_group()):
+            return False
+        if self.guard and (self.guard[0].is_retired or self.guard[0].last_change > self.guard[1]):
+            return False
+        return bool(_torch.make_wrapper and ((grad := table.grad) is None or unmultiplied(grad)))
+
+    def defer(self, parts: Sequence[Part]) -> Tensor:
+        return stand_in(Pending(tuple(parts), self.shape, self.dtype, self.sparse))
 
     def send(self, terms: Sequence[Tensor], is_plain: bool) -> Tensor:
         """Add the terms of the table's features, round once, and drop evicted rows."""
@@ -69,9 +89,9 @@ class Edge:
         return grad if self.sparse or not grad.is_sparse else grad.to_dense()
 
 
-# From the saved tensors, the edges, whether the pass is plain, and the results' gradients, to the
-# terms of each table's gradient. A plain pass is not differentiated, traced or batched.
-Backward = Callable[..., Sequence[Sequence[Tensor]]]
+# From the saved tensors, the edges, whether the pass is plain, and the results' gradients, to what
+# each edge sends. A plain pass is not differentiated, traced or batched.
+Backward = Callable[..., Sequence[Tensor]]
 
 
 def attach(
@@ -92,7 +112,7 @@ def attach(
 class FusedLookup(_torch.Function):
     @staticmethod
     def forward(ctx: Any, call: Any, *tables: Tensor) -> Any:
-        results, sparse, saved, ctx.terms_of = call
+        results, sparse, saved, ctx.gradients_of = call
         ctx.save_for_backward(*saved)
         ctx.edges = list(map(Edge, tables, sparse))
         return results
@@ -103,10 +123,7 @@ class FusedLookup(_torch.Function):
             return _untraced_backward(ctx, *grads)
         is_plain = not torch.is_grad_enabled() and _torch.is_eager()
         is_plain = is_plain and type(grads[0]) is Tensor and not _torch.is_batched(grads[0])
-        edges, results = ctx.edges, []
-        for i, terms in enumerate(ctx.terms_of(ctx.saved_tensors, edges, is_plain, *grads)):
-            results.append(edges[i].send(terms, is_plain))
-        return None, *results
+        return None, *ctx.gradients_of(ctx.saved_tensors, ctx.edges, is_plain, *grads)
 
 
 _untraced_backward = _torch.untraced(FusedLookup.backward)

@@ -14,6 +14,7 @@ from .._core.bags import row_sparse
 from .._core.id_map import IdMap
 from .._torch import coo_parts
 from . import notes
+from .deferred import real, unmultiplied
 from .rows import store_gradient
 
 
@@ -62,8 +63,10 @@ def forget(table: Tensor, rows: Tensor, id_map: IdMap) -> None:
     if torch.is_inference_mode_enabled():
         with torch.inference_mode(False):
             return forget(table, rows, id_map)
-    if table.grad is not None:
-        store_gradient(table, _cleared(table.grad, rows, 0, id_map))
+    if pending := unmultiplied(table.grad):
+        pending.extend(((rows.long(), None),))
+    elif table.grad is not None:
+        store_gradient(table, _cleared(real(table.grad), rows, 0, id_map))
     for optimizer in list(notes.optimizers):
         state = optimizer.state.get(table, {})
         for name, x in state.items():

@@ -28,6 +28,22 @@ _notes: dict[int, Notes] = {}  # by id(): an attribute of the Parameter would be
 optimizers: "weakref.WeakSet[torch.optim.Optimizer]" = weakref.WeakSet()  # that evictions reach
 
 
+class Claim:
+    """An optimizer's wish for a parameter's gradient to be deferred, for as long as it is held."""
+
+    __slots__ = "__weakref__", "parameter"
+
+    def __init__(self, parameter: Tensor) -> None:
+        self.parameter = parameter  # so that its id() is not reused
+
+
+claims: "weakref.WeakValueDictionary[int, Claim]" = weakref.WeakValueDictionary()
+
+
+def claim(parameter: Tensor) -> Claim:
+    return claims.setdefault(id(parameter), Claim(parameter))
+
+
 def read(parameter: Tensor) -> Notes:
     return _notes.get(id(parameter), _NOTHING)
 

@@ -8,6 +8,7 @@ from torch import Tensor
 from .._backends import default
 from .._core.bags import TABLE_DTYPES, row_sparse, sum_dtype
 from .._torch import coo_parts
+from .deferred import real
 
 
 class Rows(NamedTuple):
@@ -17,7 +18,7 @@ class Rows(NamedTuple):
 
 def checked_gradient(parameter: Tensor) -> Tensor | Rows:
     """The parameter's gradient, dense or as rows. Raises if it is malformed; changes nothing."""
-    grad, shape = parameter.grad, parameter.shape
+    grad, shape = real(parameter.grad), parameter.shape
     assert grad is not None
     if grad.shape != shape or grad.device != parameter.device:
         raise ValueError(
@@ -52,7 +53,7 @@ def checked_gradient(parameter: Tensor) -> Tensor | Rows:
 
 def store_gradient(parameter: Tensor, grad: Tensor) -> None:
     """Set ``.grad``, in place if it can be, so that its aliases follow as they do in torch."""
-    old = parameter.grad
+    old = real(parameter.grad)
     if old is None or grad.requires_grad or old.layout is not grad.layout:
         parameter.grad = grad
     elif old is not grad:

@@ -10,8 +10,10 @@ from torch import Tensor
 
 from .._backends import choose, default
 from .._core.bags import Bags, Lookup, Options, Transpose, stored, sum_dtype
+from .._extension import direct_capture
 from .._grad.attach import Edge, attach
-from .._torch import PLAIN_TYPES
+from .._grad.pending import Part
+from .._torch import PLAIN_TYPES, coo_parts
 from . import library
 
 
@@ -36,13 +38,31 @@ def record(out: Tensor, table: Tensor, argmax: Any, weights: Any, bags: Any, how
     return attach(out, (table,), (how.sparse,), saved, backward)
 
 
-def _of_one(call: Any, saved: Any, edges: Any, is_plain: bool, grad: Tensor) -> list[list[Tensor]]:
+def _of_one(call: Any, saved: Any, edges: Any, is_plain: bool, grad: Tensor) -> list[Tensor]:
     ((open_end, padding), options), (weights, argmax, ids, offsets, lengths) = call, saved
+    edge, dtype = edges[0], edges[0].dtype
+    if defers := is_plain and edge.defers():
+        own = weights, ids, offsets, lengths, open_end, padding, options.mode.code, *edge.shape, 0
+        if _can_capture(weights, options) and (parts := _capture(grad, (own,))):
+            return [edge.defer(parts)]
+        dtype, options = sum_dtype(dtype), options._replace(sparse=True)
     bags = Bags(ids, offsets, lengths, open_end, padding)
-    transpose = Transpose(weights, argmax, bags, options, edges[0].shape, edges[0].dtype)
-    if is_plain:
-        return [[choose(options.backend, grad, options.mode).accumulate(grad, transpose)]]
-    return [[library.accumulate_transpose(grad, transpose)]]
+    transpose = Transpose(weights, argmax, bags, options, edge.shape, dtype)
+    if not is_plain:
+        return [edge.send([library.accumulate_transpose(grad, transpose)], False)]
+    term = choose(options.backend, grad, options.mode).accumulate(grad, transpose)
+    return [edge.defer([coo_parts(term)]) if defers else edge.send([term], True)]
+
+
+def _can_capture(weights: Tensor | None, options: Options) -> bool:
+    """Whether a call's gradient is a plain product. If not, its rows are written, as one part."""
+    if options.mode.is_max or options.by_frequency or options.backend not in (None, "native"):
+        return False
+    return weights is None or not weights.is_neg()
+
+
+def _capture(grad: Tensor, calls: tuple[Any, ...]) -> list[Part] | None:
+    return direct_capture(grad.resolve_neg() if grad.stride(1) == 1 else grad.contiguous(), calls)
 
 
 def pool_many(lookups: Sequence[Lookup]) -> Tensor:
@@ -67,20 +87,40 @@ def pool_many(lookups: Sequence[Lookup]) -> Tensor:
 
 def _of_many(
     features: list[Any], saved: Any, edges: list[Edge], is_plain: bool, grad: Tensor
-) -> list[list[Tensor]]:
-    counts, transposes = Counter([feature[0] for feature in features]), []
-    for i, (index, start, padding, options) in enumerate(features):
-        weights, argmax, ids, offsets, lengths = saved[5 * i : 5 * i + 5]
+) -> list[Tensor]:
+    defers = [is_plain and edge.defers() for edge in edges]
+    terms: list[list[Any]] = [[] for _ in edges]
+    calls = {}
+    for i, (index, start, padding, options) in enumerate(features if any(defers) else ()):
+        weights, _, ids, offsets, lengths = saved[5 * i : 5 * i + 5]
+        if defers[index] and _can_capture(weights, options):
+            rows, dim = edges[index].shape
+            code = options.mode.code
+            calls[i] = weights, ids, offsets, lengths, False, padding, code, rows, dim, start
+    parts = _capture(grad, tuple(calls.values())) if calls else None
+    made = dict(zip(calls, parts, strict=True)) if parts else {}
+    if rest := [i for i in range(len(features)) if i not in made]:
+        chosen = [(features[i], saved[5 * i : 5 * i + 5]) for i in rest]
+        for i, term in zip(rest, _written(chosen, edges, defers, is_plain, grad), strict=True):
+            made[i] = coo_parts(term) if defers[features[i][0]] else term
+    for i, feature in enumerate(features):
+        terms[feature[0]].append(made[i])
+    each = zip(edges, terms, defers, strict=True)
+    return [
+        edge.defer(own) if it_defers else edge.send(own, is_plain) for edge, own, it_defers in each
+    ]
+
+
+def _written(
+    features: list[Any], edges: list[Edge], defers: list[bool], is_plain: bool, grad: Tensor
+) -> list[Tensor]:
+    counts, transposes = Counter([feature[0] for feature, _ in features]), []
+    for (index, start, padding, options), (weights, argmax, ids, offsets, lengths) in features:
         edge, dtype = edges[index], edges[index].dtype
-        if counts[index] > 1:  # the features of a shared table are added as rows, and rounded once
+        if counts[index] > 1 or defers[index]:  # the terms are added as rows, and rounded once
             dtype, options = sum_dtype(dtype), options._replace(sparse=edge.sparse or is_plain)
         bags = Bags(ids, offsets, lengths, False, padding)
         transposes.append(Transpose(weights, argmax, bags, options, edge.shape, dtype, start))
     if is_plain:
-        grads = default(grad).accumulate_many(grad, transposes)
-    else:
-        grads = [library.accumulate_transpose(x.columns_of(grad), x) for x in transposes]
-    terms: list[list[Tensor]] = [[] for _ in edges]
-    for feature, term in zip(features, grads, strict=True):
-        terms[feature[0]].append(term)
-    return terms
+        return default(grad).accumulate_many(grad, transposes)
+    return [library.accumulate_transpose(x.columns_of(grad), x) for x in transposes]

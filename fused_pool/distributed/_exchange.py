@@ -39,7 +39,7 @@ class Exchange(NamedTuple):
 
 def _buffer(like: Tensor, size: int) -> Tensor:
     """Memory from the buffer cache: touching fresh pages would take longer than sending them."""
-    return ops._cpu_empty(size, like.dtype) if like.is_cpu else like.new_empty(size)
+    return ops._cpu_empty([size], like.dtype) if like.is_cpu else like.new_empty(size)
 
 
 def _joined(parts: Sequence[Tensor]) -> Tensor:
@@ -99,11 +99,12 @@ def fetch(exchange: Exchange, served: list[Served]) -> list[Tensor]:
         return fetched
     tables, all_rows, known, sparse = zip(*(served[t] for t in learners), strict=True)
 
-    def terms(_: Any, edges: Any, is_plain: bool, *grads: Tensor) -> list[list[Tensor]]:
+    def backward(_: Any, edges: Any, is_plain: bool, *grads: Tensor) -> list[Tensor]:
         sent = _to_owners(exchange.only(learners), all_rows, known, edges, *grads)
-        return [[sent]] if isinstance(sent, Tensor) else [[x] for x in sent]  # torch unwraps one
+        sent = [sent] if isinstance(sent, Tensor) else sent  # torch unwraps one
+        return [edge.send([x], is_plain) for edge, x in zip(edges, sent, strict=True)]
 
-    attached = iter(attach(tuple(fetched[t] for t in learners), tables, sparse, (), terms))
+    attached = iter(attach(tuple(fetched[t] for t in learners), tables, sparse, (), backward))
     return [next(attached) if t in learners else x for t, x in enumerate(fetched)]
 
 

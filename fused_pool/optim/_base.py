@@ -19,6 +19,7 @@ from .._core.ranks import is_spread
 from .._core.writable import check_writable
 from .._extension import use_huge_pages, with_room
 from .._grad import notes
+from .._grad.deferred import real, unmultiplied
 from .._grad.rows import Rows, checked_gradient
 
 FORMAT_VERSION = 1  # of state dicts; each parameter group carries it
@@ -75,6 +76,7 @@ class RowOptimizer(torch.optim.Optimizer):
         defaults = {**defaults, "format_version": FORMAT_VERSION}
         self._check(defaults)
         self._early: dict[int, Any] = {}  # states that only stand in until a first step
+        self._claimed: Any = None, []
         super().__init__(params, defaults)
         notes.optimizers.add(self)
 
@@ -92,6 +94,14 @@ class RowOptimizer(torch.optim.Optimizer):
         """How much of the weights is added to the gradient."""
         return float(group.get("weight_decay", 0))
 
+    def _moves_idle_rows(self, group: Group) -> bool:
+        """Whether a zero gradient may change a row or its state."""
+        return True
+
+    def _may_flush(self, group: Group) -> bool:
+        """Whether the state of an idle row decays, and denormal numbers make no difference."""
+        return False
+
     def _has_torch_rule(self, parameter: Tensor) -> bool:
         return True
 
@@ -104,6 +114,8 @@ class RowOptimizer(torch.optim.Optimizer):
                 check_number(name, value)
         if type(group["seed"]) is not int:
             raise TypeError(f"seed must be an integer, not {group['seed']!r}")
+        if type(group.get("defer", False)) is not bool:
+            raise TypeError(f"defer must be True or False, not {group['defer']!r}")
         if group.get(name := "capturable") or group.get(name := "differentiable"):
             raise ValueError(f"{name}=True is not supported")
         if group.get("fused") and group.get("foreach"):
@@ -114,6 +126,15 @@ class RowOptimizer(torch.optim.Optimizer):
             self._check({**self.defaults, **param_group})
         super().add_param_group(param_group)
         self._allocate_if_widened()
+        self._claim()
+
+    def _claim(self) -> None:
+        """Tell backward which gradients to defer. Being out of date costs only speed."""
+        groups = self.param_groups
+        sizes = [len(group["params"]) if group.get("defer") else 0 for group in groups]
+        if sizes != self._claimed[0]:
+            parameters = (p for group in groups if group.get("defer") for p in group["params"])
+            self._claimed = sizes, list(map(notes.claim, parameters))
 
     def _allocate_if_widened(self) -> None:
         """Lacking state, torch.distributed.checkpoint sets gradients of the parameters' dtype."""
@@ -155,6 +176,7 @@ class RowOptimizer(torch.optim.Optimizer):
     def _plan(self) -> Plan:
         """Check the settings and the states, and allocate those that are missing."""
         plan, number = [], -1
+        self._claim()
         for group in self.param_groups:
             self._check(group)
             names, jobs = self._state_names(group), []
@@ -174,7 +196,9 @@ class RowOptimizer(torch.optim.Optimizer):
             plan.append((group, jobs))
         return plan
 
-    def _update(self, group: Group, job: _Job, indices: Tensor | None, values: Tensor) -> Update:
+    def _update(
+        self, group: Group, job: _Job, indices: Tensor | None, values: Any, is_dense: bool = False
+    ) -> Update:
         parameter, states, step, number, _ = job
         rule = self._rule(group, parameter, step + 1)
         sign = -1.0 if group["maximize"] else 1.0
@@ -182,33 +206,45 @@ class RowOptimizer(torch.optim.Optimizer):
         decay = self._weight_decay(group)
         if indices is None and is_spread(parameter):
             parameter, states, values = _own_pieces(parameter, states, values)
-        return Update(parameter, states, indices, values, rule, sign, decay, seed)
+        sweeps = is_dense and type(values) is tuple and self._moves_idle_rows(group)
+        flushes = is_dense and group.get("defer", False) and self._may_flush(group)
+        return Update(parameter, states, indices, values, rule, sign, decay, seed, sweeps, flushes)
 
     def _sort_out(
         self, plan: Plan, trusting: bool
     ) -> tuple[list[Update], list[tuple[Group, Dense]]]:
         """Divide the work between our rules and torch's, checking the gradients on the way.
 
-        When ``trusting``, row-sparse gradients are passed on as they are, for the kernel to check.
+        When ``trusting``, row-sparse and deferred gradients are passed on for the kernel to check.
         """
         updates, for_torch = [], []
         for group, jobs in plan:
-            dense = []
+            dense, defers = [], group.get("defer")
             for job in jobs:
                 parameter, states, step, _, _ = job
                 grad: Any = parameter.grad
+                if trusting and defers and (pending := unmultiplied(grad)):
+                    updates.append(
+                        self._update(group, job, None, pending.value, not pending.sparse)
+                    )
+                    continue
+                grad = real(grad)
                 is_rows = grad.is_sparse and grad.sparse_dim() == 1
                 if trusting and is_rows and grad.shape == parameter.shape:
                     updates.append(self._update(group, job, *_torch.coo_parts(grad)))
                 elif isinstance(checked := checked_gradient(parameter), Rows):
                     updates.append(self._update(group, job, *checked))
-                elif self._has_torch_rule(parameter) and parameter.dtype not in HALF_DTYPES:
+                elif (
+                    self._has_torch_rule(parameter)
+                    and parameter.dtype not in HALF_DTYPES
+                    and not (defers and _suits_our_kernel(parameter, checked))
+                ):
                     if group["fused"] and parameter.is_complex():
                         raise ValueError("fused=True cannot update complex parameters")
                     dense.append((parameter, checked.to(parameter.dtype), states, step))
                 elif parameter.dtype in TABLE_DTYPES:
                     values = checked.to(sum_dtype(parameter.dtype)).resolve_neg()
-                    updates.append(self._update(group, job, None, values))
+                    updates.append(self._update(group, job, None, values, True))
                 else:
                     raise TypeError(f"{type(self).__name__} cannot update {parameter.dtype}")
             if dense:
@@ -222,7 +258,8 @@ class RowOptimizer(torch.optim.Optimizer):
         updates, for_torch = self._sort_out(plan, trusting=True)
         try:
             if updates and not default(updates[0].parameter).update_at_once(tuple(updates)):
-                for update in self._sort_out(plan, trusting=False)[0]:
+                updates, for_torch = self._sort_out(plan, trusting=False)
+                for update in updates:
                     default(update.parameter).update(update)
             for group, dense in for_torch:
                 self._torch_step(group, dense)
@@ -289,7 +326,7 @@ class RowOptimizer(torch.optim.Optimizer):
             raise ValueError(f"the saved groups have {sizes[0]} parameters, but these {sizes[1]}")
         groups, states = [], dict(saved["state"])
         for old, current in zip(*both, strict=True):
-            group = {**self.defaults, **old}
+            group = {**self.defaults, **{k: x for k, x in current.items() if k == "defer"}, **old}
             if group["format_version"] != FORMAT_VERSION:
                 raise ValueError(
                     f"the state has format version {group['format_version']}, and this release "
@@ -324,7 +361,8 @@ class RowOptimizer(torch.optim.Optimizer):
     def __setstate__(self, state: dict[str, Any]) -> None:
         for values in state["state"].values():
             values.update({name: x.tensor for name, x in values.items() if isinstance(x, _Loaded)})
-        super().__setstate__({**state, "_early": {}})
+        super().__setstate__({**state, "_early": {}, "_claimed": (None, [])})
+        self._claim()
         notes.optimizers.add(self)
 
 
@@ -339,6 +377,13 @@ def _step(optimizer: RowOptimizer, closure: Callable[[], Any] | None = None) -> 
 
 
 _watched_step = _torch.untraced(torch.optim.Optimizer.profile_hook_step(_step))
+
+
+def _suits_our_kernel(parameter: Tensor, grad: Tensor) -> bool:
+    is_plain = type(parameter) in _torch.PLAIN_TYPES and type(grad) is Tensor and parameter.is_cpu
+    if not (is_plain and parameter.dtype in TABLE_DTYPES and parameter.layout is torch.strided):
+        return False
+    return parameter.numel() > 0 and parameter.is_contiguous() and grad.is_contiguous()
 
 
 def _has_wider_gradient(parameter: Tensor) -> bool:

@@ -13,6 +13,7 @@ from .._core import ranks
 from .._core.bags import row_sparse
 from .._core.forms import check_renorm
 from .._grad import notes
+from .._grad.deferred import real, unmultiplied
 from .._grad.rows import Rows, checked_gradient, store_gradient
 from .._torch import coo_parts
 from ._norm import Shards, joint_norm
@@ -20,7 +21,13 @@ from ._norm import Shards, joint_norm
 
 def _gradients(parameters: Tensor | Iterable[Tensor]) -> dict[Tensor, Tensor | Rows]:
     listed = [parameters] if isinstance(parameters, Tensor) else parameters
-    return {p: checked_gradient(p) for p in listed if p.grad is not None}
+    return {p: _gradient(p) for p in listed if p.grad is not None}
+
+
+def _gradient(parameter: Tensor) -> Tensor | Rows:
+    """A deferred gradient stays one, so that a dense table's is never written whole."""
+    pending = unmultiplied(parameter.grad)
+    return Rows(*pending.rows()) if pending else checked_gradient(parameter)
 
 
 def _values(grad: Tensor | Rows) -> Tensor:
@@ -45,8 +52,9 @@ def _writable(grads: dict[Tensor, Tensor | Rows]) -> list[tuple[Tensor, Tensor |
 
 def _store(parameter: Tensor, grad: Tensor | Rows, values: Tensor) -> None:
     """Make ``values`` the gradient, unless they were changed where it holds them."""
-    old = parameter.grad
-    assert old is not None
+    if unmultiplied(parameter.grad):
+        return
+    old = real(parameter.grad)
     if old.is_sparse and values.data_ptr() != coo_parts(old)[1].data_ptr():
         values = values.to(old.dtype)
         is_rows = isinstance(grad, Rows)

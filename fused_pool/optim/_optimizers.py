@@ -16,7 +16,9 @@ from ._base import Dense, Group, Plan, RowOptimizer, check_number
 
 def _arguments(constructor_locals: Group) -> Group:
     """A constructor's arguments after ``params``, which are the optimizer's defaults."""
-    return {k: v for k, v in constructor_locals.items() if k not in ("self", "params", "__class__")}
+    # torch.distributed.checkpoint wants each setting in the checkpoint, and older ones lack defer.
+    absent = "self", "params", "__class__", "defer" if constructor_locals["defer"] is False else ""
+    return {name: x for name, x in constructor_locals.items() if name not in absent}
 
 
 def _settings(group: Group, *names: str) -> Group:
@@ -29,7 +31,9 @@ class SGD(RowOptimizer):
     """`torch.optim.SGD`, lazy on sparse gradients: a row moves only in the steps that touch it.
 
     With momentum, the state is ``momentum_buffer``, shaped like the parameter. ``seed`` is for the
-    stochastic rounding of half-precision parameters.
+    stochastic rounding of half-precision parameters. With ``defer``, backward keeps a CPU table's
+    gradient as ids and upstream gradients, and the step sums and applies it in one pass; dense
+    parameters then take our kernel too. The results are the same within rounding.
 
     Raises:
         ValueError, TypeError: a setting is out of range, or of the wrong type.
@@ -58,6 +62,7 @@ class SGD(RowOptimizer):
         differentiable: bool = False,
         fused: bool | None = None,
         seed: int = 0,
+        defer: bool = False,
     ) -> None:
         super().__init__(params, _arguments(locals()))
 
@@ -68,6 +73,12 @@ class SGD(RowOptimizer):
 
     def _state_names(self, group: Group) -> tuple[str, ...]:
         return self._all_states if group["momentum"] else ()
+
+    def _moves_idle_rows(self, group: Group) -> bool:
+        return bool(group["momentum"] or group["weight_decay"])
+
+    def _may_flush(self, group: Group) -> bool:
+        return bool(group["momentum"])
 
     def _gain(self, group: Group, parameter: Tensor) -> float:
         # As in torch, the gradient that starts a buffer is not dampened.
@@ -93,7 +104,7 @@ class SGD(RowOptimizer):
 class Adagrad(RowOptimizer):
     """`torch.optim.Adagrad`, lazy on sparse gradients, where it also allows ``weight_decay``.
 
-    The state is ``sum``, shaped like the parameter. ``seed`` and errors are as in `SGD`.
+    The state is ``sum``, shaped like the parameter. ``seed``, ``defer`` and errors are as in `SGD`.
 
     >>> optimizer = Adagrad(fp.EmbeddingBag(10, 4, sparse=True).parameters(), lr=0.1)
     """
@@ -115,6 +126,7 @@ class Adagrad(RowOptimizer):
         differentiable: bool = False,
         fused: bool | None = None,
         seed: int = 0,
+        defer: bool = False,
     ) -> None:
         super().__init__(params, _arguments(locals()))
 
@@ -124,6 +136,9 @@ class Adagrad(RowOptimizer):
         self._early.clear()
         for state in self.state.values():
             state["sum"].share_memory_()
+
+    def _moves_idle_rows(self, group: Group) -> bool:
+        return bool(group["weight_decay"] or not group["eps"])  # 0 / 0 is NaN
 
     def _rule(self, group: Group, parameter: Tensor, step: int) -> rules.Rule:
         return rules.Adagrad(group["lr"] / (1 + (step - 1) * group["lr_decay"]), group["eps"])
@@ -156,8 +171,8 @@ class RowwiseAdagrad(Adagrad):
 class Adam(RowOptimizer):
     """`torch.optim.Adam`, lazy on sparse gradients. Bias correction counts the parameter's steps.
 
-    The state is ``exp_avg`` and ``exp_avg_sq``, shaped like the parameter. ``seed`` and errors are
-    as in `SGD`.
+    The state is ``exp_avg`` and ``exp_avg_sq``, shaped like the parameter. ``seed``, ``defer`` and
+    errors are as in `SGD`.
 
     >>> optimizer = Adam(fp.EmbeddingBag(10, 4, sparse=True).parameters(), lr=1e-3)
     """
@@ -181,6 +196,7 @@ class Adam(RowOptimizer):
         fused: bool | None = None,
         decoupled_weight_decay: bool = False,
         seed: int = 0,
+        defer: bool = False,
     ) -> None:
         super().__init__(params, _arguments(locals()))
 
@@ -193,6 +209,9 @@ class Adam(RowOptimizer):
 
     def _state_names(self, group: Group) -> tuple[str, ...]:
         return self._all_states if group["amsgrad"] else self._all_states[:2]
+
+    def _may_flush(self, group: Group) -> bool:
+        return bool(group["eps"] >= 1e-10)  # which drowns the root of a denormal second moment
 
     def _weight_decay(self, group: Group) -> float:
         return 0.0 if group["decoupled_weight_decay"] else super()._weight_decay(group)
@@ -215,8 +234,8 @@ class Adam(RowOptimizer):
 class AdamW(Adam):
     """`torch.optim.AdamW`, lazy on sparse gradients: only touched rows decay.
 
-    The state is ``exp_avg`` and ``exp_avg_sq``, shaped like the parameter. ``seed`` and errors are
-    as in `SGD`.
+    The state is ``exp_avg`` and ``exp_avg_sq``, shaped like the parameter. ``seed``, ``defer`` and
+    errors are as in `SGD`.
 
     >>> optimizer = AdamW(fp.EmbeddingBag(10, 4, sparse=True).parameters(), weight_decay=0.1)
     """
@@ -236,6 +255,7 @@ class AdamW(Adam):
         differentiable: bool = False,
         fused: bool | None = None,
         seed: int = 0,
+        defer: bool = False,
     ) -> None:
         super().__init__(params, **_arguments(locals()), decoupled_weight_decay=True)
 
@@ -249,7 +269,7 @@ class FTRL(RowOptimizer):
 
     A touched weight is computed from ``z`` and ``n`` alone, which start at 0. So the first step
     shrinks an initial weight by ``|g| / (beta + |g|)``; ``beta=0`` keeps it. The state is shaped
-    like the parameter. ``seed`` and errors are as in `SGD`.
+    like the parameter. ``seed``, ``defer`` and errors are as in `SGD`.
 
     >>> optimizer = FTRL(fp.EmbeddingBag(10, 4, sparse=True).parameters(), l1=0.01)
     """
@@ -267,6 +287,7 @@ class FTRL(RowOptimizer):
         *,
         maximize: bool = False,
         seed: int = 0,
+        defer: bool = False,
     ) -> None:
         super().__init__(params, _arguments(locals()))
 

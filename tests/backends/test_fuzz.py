@@ -40,7 +40,18 @@ def valid_calls(handle):
         "_map_taken_since": [handle, ids, 0],
         "pool": [table, ids.float(), *bags, 1],
         "pool packed": [packed, None, *bags, 3, 4, table],
-        "update": [table, (table + 1,), rows, grad + 1, Adagrad(0.1, 1.0), 1.0, 0.0, 0],
+        "update": [
+            table,
+            (table + 1,),
+            rows,
+            grad + 1,
+            Adagrad(0.1, 1.0),
+            1.0,
+            0.0,
+            0,
+            False,
+            False,
+        ],
     }
 
 

@@ -43,7 +43,7 @@ def test_limits_come_before_copies_and_the_cache_gives_way():
             lambda: optimizer._new_state(big),
         ):
             fp.empty_cache()
-            idle = [fp._extension.ops._cpu_empty(16 * MiB, torch.uint8) for _ in range(9)]
+            idle = [fp._extension.ops._cpu_empty([16 * MiB], torch.uint8) for _ in range(9)]
             del idle
             assert fp._extension.ops._cached_bytes() > 150 * MiB
             allocate()

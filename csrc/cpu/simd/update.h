@@ -64,7 +64,7 @@ void update_rows(const Update& task) {
   for (unsigned i = 0; i < sizeof(Rule) / sizeof(T); ++i) numbers[i] = static_cast<T>(u.numbers[i]);
   const auto rule = load_raw<Rule>(numbers);
 
-  const auto row_of = [&](int64_t i) { return u.rows ? u.rows[i] : i; };
+  const auto row_of = [&](int64_t i) { return u.rows ? u.rows[u.first + i] : u.first + i; };
   const auto weights_of = [&](int64_t row) {
     return static_cast<W*>(u.weight.data) + row * u.weight.stride;
   };
@@ -77,8 +77,9 @@ void update_rows(const Update& task) {
   const int64_t state_bytes = at_most_512(state_dim * sizeof(T));
   const int64_t grad_bytes = at_most_512(dim * sizeof(T));
   const auto fetch = [&](int64_t i) __attribute__((always_inline)) {
-    if (i >= u.grad.rows) return;
-    prefetch(static_cast<const T*>(u.grad.data) + i * u.grad.stride, grad_bytes);
+    if (u.first + i >= u.known) return;
+    if (i < u.grad.rows)
+      prefetch(static_cast<const T*>(u.grad.data) + i * u.grad.stride, grad_bytes);
     prefetch(weights_of(row_of(i)), weight_bytes);
     for (int s = 0; s < Rule::kStates; ++s) {
       const T* state = state_of(s, row_of(i));
@@ -87,9 +88,9 @@ void update_rows(const Update& task) {
   };
   const int64_t bytes = weight_bytes + Rule::kStates * state_bytes;
   const int ahead = bytes <= 128 ? 24 : bytes <= 400 ? 16 : 8;
-  for (int i = 0; i < ahead; ++i) fetch(u.begin + i);
+  for (int i = 0; i < ahead && !u.is_continued; ++i) fetch(i);
 
-  for (int64_t i = u.begin; i < u.end; ++i) {
+  for (int64_t i = 0; i < u.grad.rows; ++i) {
     fetch(i + ahead);
     const int64_t row = row_of(i);
     W* weights = weights_of(row);

@@ -6,6 +6,7 @@ from typing import get_args
 import torch
 import triton
 import triton.language as tl
+from torch import Tensor
 
 from ..._core.bags import TABLE_DTYPES, sum_dtype
 from ..rules import RowwiseAdagrad, Rule, Update
@@ -186,6 +187,7 @@ def can_update(job: Update, device: torch.device) -> bool:
     has_gaps = parameter.dim() == 2 and parameter.stride(0) > parameter.shape[1]
     return (
         parameter.dtype in TABLE_DTYPES
+        and isinstance(values, Tensor)  # and not a deferred gradient's parts
         and parameter.device == values.device == device
         and parameter.dim() > 0
         and parameter.numel() > 0

@@ -1,0 +1,23 @@
+// An optimizer's step on many parameters, in one parallel region.
+#pragma once
+
+#include <string_view>
+
+#include "cpu/accumulate.h"
+
+namespace fp {
+
+const UpdateRule& find_rule(std::string_view name);
+
+struct Step {
+  const UpdateRule* rule;
+  Update update;  // its `grad` and checked `rows` are the whole gradient, unless it is deferred
+  std::optional<Transpose> deferred;
+  bool sweeps = false;   // the rows that a deferred gradient does not list take a zero one
+  bool flushes = false;  // denormal numbers may count as zero
+};
+
+// No two may share memory. If it throws, nothing has been written.
+void take_steps(std::vector<Step>& steps);
+
+}  // namespace fp

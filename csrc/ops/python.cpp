@@ -1,0 +1,96 @@
+#include "ops/python.h"
+
+#include "ops/dlpack.h"
+
+namespace fp {
+namespace {
+
+// Set once, and kept for the life of the process.
+const dlpack::Exchange* exchange;
+PyObject* tensor_type;
+
+ScalarType type_of(const dlpack::Tensor& t) {
+  switch (t.type_code << 8 | t.type_bits) {
+    case dlpack::kUInt << 8 | 8:
+      return ScalarType::Byte;
+    case dlpack::kInt << 8 | 32:
+      return ScalarType::Int;
+    case dlpack::kInt << 8 | 64:
+      return ScalarType::Long;
+    case dlpack::kFloat << 8 | 16:
+      return ScalarType::Half;
+    case dlpack::kFloat << 8 | 32:
+      return ScalarType::Float;
+    case dlpack::kFloat << 8 | 64:
+      return ScalarType::Double;
+    case dlpack::kBFloat << 8 | 16:
+      return ScalarType::BFloat16;
+    default:
+      throw NotPlain();
+  }
+}
+
+}  // namespace
+
+View view_of(PyObject* tensor) {
+  dlpack::Tensor t;
+  if (!exchange || !PyObject_TypeCheck(tensor, reinterpret_cast<PyTypeObject*>(tensor_type)) ||
+      exchange->describe(tensor, &t) != 0 || t.device_type != dlpack::kCpu) {
+    throw NotPlain();
+  }
+  const View view{static_cast<char*>(t.data) + t.byte_offset, type_of(t), Shape(t.shape, t.axes),
+                  Shape(t.strides, t.axes)};
+  if (!t.data && view.size() > 0) throw NotPlain();
+  return view;
+}
+
+OptionalView optional_view(PyObject* tensor) {
+  if (tensor == Py_None) return std::nullopt;
+  if (Py_TYPE(tensor) != reinterpret_cast<PyTypeObject*>(tensor_type)) throw NotPlain();
+  return view_of(tensor);
+}
+
+int64_t integer(PyObject* object) {
+  const int64_t value = PyLong_AsLongLong(object);
+  if (value == -1 && PyErr_Occurred()) throw NotPlain();
+  return value;
+}
+
+double real(PyObject* object) {
+  const double value = PyFloat_AsDouble(object);
+  if (value == -1 && PyErr_Occurred()) throw NotPlain();
+  return value;
+}
+
+PyObject* item(PyObject* tuple, Py_ssize_t index) {
+  PyObject* object = PyTuple_GetItem(tuple, index);
+  if (!object) throw NotPlain();
+  return object;
+}
+
+Owned owned(PyObject* object) {
+  if (!object) throw NotPlain();
+  return Owned(object);
+}
+
+PyObject* declined() {
+  if (PyErr_Occurred() && !PyErr_ExceptionMatches(PyExc_Exception)) return nullptr;
+  PyErr_Clear();
+  Py_RETURN_NONE;
+}
+
+bool set_up_python() {
+  const Owned torch(PyImport_ImportModule("torch"));
+  if (!torch || !(tensor_type = PyObject_GetAttrString(torch.get(), "Tensor"))) return false;
+  // Without the interface, every call is declined and takes a slower path.
+  const Owned capsule(PyObject_GetAttrString(tensor_type, "__dlpack_c_exchange_api__"));
+  const auto* api = static_cast<const dlpack::Exchange*>(
+      capsule ? PyCapsule_GetPointer(capsule.get(), "dlpack_exchange_api") : nullptr);
+  PyErr_Clear();
+  if (api && api->major_version == dlpack::kMajorVersion && api->describe) {
+    exchange = api;
+  }
+  return true;
+}
+
+}  // namespace fp

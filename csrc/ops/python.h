@@ -1,0 +1,41 @@
+// Reads Python's objects for the direct calls. Tensors come through DLPack's C interface, itself a
+// stable ABI.
+#pragma once
+
+#include <Python.h>
+
+#include <memory>
+
+#include "ops/tensors.h"
+
+namespace fp {
+
+// Returns false with a Python error set.
+bool set_up_python();
+
+// What all the functions below throw for an object that they cannot read in place.
+struct NotPlain {};
+
+View view_of(PyObject* tensor);
+OptionalView optional_view(PyObject* tensor);
+int64_t integer(PyObject* object);
+double real(PyObject* object);
+PyObject* item(PyObject* tuple, Py_ssize_t index);
+
+struct WithoutGil {
+  PyThreadState* state = PyEval_SaveThread();
+  ~WithoutGil() { PyEval_RestoreThread(state); }
+};
+
+struct Release {
+  void operator()(PyObject* object) const { Py_DECREF(object); }
+};
+using Owned = std::unique_ptr<PyObject, Release>;
+
+// Throws for null.
+Owned owned(PyObject* object);
+
+// For a catch block: None, unless an error such as KeyboardInterrupt is to be passed on.
+PyObject* declined();
+
+}  // namespace fp

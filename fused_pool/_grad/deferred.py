@@ -1,0 +1,171 @@
+"""The tensor that stands for a gradient that has not been multiplied out.
+
+Autograd only detaches, copies and adds gradients, which here joins lists of parts. Everything else
+gets the real tensor: Python's calls through ``__torch_function__``, whatever they are, and native
+code's through ``__torch_dispatch__``.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .. import _torch
+from .._core.bags import sum_dtype
+from .pending import Part, Pending
+
+_aten, _CPU = torch.ops.aten, torch.device("cpu")
+_DETACH = _aten.detach.default
+
+
+class DeferredGradient(Tensor):
+    """A table's gradient under ``defer=True``. It is multiplied out when it is first used.
+
+    Autograd refuses a subclass that claims to be sparse, so to native code it is always strided.
+    """
+
+    _pending: Pending
+
+    @classmethod
+    @_torch.untraced
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        own = args[0] if args else None
+        if (answer := _LIGHT_CALLS.get(func)) and (pending := unmultiplied(own)):
+            return answer(pending, func, *args, **kwargs or {})
+        result = func(*real(args), **real(kwargs or {}))
+        if func == _SET_DATA and isinstance(own, DeferredGradient):  # as a module's to() does
+            new = real(own)
+            with _torch.without_functions():
+                own.data = _torch.make_wrapper(cls, new.shape, dtype=new.dtype, device=new.device)
+        return result
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is _DETACH and type((pending := args[0]._pending).value) is tuple:
+            return stand_in(pending)
+        return _dispatch(func, args, kwargs or {})
+
+
+def stand_in(pending: Pending) -> Tensor:
+    grad = _torch.make_wrapper(DeferredGradient, pending.shape, dtype=pending.dtype, device=_CPU)
+    grad._pending = pending
+    return grad
+
+
+def unmultiplied(grad: Any) -> Pending | None:
+    """The parts of a gradient, if it is deferred and nothing has needed its tensor yet."""
+    if type(grad) is DeferredGradient and type((pending := grad._pending).value) is tuple:
+        return pending
+    return None
+
+
+def real(x: Any) -> Any:
+    """A tensor, or arguments, with each deferred gradient multiplied out."""
+    if type(x) is DeferredGradient:
+        return x._pending.tensor()
+    if isinstance(x, list | tuple):
+        items = list(map(real, x))
+        is_same = all(a is b for a, b in zip(items, x, strict=True))
+        return x if is_same else items if isinstance(x, list) else tuple(items)
+    if type(x) is dict and any(real(value) is not value for value in x.values()):
+        return {key: real(value) for key, value in x.items()}
+    return x  # the very object: deepcopy's memo is a dict
+
+
+def _of_stand_in(_: Pending, func: Any, *args: Any, **kwargs: Any) -> Any:
+    with _torch.without_functions():
+        return func(*args, **kwargs)
+
+
+def _zero(pending: Pending, _: Any, grad: Tensor) -> Tensor:
+    pending.clear()
+    return grad
+
+
+def _require_grad(pending: Pending, func: Any, grad: Tensor, requires_grad: bool = True) -> Tensor:
+    return func(pending.tensor()) if requires_grad else grad
+
+
+def _getter(name: str) -> Any:
+    return getattr(Tensor, name).__get__
+
+
+_SET_DATA = Tensor.data.__set__  # type: ignore[attr-defined]
+_ATTRIBUTES = "shape dtype device ndim is_cpu is_cuda is_meta requires_grad grad_fn is_leaf"
+_METHODS = Tensor.size, Tensor.dim, Tensor.numel, Tensor.is_complex, Tensor.is_floating_point
+# What checks and `zero_grad` ask, which needs no product.
+_LIGHT_CALLS: dict[Any, Callable[..., Any]] = {
+    **dict.fromkeys([*map(_getter, _ATTRIBUTES.split()), *_METHODS], _of_stand_in),
+    _getter("is_sparse"): lambda pending, *_: pending.sparse,
+    _getter("layout"): lambda pending, *_: torch.sparse_coo if pending.sparse else torch.strided,
+    Tensor.requires_grad_: _require_grad,
+    Tensor.zero_: _zero,
+}
+
+
+@_torch.untraced
+def _dispatch(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    first = args[0] if args else None
+    if func is _aten.add_.Tensor and not kwargs and type(first) is DeferredGradient:
+        _add_to(first._pending, args[1])
+        return first
+    if func is _aten.add.Tensor and not kwargs:
+        return _sum(*args)
+    if type(first) is DeferredGradient and _is_sparse(first):
+        # Autograd copies in these two steps a gradient that it cannot keep.
+        if func is _aten.new_empty_strided.default and first._pending.shape == tuple(args[1]):
+            empty = Pending((), first._pending.shape, first._pending.dtype, True)
+            empty.clear()
+            return stand_in(empty)
+        if func is _aten.copy_.default and type(args[1]) is DeferredGradient:
+            first._pending.value, first._pending.size = args[1]._pending.copy().value, None
+            return first
+        if func is _DETACH:  # a view must be strided, as its base is
+            return stand_in(first._pending)
+    return func(*real(args), **real(kwargs))
+
+
+def _is_sparse(grad: Tensor) -> bool:
+    return pending.sparse if (pending := unmultiplied(grad)) else real(grad).is_sparse
+
+
+def _parts_for(pending: Pending, term: Any) -> tuple[Part, ...] | None:
+    """A term as parts, if it can join these."""
+    if not isinstance(pending.value, tuple):
+        return None
+    if other := unmultiplied(term):
+        assert isinstance(parts := other.value, tuple)
+        erases = any(isinstance(part, tuple) and part[1] is None for part in parts)
+        fits = (other.shape, other.dtype) == (pending.shape, pending.dtype)
+        return parts if fits and not erases else None
+    term = real(term)
+    if not (type(term) is Tensor and term.is_sparse and term.is_cpu and not term.requires_grad):
+        return None
+    if (term.shape, term.dtype, term.sparse_dim()) != (pending.shape, pending.dtype, 1):
+        return None
+    indices, values = _torch.coo_parts(term)
+    whole = {"memory_format": torch.contiguous_format}
+    return ((indices.clone(**whole), values.to(sum_dtype(term.dtype), copy=True, **whole)),)
+
+
+def _add_to(pending: Pending, term: Any) -> None:
+    if (parts := _parts_for(pending, term)) is not None:
+        pending.sparse &= _is_sparse(term)
+        return pending.extend(parts)
+    total, term = pending.tensor(), real(term)
+    if total.is_sparse and isinstance(term, Tensor) and not term.is_sparse:
+        pending.value = term + total
+    else:
+        total.add_(term)
+
+
+def _sum(a: Any, b: Any) -> Tensor:
+    for own, other in (a, b), (b, a):
+        if (pending := unmultiplied(own)) and (parts := _parts_for(pending, other)) is not None:
+            total = pending.copy()
+            total.sparse &= _is_sparse(other)
+            total.extend(parts)
+            return stand_in(total)
+    a, b = real((a, b))
+    return b + a if a.is_sparse and isinstance(b, Tensor) and not b.is_sparse else a + b
