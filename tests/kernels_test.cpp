@@ -8,7 +8,7 @@
 #include "cpu/isa.h"
 #include "cpu/matrix.h"
 #include "cpu/pool.h"
-#include "cpu/rows.h"
+#include "cpu/step.h"
 #include "cpu/threads.h"
 
 int fp::host_thread_count() { return 2; }
@@ -121,8 +121,9 @@ bool products_agree(Dtype dtype, int64_t dim, Mode mode, bool weighted) {
   if (mode == Mode::kMean) return true;  // its gradient is not exact
 
   const Table dense(dtype, rows, dim), products(sum_type(dtype), size, 1);
-  fill_zeros(dense.m.data, rows * row_bytes(dense.m));
-  Transpose(bags, mode, grad.m, argmax.data()).accumulate(dense.m, true, false, reduce);
+  Entries entries(bags, mode, grad.m, argmax.data(), false);
+  Transpose transpose({&entries});
+  multiply({&entries}, {&transpose}, [&](size_t) { return Transpose::Output{dense.m}; }, reduce);
   Table wide(sum_type(dtype), count, dim);
   for (int64_t i = 0; i < count * dim; ++i) wide.set(i, grad[i]);
   fill_zeros(products.m.data, size * row_bytes(products.m));
@@ -143,7 +144,9 @@ bool update_agrees(Dtype dtype, int64_t dim) {
                       .grad = grad.m,
                       .rows = &row,
                       .numbers = {2, 1e-30}};
-  take_steps({{&find_rule("Adagrad"), update}});
+  std::vector<Step> steps;
+  steps.push_back({&find_rule("Adagrad"), update});
+  take_steps(steps);
   return table.equals(expected);
 }
 

@@ -13,7 +13,7 @@ namespace {
 constexpr int kWidestDigit = 11;
 constexpr int kBatch = 8;
 constexpr int64_t kLeastRangeKeys = 1024;
-constexpr int64_t kMostRangeKeys = int64_t{1} << 17;  // which still sort in the cache
+constexpr int64_t kMostRangeKeys = int64_t{1} << 15;  // which still sort in the cache
 constexpr int64_t kMostRanges = 256;                  // and twice as many with hot rows
 constexpr int64_t kSamplesPerRange = 64;
 
@@ -94,16 +94,18 @@ int64_t apply_erasures(Key* sorted, int64_t count) {
 void split_runs(const Key* keys, int64_t count, uint32_t low, uint32_t start, uint32_t* payloads,
                 Groups& groups) {
   uint32_t *rows = groups.rows, *offsets = groups.offsets;
-  int64_t g = 0;
+  uint32_t g = 0, at = start, previous = count ? ~row_of(keys[0]) : 0;
+  const Slab all{keys, count};
   // Every key writes the next group's slot and only a new row moves on: no branch to mispredict.
-  for (uint32_t i = 0, previous = count ? ~row_of(keys[0]) : 0; i < count; ++i) {
-    const Key key = keys[i];
-    payloads[start + i] = payload_of(key);
-    rows[g] = row_of(key) + low;
-    offsets[g] = start + i;
-    g += row_of(key) != previous;
-    previous = row_of(key);
-  }
+  in_batches({&all, 1}, 0, [&](const Key* batch, auto n) {
+    for (int j = 0; j < n; ++j, ++at) {
+      const uint32_t row = row_of(batch[j]);
+      payloads[at] = payload_of(batch[j]);
+      rows[g] = row + low;
+      offsets[g] = at;
+      g += row != std::exchange(previous, row);
+    }
+  });
   offsets[g] = static_cast<uint32_t>(start + count);
   groups.count = g;
 }

@@ -58,6 +58,7 @@ struct Update {
   const int64_t* rows = nullptr;
   int64_t first = 0;
   int64_t known = 0;          // how far `rows` may be read, to prefetch
+  bool is_tile = false;       // `grad` is in the cache
   bool is_continued = false;  // the call before has prefetched the first rows
   double numbers[8] = {};
   // The rule sees sign * grad + weight_decay * weight.

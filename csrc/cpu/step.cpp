@@ -14,7 +14,7 @@ namespace fp {
 namespace {
 
 // A deferred gradient exists only a tile at a time, which stays in the first level of cache.
-constexpr int64_t kTileBytes = int64_t{8} << 10;
+constexpr int64_t kTileBytes = int64_t{16} << 10;
 constexpr int64_t kTaskBytes = int64_t{128} << 10;
 constexpr int64_t kFlatWidth = 64;
 
@@ -93,6 +93,7 @@ class Job {
     int64_t rows[kPiece];
     Update u = u_;
     u.rows = rows;
+    u.is_tile = true;
     u.known = r.segments.count;
     std::copy_n(span->rows, u.known, rows);
     for (; u.first < u.known; u.first += tile_rows_, u.is_continued = true) {
@@ -108,6 +109,7 @@ class Job {
     Update u = u_;
     u.first = task * task_rows_;
     u.known = u.weight.rows;
+    u.is_tile = true;
     const int64_t end = std::min(u.first + task_rows_, u.known), *rows = sum_rows_.data();
     int64_t i = std::lower_bound(rows, rows + sums_.rows, u.first) - rows;
     for (bool is_zero = false; u.first < end; u.first += tile_rows_, u.is_continued = true) {

@@ -69,7 +69,7 @@ PyObject* direct_capture(PyObject*, PyObject* const* args, Py_ssize_t count) {
     }
     {
       const WithoutGil released;
-      Stages stages(bytes);
+      Stages stages(bytes / 4);  // a plain copy is worth fewer threads
       Entries::read(stages, entries);
       stages.run();
     }

@@ -41,8 +41,10 @@ class DeferredGradient(Tensor):
         return result
 
     @classmethod
-    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is _DETACH and type((pending := args[0]._pending).value) is tuple:
+    def __torch_dispatch__(  # type: ignore[override]
+        cls, func: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        if func is _DETACH and (pending := args[0]._pending).written is None:
             return stand_in(pending)
         return _dispatch(func, args, kwargs or {})
 
@@ -55,7 +57,7 @@ def stand_in(pending: Pending) -> Tensor:
 
 def unmultiplied(grad: Any) -> Pending | None:
     """The parts of a gradient, if it is deferred and nothing has needed its tensor yet."""
-    if type(grad) is DeferredGradient and type((pending := grad._pending).value) is tuple:
+    if type(grad) is DeferredGradient and (pending := grad._pending).written is None:
         return pending
     return None
 
@@ -113,16 +115,18 @@ def _dispatch(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     if func is _aten.add.Tensor and not kwargs:
         return _sum(*args)
     if type(first) is DeferredGradient and _is_sparse(first):
+        own = first._pending
+        if func is _DETACH:  # a view must be strided, as its base is
+            return stand_in(own)
         # Autograd copies in these two steps a gradient that it cannot keep.
-        if func is _aten.new_empty_strided.default and first._pending.shape == tuple(args[1]):
-            empty = Pending((), first._pending.shape, first._pending.dtype, True)
+        if func is _aten.new_empty_strided.default and own.shape == tuple(args[1]):
+            empty = Pending((), own.shape, own.dtype, True)
             empty.clear()
             return stand_in(empty)
-        if func is _aten.copy_.default and type(args[1]) is DeferredGradient:
-            first._pending.value, first._pending.size = args[1]._pending.copy().value, None
+        if func is _aten.copy_.default and own.written is None and _is_sparse(args[1]):
+            own.clear()
+            _add_to(own, args[1])
             return first
-        if func is _DETACH:  # a view must be strided, as its base is
-            return stand_in(first._pending)
     return func(*real(args), **real(kwargs))
 
 
@@ -132,21 +136,20 @@ def _is_sparse(grad: Tensor) -> bool:
 
 def _parts_for(pending: Pending, term: Any) -> tuple[Part, ...] | None:
     """A term as parts, if it can join these."""
-    if not isinstance(pending.value, tuple):
+    if pending.written is not None:
         return None
     if other := unmultiplied(term):
-        assert isinstance(parts := other.value, tuple)
-        erases = any(isinstance(part, tuple) and part[1] is None for part in parts)
+        erases = any(isinstance(part, tuple) and part[1] is None for part in other.parts)
         fits = (other.shape, other.dtype) == (pending.shape, pending.dtype)
-        return parts if fits and not erases else None
+        return other.parts if fits and not erases else None
     term = real(term)
     if not (type(term) is Tensor and term.is_sparse and term.is_cpu and not term.requires_grad):
         return None
     if (term.shape, term.dtype, term.sparse_dim()) != (pending.shape, pending.dtype, 1):
         return None
     indices, values = _torch.coo_parts(term)
-    whole = {"memory_format": torch.contiguous_format}
-    return ((indices.clone(**whole), values.to(sum_dtype(term.dtype), copy=True, **whole)),)
+    values = values.to(sum_dtype(term.dtype), copy=True, memory_format=torch.contiguous_format)
+    return ((indices.clone(memory_format=torch.contiguous_format), values),)
 
 
 def _add_to(pending: Pending, term: Any) -> None:
@@ -155,7 +158,7 @@ def _add_to(pending: Pending, term: Any) -> None:
         return pending.extend(parts)
     total, term = pending.tensor(), real(term)
     if total.is_sparse and isinstance(term, Tensor) and not term.is_sparse:
-        pending.value = term + total
+        pending.written = term + total
     else:
         total.add_(term)
 
@@ -163,8 +166,8 @@ def _add_to(pending: Pending, term: Any) -> None:
 def _sum(a: Any, b: Any) -> Tensor:
     for own, other in (a, b), (b, a):
         if (pending := unmultiplied(own)) and (parts := _parts_for(pending, other)) is not None:
-            total = pending.copy()
-            total.sparse &= _is_sparse(other)
+            is_sparse = pending.sparse and _is_sparse(other)
+            total = Pending(pending.parts, pending.shape, pending.dtype, is_sparse)
             total.extend(parts)
             return stand_in(total)
     a, b = real((a, b))

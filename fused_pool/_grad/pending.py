@@ -20,53 +20,48 @@ _MOST_PARTS, _MOST_IDS, _SPARE_BYTES = 1024, 2**28, 64 << 20
 class Pending:
     """The value of a deferred gradient and its aliases: parts, until something needs a tensor."""
 
-    __slots__ = "dtype", "shape", "size", "sparse", "value"
+    __slots__ = "dtype", "parts", "shape", "size", "sparse", "written"
 
     def __init__(self, parts: tuple[Part, ...], shape: Any, dtype: torch.dtype, sparse: bool):
-        self.value: tuple[Part, ...] | Tensor = parts
-        self.shape, self.dtype, self.sparse = shape, dtype, sparse
+        self.parts, self.shape, self.dtype, self.sparse = parts, shape, dtype, sparse
         self.size: tuple[int, int] | None = None  # the parts' ids and bytes, once counted
+        self.written: Tensor | None = None  # from then on, nothing else counts
 
-    def copy(self) -> "Pending":
-        new = Pending((), self.shape, self.dtype, self.sparse)
-        new.value = self.value.clone() if isinstance(self.value, Tensor) else self.value
-        return new
+    def replace(self, parts: tuple[Part, ...]) -> None:
+        self.size, self.parts = None, parts
 
     def clear(self) -> None:
-        self.value, self.size = (self._empty_rows(0),), None
+        self.replace((self._empty_rows(0),))
 
     def extend(self, parts: tuple[Part, ...]) -> None:
-        """Add parts, at a cost that does not depend on how many there are already."""
-        assert isinstance(own := self.value, tuple)
-        ids, size = _measured(parts, self.size or _measured(own, (0, 0)))
-        self.value, self.size = own + parts, (ids, size)
-        sum_size = min(ids, self.shape[0]) * self.shape[1] * sum_dtype(self.dtype).itemsize
-        # Twice the first part, which may be an earlier sum, so that each byte is summed few times.
-        is_large = size > sum_size and size > _SPARE_BYTES + 2 * _measured(own[:1], (0, 0))[1]
-        if is_large or len(own) >= _MOST_PARTS or (ids > _MOST_IDS and ids > 2 * self.shape[0]):
+        """Add parts, and sum them all if that bounds their memory."""
+        own, (rows, dim) = self.parts, self.shape
+        self.size = ids, size = _measured(parts, self.size or _measured(own))
+        self.parts = own + parts
+        most_summed = min(ids, rows) * dim * sum_dtype(self.dtype).itemsize
+        # The first part may be an earlier sum. Waiting to double it keeps the cost linear.
+        is_large = size > most_summed and size > _SPARE_BYTES + 2 * _measured(own[:1])[1]
+        if is_large or len(own) >= _MOST_PARTS or ids > max(_MOST_IDS, 2 * rows):
             self.rows()
 
     def rows(self) -> tuple[Tensor, Tensor]:
         """Sum the parts into one of sorted, distinct rows, which the caller may scale in place."""
-        rows = self._multiplied()
-        self.value, self.size = (rows,), None
+        rows = direct_multiply(self.parts, self.shape[0], self._empty_rows)
+        self.replace((rows,))
         return rows
 
     def tensor(self) -> Tensor:
         """The gradient as backward would have written it, which it stays from now on."""
-        if not isinstance(self.value, Tensor):
+        if self.written is None:
             with torch.inference_mode(False):  # later passes add to it
-                indices, values = self._multiplied()
+                indices, values = direct_multiply(self.parts, self.shape[0], self._empty_rows)
                 if self.sparse:
-                    self.value = row_sparse(indices, values.to(self.dtype), self.shape)
+                    self.written = row_sparse(indices, values.to(self.dtype), self.shape)
                 else:
                     zeros = _reused(self.shape, self.dtype).zero_()
-                    self.value = zeros.index_copy_(0, indices[0], values.to(self.dtype))
-        return self.value
-
-    def _multiplied(self) -> tuple[Tensor, Tensor]:
-        assert isinstance(self.value, tuple)
-        return direct_multiply(self.value, self.shape[0], self._empty_rows)
+                    self.written = zeros.index_copy_(0, indices[0], values.to(self.dtype))
+            self.replace(())
+        return self.written
 
     def _empty_rows(self, count: int) -> tuple[Tensor, Tensor]:
         values = _reused((count, self.shape[1]), sum_dtype(self.dtype))
@@ -77,7 +72,7 @@ def _reused(shape: Any, dtype: torch.dtype) -> Tensor:
     return ops._cpu_empty(list(shape), dtype)
 
 
-def _measured(parts: tuple[Part, ...], start: tuple[int, int]) -> tuple[int, int]:
+def _measured(parts: tuple[Part, ...], start: tuple[int, int] = (0, 0)) -> tuple[int, int]:
     ids, size = start
     for part in parts:
         if isinstance(part, tuple):

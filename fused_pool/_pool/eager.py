@@ -90,32 +90,43 @@ def _of_many(
 ) -> list[Tensor]:
     defers = [is_plain and edge.defers() for edge in edges]
     terms: list[list[Any]] = [[] for _ in edges]
-    calls = {}
-    for i, (index, start, padding, options) in enumerate(features if any(defers) else ()):
-        weights, _, ids, offsets, lengths = saved[5 * i : 5 * i + 5]
-        if defers[index] and _can_capture(weights, options):
-            rows, dim = edges[index].shape
-            code = options.mode.code
-            calls[i] = weights, ids, offsets, lengths, False, padding, code, rows, dim, start
-    parts = _capture(grad, tuple(calls.values())) if calls else None
-    made = dict(zip(calls, parts, strict=True)) if parts else {}
-    if rest := [i for i in range(len(features)) if i not in made]:
-        chosen = [(features[i], saved[5 * i : 5 * i + 5]) for i in rest]
-        for i, term in zip(rest, _written(chosen, edges, defers, is_plain, grad), strict=True):
-            made[i] = coo_parts(term) if defers[features[i][0]] else term
-    for i, feature in enumerate(features):
-        terms[feature[0]].append(made[i])
+    uses = list(zip(features, zip(*[iter(saved)] * 5, strict=True), strict=True))
+    if any(defers):
+        uses = _capture_many(uses, edges, defers, grad, terms)
+    if uses:
+        for (feature, _), term in zip(
+            uses, _written(uses, edges, defers, is_plain, grad), strict=True
+        ):
+            terms[feature[0]].append(coo_parts(term) if defers[feature[0]] else term)
     each = zip(edges, terms, defers, strict=True)
-    return [
-        edge.defer(own) if it_defers else edge.send(own, is_plain) for edge, own, it_defers in each
-    ]
+    return [edge.defer(own) if defer else edge.send(own, is_plain) for edge, own, defer in each]
+
+
+def _capture_many(
+    uses: list[Any], edges: list[Edge], defers: list[bool], grad: Tensor, terms: list[list[Any]]
+) -> list[Any]:
+    """Give each deferred table's terms their parts. Returns the uses that are left to write."""
+    calls, takers, left = [], [], []
+    for use in uses:
+        (index, start, padding, options), (weights, _, ids, offsets, lengths) = use
+        if defers[index] and _can_capture(weights, options):
+            (rows, dim), code = edges[index].shape, options.mode.code
+            calls.append((weights, ids, offsets, lengths, False, padding, code, rows, dim, start))
+            takers.append(terms[index])
+        else:
+            left.append(use)
+    if (parts := _capture(grad, tuple(calls))) is None:
+        return uses
+    for taker, part in zip(takers, parts, strict=True):
+        taker.append(part)
+    return left
 
 
 def _written(
-    features: list[Any], edges: list[Edge], defers: list[bool], is_plain: bool, grad: Tensor
+    uses: list[Any], edges: list[Edge], defers: list[bool], is_plain: bool, grad: Tensor
 ) -> list[Tensor]:
-    counts, transposes = Counter([feature[0] for feature, _ in features]), []
-    for (index, start, padding, options), (weights, argmax, ids, offsets, lengths) in features:
+    counts, transposes = Counter([feature[0] for feature, _ in uses]), []
+    for (index, start, padding, options), (weights, argmax, ids, offsets, lengths) in uses:
         edge, dtype = edges[index], edges[index].dtype
         if counts[index] > 1 or defers[index]:  # the terms are added as rows, and rounded once
             dtype, options = sum_dtype(dtype), options._replace(sparse=edge.sparse or is_plain)

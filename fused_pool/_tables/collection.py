@@ -168,9 +168,10 @@ class EmbeddingBagCollection(nn.Module):
     def _read_inputs(self, inputs: Any, rows: Mapping[str, Matrix]) -> list[Feature]:
         tables = self._tables()
         calls = inputs if isinstance(inputs, Mapping) else split_keyed(inputs)
+        new = _constructor()
         return [
-            Feature(feature, name, tables[name], rows[name], _call(feature, calls.get(feature)))
-            for feature, name in self._features.items()
+            new(Feature, (x, name, tables[name], rows[name], _call(new, x, calls.get(x))))
+            for x, name in self._features.items()
         ]
 
 
@@ -198,16 +199,21 @@ def _check_name(name: Any, holder: nn.ModuleDict) -> None:
         )
 
 
-def _call(feature: str, value: Any) -> Call:
+def _constructor() -> Any:
+    """Of named tuples. Their own runs in Python, but is the one that can be traced."""
+    return (lambda kind, fields: kind(*fields)) if torch.compiler.is_compiling() else tuple.__new__
+
+
+def _call(new: Any, feature: str, value: Any) -> Call:
     if value is None:
         raise named(ValueError("it is missing from the input"), feature)
     if not isinstance(value, (tuple, list)):
-        return Call(value, None, None, None, False)
+        return new(Call, (value, None, None, None, False))
     if type(value) is Call:
         return value
     if len(value) not in (2, 3):
         raise named(ValueError("expected (ids, offsets) or (ids, offsets, weights)"), feature)
-    return Call(value[0], value[1], None, value[2] if len(value) == 3 else None, False)
+    return new(Call, (value[0], value[1], None, value[2] if len(value) == 3 else None, False))
 
 
 def _forward(collection: EmbeddingBagCollection, inputs: Any) -> Tensor:

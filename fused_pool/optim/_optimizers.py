@@ -11,7 +11,8 @@ from torch.optim.optimizer import ParamsT
 from torch.optim.sgd import sgd
 
 from .._backends import rules
-from ._base import Dense, Group, Plan, RowOptimizer, check_number
+from ._base import Dense, Plan, RowOptimizer
+from ._state import Group, check_number
 
 
 def _arguments(constructor_locals: Group) -> Group:

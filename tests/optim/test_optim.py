@@ -149,6 +149,7 @@ def test_arguments_are_torchs(name):
     assert arguments(getattr(fp.optim, name)) == [
         *arguments(getattr(torch.optim, name)),
         ("seed", 0),
+        ("defer", False),
     ]
 
 

@@ -48,6 +48,13 @@ FP_INLINE Vec<float, L> round_at_random(Vec<float, L> x, Vec<uint32_t, L> random
   }
 }
 
+// Touches every cache line of the range, wherever it starts.
+FP_INLINE void prefetch_outer(const void* from, int64_t bytes) {
+  const auto start = reinterpret_cast<uintptr_t>(from);
+  for (int64_t i = 0; i < bytes; i += 64) prefetch_outer_line(start + i);
+  if (bytes > 1 && ((start | bytes) & 63)) prefetch_outer_line(start + bytes - 1);
+}
+
 template <class Rule>
 constexpr bool kIsRowwise = requires { Rule::kRowwise; };
 
@@ -71,66 +78,77 @@ void update_rows(const Update& task) {
   const auto state_of = [&](int s, int64_t row) {
     return static_cast<T*>(u.states[s]) + row * state_dim;
   };
+  const auto grad_of = [&](int64_t i) {
+    return static_cast<const T*>(u.grad.data) + i * u.grad.stride;
+  };
   // The processor follows a long row by itself.
   const auto at_most_512 = [](int64_t bytes) { return bytes < 512 ? bytes : 512; };
   const int64_t weight_bytes = at_most_512(dim * sizeof(W));
   const int64_t state_bytes = at_most_512(state_dim * sizeof(T));
-  const int64_t grad_bytes = at_most_512(dim * sizeof(T));
+  // Only as far as the second level of cache, which has room for far more misses than the first.
   const auto fetch = [&](int64_t i) __attribute__((always_inline)) {
     if (u.first + i >= u.known) return;
-    if (i < u.grad.rows)
-      prefetch(static_cast<const T*>(u.grad.data) + i * u.grad.stride, grad_bytes);
-    prefetch(weights_of(row_of(i)), weight_bytes);
+    if (i < u.grad.rows && !u.is_tile) prefetch_outer(grad_of(i), at_most_512(dim * sizeof(T)));
+    prefetch_outer(weights_of(row_of(i)), weight_bytes);
     for (int s = 0; s < Rule::kStates; ++s) {
       const T* state = state_of(s, row_of(i));
-      kIsRowwise<Rule> ? __builtin_prefetch(state) : prefetch(state, state_bytes);
+      prefetch_outer(state, kIsRowwise<Rule> ? 1 : state_bytes);
     }
   };
   const int64_t bytes = weight_bytes + Rule::kStates * state_bytes;
-  const int ahead = bytes <= 128 ? 24 : bytes <= 400 ? 16 : 8;
+  const int ahead = bytes <= 128 ? 72 : bytes <= 400 ? 48 : 24;
   for (int i = 0; i < ahead && !u.is_continued; ++i) fetch(i);
 
-  for (int64_t i = 0; i < u.grad.rows; ++i) {
-    fetch(i + ahead);
+  const auto gradient = [&]<int L>(const T* grad, const W* weights, int64_t at, Lanes<L>)
+                            __attribute__((always_inline)) {
+                              const auto g = sign * load<L>(grad + at);
+                              return decay == 0 ? g : g + decay * load<L>(weights + at);
+                            };
+  const auto apply = [&]<class R>(int64_t i, const R& row_rule) __attribute__((always_inline)) {
     const int64_t row = row_of(i);
     W* weights = weights_of(row);
-    const T* grad = static_cast<const T*>(u.grad.data) + i * u.grad.stride;
+    const T* grad = grad_of(i);
     const uint64_t key = kSame<W, T> ? 0 : mix64(u.seed + row * 0x9e3779b97f4a7c15);
-
-    const auto gradient = [&]<int L>(int64_t at, Lanes<L>) __attribute__((always_inline)) {
-      const auto g = sign * load<L>(grad + at);
-      return decay == 0 ? g : g + decay * load<L>(weights + at);
+    const auto columns = [&]<int L>(int64_t at, Lanes<L> lanes) __attribute__((always_inline)) {
+      Vec<T, L> state[R::kStates + 1];
+      for (int s = 0; s < R::kStates; ++s) state[s] = load<L>(state_of(s, row) + at);
+      auto w = row_rule(load<L>(weights + at), gradient(grad, weights, at, lanes), state);
+      for (int s = 0; s < R::kStates; ++s) store<L>(state_of(s, row) + at, state[s]);
+      if constexpr (!kSame<W, T>) w = round_at_random<W, L>(w, random_bits<L>(key, at));
+      store<L>(weights + at, w);
     };
-    const auto apply = [&]<class R>(const R& row_rule) __attribute__((always_inline)) {
-      for_columns<kWide>(dim,
-                         [&]<int L>(int64_t at, Lanes<L> lanes) __attribute__((always_inline)) {
-                           Vec<T, L> state[R::kStates + 1];
-                           for (int s = 0; s < R::kStates; ++s)
-                             state[s] = load<L>(state_of(s, row) + at);
-                           auto w = row_rule(load<L>(weights + at), gradient(at, lanes), state);
-                           for (int s = 0; s < R::kStates; ++s)
-                             store<L>(state_of(s, row) + at, state[s]);
-                           if constexpr (!kSame<W, T>)
-                             w = round_at_random<W, L>(w, random_bits<L>(key, at));
-                           store<L>(weights + at, w);
-                         });
-    };
+    for_columns<kWide>(dim, columns);
+  };
 
-    if constexpr (kIsRowwise<Rule>) {
-      Vec<T, kWide> squares{};
-      T rest = 0;
-      for_columns<kWide>(dim,
-                         [&]<int L>(int64_t at, Lanes<L> lanes) __attribute__((always_inline)) {
-                           const auto g = gradient(at, lanes);
-                           if constexpr (L == kWide) {
-                             squares += g * g;
-                           } else {
-                             rest += sum_lanes<L>(g * g);
-                           }
-                         });
-      apply(rule.for_row((sum_lanes<kWide>(squares) + rest) * share, *state_of(0, row)));
-    } else {
-      apply(rule);
+  if constexpr (kIsRowwise<Rule>) {
+    // A row's rule ends a long chain of operations, so those of several rows are made side by side.
+    constexpr int64_t kRows = 8;
+    for (int64_t first = 0; first < u.grad.rows; first += kRows) {
+      const int64_t count = u.grad.rows - first < kRows ? u.grad.rows - first : kRows;
+      Sgd<T> rules[kRows];
+      for (int64_t j = 0; j < count; ++j) {
+        fetch(first + j + ahead);
+        const int64_t row = row_of(first + j);
+        const T* grad = grad_of(first + j);
+        Vec<T, kWide> squares{};
+        T rest = 0;
+        const auto add = [&]<int L>(int64_t at, Lanes<L> lanes) __attribute__((always_inline)) {
+          const auto g = gradient(grad, weights_of(row), at, lanes);
+          if constexpr (L == kWide) {
+            squares += g * g;
+          } else {
+            rest += sum_lanes<L>(g * g);
+          }
+        };
+        for_columns<kWide>(dim, add);
+        rules[j] = rule.for_row((sum_lanes<kWide>(squares) + rest) * share, *state_of(0, row));
+      }
+      for (int64_t j = 0; j < count; ++j) apply(first + j, rules[j]);
+    }
+  } else {
+    for (int64_t i = 0; i < u.grad.rows; ++i) {
+      fetch(i + ahead);
+      apply(i, rule);
     }
   }
 }
