@@ -25,13 +25,12 @@ Transpose::Transpose(std::vector<const Entries*> parts) : parts_(std::move(parts
   whole_.table = (*first)->grad;
   whole_.argmax = const_cast<int32_t*>((*first)->argmax);
   details_ = (*first)->details.data();
-  int64_t size = 0;
   for (const Entries* part : parts_) {
     const bool fits = part->grad.dim == grad().dim && part->grad.dtype == grad().dtype;
     require((fits || part->erases) && part->table_rows == parts_[0]->table_rows,
             "the parts of a gradient differ in shape or type");
     require(parts_.size() == 1 || part->combine != Combine::kArgMaxSum, "max cannot be joined");
-    require((size += std::max(part->count, part->grad.rows)) <= kMaxIds, "too many ids or bags");
+    require((size_ += std::max(part->count, part->grad.rows)) <= kMaxIds, "too many ids or bags");
     if (part->combine != Combine::kSum) whole_.combine = part->combine;
   }
 }
@@ -130,8 +129,11 @@ void Transpose::plan() {
 
 void Transpose::group(Stages& stages, const std::vector<Transpose*>& all) {
   // A table gets as many ranges as its share of the work is worth threads.
-  int64_t work = 1;
-  for (const Transpose* x : all) work += x->work();
+  int64_t work = 1, keys = 0;
+  for (const Transpose* x : all) {
+    work += x->work();
+    keys = std::max(keys, Grouping::scratch_keys(x->size_));
+  }
   const auto threads_for = [work, threads = stages.threads()](const Transpose& x) {
     return static_cast<int>(
         std::min(threads * (x.work() / static_cast<double>(work)) + 1, 1. * threads));
@@ -146,10 +148,13 @@ void Transpose::group(Stages& stages, const std::vector<Transpose*>& all) {
         const int64_t block = task - std::ssize(x.copies_);
         block < 0 ? x.copy(x.copies_[task]) : x.grouping_->deal(block);
       });
+  // Each thread sorts in the same place every time, which so stays in its own cache.
+  const auto scratch = std::make_shared<Array<Key>>(stages.threads() * keys);
   stages.add(
       all, [](Transpose& x) { return x.grouping_->open_sort(); },
-      [](Transpose& x, int64_t task, int) {
-        const auto [begin, end] = x.grouping_->sort(task);
+      [=](Transpose& x, int64_t task, int thread) {
+        const std::span<Key> own(scratch->data() + thread * keys, keys);
+        const auto [begin, end] = x.grouping_->sort(task, own);
         x.unpack_details(begin, end);
       });
   stages.add(all, [](Transpose& x) { return x.plan(), 0; }, [](Transpose&, int64_t, int) {});

@@ -70,6 +70,7 @@ class Transpose {
   void plan();
 
   std::vector<const Entries*> parts_;
+  int64_t size_ = 0;  // at least the entries, and at least the bags
   Reduction whole_;
   const Detail* details_ = nullptr;
   std::vector<Copy> copies_;

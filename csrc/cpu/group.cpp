@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <bit>
 #include <numeric>
-#include <span>
 
 #include "cpu/kernels.h"
 
@@ -229,7 +228,11 @@ int64_t Grouping::open_sort() {
   return tasks_.size();
 }
 
-std::pair<int64_t, int64_t> Grouping::sort(int64_t task) {
+int64_t Grouping::scratch_keys(int64_t total) {
+  return 2 * std::min((total + 7) / 8 * 8, 2 * kMostRangeKeys);
+}
+
+std::pair<int64_t, int64_t> Grouping::sort(int64_t task, std::span<Key> scratch) {
   const auto [range, block, start] = tasks_[task];
   if (block >= 0) {
     const Slab slab = dealt(block, range);
@@ -242,10 +245,11 @@ std::pair<int64_t, int64_t> Grouping::sort(int64_t task) {
   int64_t count = 0;
   for (const Slab& slab : slabs) count += slab.count;
 
-  const Array<Key> scratch(2 * count);
+  const Array<Key> larger(2 * count > std::ssize(scratch) ? 2 * count : 0);
+  Key* room = larger.data() ? larger.data() : scratch.data();
   const int64_t low = bounds_[range];
   Key* sorted =
-      sort_keys(slabs, count, low, bounds_[range + 1], scratch.data(), scratch.data() + count);
+      sort_keys(slabs, count, low, bounds_[range + 1], room, room + count);
   if (has_erasures_) count = apply_erasures(sorted, count);
   split_runs(sorted, count, static_cast<uint32_t>(low), static_cast<uint32_t>(start),
              payloads_.data(), groups_[range]);

@@ -6,6 +6,7 @@
 // would outweigh a range is one by itself, which needs no sorting and is shared by position.
 #pragma once
 
+#include <span>
 #include <vector>
 
 #include "cpu/memory.h"
@@ -45,8 +46,10 @@ class Grouping {
   int64_t open_deal();
   void deal(int64_t block);
   int64_t open_sort();
-  // Returns the first payload that it wrote, and the one after the last.
-  std::pair<int64_t, int64_t> sort(int64_t task);
+  // Returns the first payload that it wrote, and the one after the last. `scratch` is the thread's.
+  std::pair<int64_t, int64_t> sort(int64_t task, std::span<Key> scratch);
+  // How much of that suits most ranges of so many keys in all.
+  static int64_t scratch_keys(int64_t total);
 
   int64_t total() const { return total_; }
   const std::vector<Groups>& ranges() const { return groups_; }
