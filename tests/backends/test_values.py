@@ -166,7 +166,7 @@ def test_table_without_rows(backend):
 @pytest.mark.parametrize("mode", ["sum", "max"])
 @pytest.mark.parametrize("dim", [100, 128, 513])
 def test_wide_rows_far_beyond_the_caches(isa, mode, dim):
-    """They have a loop of their own."""
+    """They are prefetched in a way of their own."""
     table, offsets = torch.empty(2**26 // dim, dim), T([0, 70, 70, 300])
     ids = torch.randint(len(table), (300,))
     table[ids] = torch.randint(-8, 8, (300, dim)).float()

@@ -28,7 +28,8 @@ struct Columns {
 template <class In, int L, int N>
 struct Sum {
   using V = Vec<SumOf<In>, L>;
-  static constexpr int kMostVectors = 16;
+  // AVX2 has 16 registers, and widening a row takes some.
+  static constexpr int kMostVectors = FP_VECTOR_BYTES == 32 && sizeof(In) < 4 ? 8 : 16;
   V value[N];
   SumOf<In> offset;  // of quantised rows, which is added once at the end
 

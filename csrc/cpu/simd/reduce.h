@@ -45,44 +45,68 @@ FP_INLINE void store_segment(const Reduction& r, int64_t s, int64_t column, Colu
   }
 }
 
+// Whether the rows are probably in the core's own caches: the table is small, or a sample of the
+// entries lies in a small part of it.
+__attribute__((noinline)) bool are_rows_near(const Reduction& r, uint64_t row_bytes) {
+  constexpr uint64_t kNearBytes = 2 << 20;
+  if (r.table.rows * row_bytes <= kNearBytes) return true;
+  const Segments& s = r.segments;
+  const int64_t first = s.offsets[0], gap = (s.offsets[s.count] - first) / 8;
+  uint32_t least = UINT32_MAX, most = 0;
+  for (int64_t i = 0; i < 8; ++i) {
+    const auto row = load_raw<uint32_t>(s.rows + (first + i * gap) * s.step);
+    least = row < least ? row : least;
+    most = row > most ? row : most;
+  }
+  return (most - least) * row_bytes <= kNearBytes / 2;
+}
+
 // A row that is too wide for the registers is taken in blocks of N vectors. A segment finishes all
 // of them before the next begins, so that a row's memory is read at about one time.
 template <template <class, int, int> class Combiner, class In, int L, int N>
-bool reduce_rows(const Reduction& task) {
+__attribute__((noinline)) bool reduce_rows(const Reduction& task) {
   using Out = typename Row<In>::Result;
-  constexpr bool kHasBlocks = N > 8 || (N == Combiner<In, L, N>::kMostVectors && L > 1);
+  constexpr bool kHasBlocks = L > 1 && 2 * N > Combiner<In, L, N>::kMostVectors;
   constexpr int64_t kPer = Row<In>::kPerElement, kWidth = N * L;
   constexpr int64_t kBytes = kWidth * sizeof(In) / kPer, kOutBytes = kWidth * sizeof(Out);
-  constexpr int64_t kAhead = kBytes > 256 ? 20 : 28;
+  // On rows of a few numbers, even the test for far ones costs too much.
+  constexpr bool kMayBeFar = L > 1 || kIsQuantised<In>;
+  constexpr int64_t kAhead = kMayBeFar ? 16 : 28, kOuterAhead = 48;
+  static_assert(kOuterAhead <= kLookahead);
 
   Reduction r = task;  // a local copy, because the stores below could alias the caller's
-  const int64_t dim = L == 1 ? N : r.table.dim, stride = r.table.stride, step = r.segments.step;
+  const int64_t dim = L == 1 ? N : r.table.dim, stride = r.table.stride;
+  // In bytes, or the compiler would copy each loop for a step of 1.
+  const int64_t step = r.segments.step * sizeof(uint32_t);
+  const char* const ids = reinterpret_cast<const char*>(r.segments.rows);
   // The last block ends on the last column, but starts on a whole element.
   const int64_t last_block =
       kHasBlocks && dim > kWidth ? (dim - kWidth + kPer - 1) / kPer * kPer : 0;
   const int64_t elements = (dim + kPer - 1) / kPer;
   const int64_t block_bytes = last_block ? kBytes : elements * sizeof(In);
   const int64_t last_byte = block_bytes + Row<In>::kTrailerBytes - 1;
-  // Whether the prefetches from a block's start can miss its last cache line.
-  const bool is_aligned =
-      (reinterpret_cast<uintptr_t>(r.table.data) | stride * sizeof(In)) % 64 == 0;
-  const bool may_straddle = kIsQuantised<In> || (kHasBlocks ? !is_aligned : L > 1 && kBytes < 192);
-  // Far beyond the caches, the processor follows a row past its fourth line faster by itself.
-  const bool is_far = r.segments.last_row * (stride * sizeof(In)) > 128u << 20;
+  const bool is_far = kMayBeFar && !are_rows_near(task, stride * sizeof(In));
 
-  const auto fetch = [&](const void* columns, const uint32_t* id,
-                         bool is_whole) __attribute__((always_inline)) {
-    // As integers, because the id is still unchecked.
-    const uintptr_t row =
-        reinterpret_cast<uintptr_t>(columns) + load_raw<uint32_t>(id) * (stride * sizeof(In));
-    FP_UNROLL for (int64_t i = 0; i < kBytes && i < 256; i += 64) prefetch_line(row + i);
-    if (!is_whole) return;
-    FP_UNROLL for (int64_t i = 256; i < kBytes; i += 64) prefetch_outer_line(row + i);
-    if (may_straddle) prefetch_line(row + last_byte);
+  // As an integer, because the id is still unchecked.
+  const auto address = [&](const void* columns, const char* id) __attribute__((always_inline)) {
+    return reinterpret_cast<uintptr_t>(columns) + load_raw<uint32_t>(id) * (stride * sizeof(In));
+  };
+  // Far rows are prefetched twice: whole into the second level of cache, and later their start into
+  // the first, from which the processor follows them on. With the former alone, a call at times
+  // runs as if nothing were prefetched.
+  const auto fetch_outer = [&](uintptr_t row) __attribute__((always_inline)) {
+    FP_UNROLL for (int64_t i = 0; i < kBytes; i += 64) prefetch_outer_line(row + i);
+    prefetch_outer_line(row + last_byte);
+  };
+  const auto fetch = [&](uintptr_t row) __attribute__((always_inline)) {
+    FP_UNROLL for (int64_t i = 0; i < kBytes && i < 128; i += 64) prefetch_line(row + i);
   };
   int64_t entry = r.segments.offsets[0];
-  const uint32_t* id = r.segments.rows + entry * step;
-  for (int64_t i = 0; i < kAhead; ++i) fetch(r.table.data, id + i * step, true);
+  const char* id = ids + entry * step;
+  for (int64_t i = 0; i < (is_far ? kOuterAhead : kAhead); ++i) {
+    const uintptr_t row = address(r.table.data, id + i * step);
+    is_far ? fetch_outer(row) : fetch(row);
+  }
 
   // Most segments of a backward pass have one entry, so the usual ending must be short.
   const bool is_out = kIsQuantised<In> || r.out.dtype == r.table.dtype;
@@ -92,7 +116,6 @@ bool reduce_rows(const Reduction& task) {
   int32_t* const argmax = r.argmax;
   uint32_t high_words = 0;
   for (int64_t s = 0; s < r.segments.count; ++s) {
-    prefetch_line(reinterpret_cast<uintptr_t>(id) + 2048);
     const int64_t begin = entry, end = r.segments.offsets[s + 1];
     for (int64_t column = 0;;) {
       const In* table = static_cast<const In*>(r.table.data) + column / kPer;
@@ -100,18 +123,15 @@ bool reduce_rows(const Reduction& task) {
       if (argmax) r.argmax = argmax + column;
       Combiner<In, L, N> combiner;
       combiner.clear();
-      // A loop for each way of prefetching, so that neither has to test for it.
-      const auto add_rows = [&](bool is_whole) __attribute__((always_inline)) {
-        for (; entry < end; ++entry, id += step) {
-          fetch(table, id + kAhead * step, is_whole);
-          const auto row = load_raw<uint32_t>(id);
-          if (__builtin_expect(row > r.segments.last_row, 0)) return false;
-          high_words |= load_raw<uint32_t>(id + 1);
-          combiner.add(r, Row<In>(table + row * stride, elements - column / kPer), at, entry);
-        }
-        return true;
-      };
-      if (!(kBytes > 256 && is_far ? add_rows(false) : add_rows(true))) return false;
+      for (; entry < end; ++entry, id += step) {
+        prefetch_line(reinterpret_cast<uintptr_t>(id) + 1024);
+        if (is_far) fetch_outer(address(table, id + kOuterAhead * step));
+        fetch(address(table, id + kAhead * step));
+        const auto row = load_raw<uint32_t>(id);
+        if (__builtin_expect(row > r.segments.last_row, 0)) return false;
+        high_words |= load_raw<uint32_t>(id + sizeof row);
+        combiner.add(r, Row<In>(table + row * stride, elements - column / kPer), at, entry);
+      }
       combiner.finish(r, at, s);
       if (__builtin_expect(is_plain, 1)) {
         Out* out = out_row + column;
@@ -125,11 +145,11 @@ bool reduce_rows(const Reduction& task) {
       if (!kHasBlocks || column == last_block) break;
       column = column + kWidth < last_block ? column + kWidth : last_block;
       entry = begin;
-      id = r.segments.rows + entry * step;
+      id = ids + entry * step;
     }
     if (is_plain) out_row += r.out.stride;
   }
-  return step == 1 || high_words == 0;
+  return r.segments.step == 1 || high_words == 0;
 }
 
 // Runs the loop that has the fewest vectors, N at most, but at least `vectors`.
@@ -159,9 +179,9 @@ bool reduce_with(const Reduction& r) {
   constexpr int L = kLanes<In>;
   constexpr int kMost = Combiner<In, L, 1>::kMostVectors;
   if (r.table.dim < L) return reduce_narrow<Combiner, In, L / 2>(r);
-  // The blocks of the longest loops are made about equal, so that they overlap little.
+  // The blocks are made about equal, so that they overlap little.
   const int64_t vectors = (r.table.dim + L - 1) / L;
-  const int64_t blocks = kMost > 8 ? (vectors + kMost - 1) / kMost : 1;
+  const int64_t blocks = (vectors + kMost - 1) / kMost;
   return reduce_fitted<Combiner, In, L, kMost>(r, (vectors + blocks - 1) / blocks);
 }
 

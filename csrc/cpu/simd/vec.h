@@ -245,7 +245,7 @@ FP_INLINE void prefetch_line(uintptr_t address) {
   __builtin_prefetch(reinterpret_cast<const void*>(address));
 }
 
-// Only as far as the second level of cache, which is faster for the rest of a long row.
+// Only as far as the second level of cache, which can await more lines at once than the first.
 FP_INLINE void prefetch_outer_line(uintptr_t address) {
   __builtin_prefetch(reinterpret_cast<const void*>(address), 0, 2);
 }
