@@ -24,6 +24,7 @@ except ImportError as error:
 __all__ = ["direct_capture", "direct_measure", "direct_multiply", "direct_pool", "direct_update"]
 
 _ERRORS = {"IndexError": IndexError, "ValueError": ValueError}  # as csrc/cpu/errors.h names them
+_HUGE_PAGE = 2 << 20
 
 
 class _Operators:
@@ -77,11 +78,13 @@ def with_room(allocate: Callable[[], Tensor]) -> Tensor:
 
 
 def use_huge_pages(table: Tensor) -> None:
-    """Hint that a table should lie on huge pages. It works at once on memory not yet written."""
-    is_plain = type(table) in _torch.PLAIN_TYPES and table.is_cpu
-    # Not a mapped file, of which every lookup would then read 2 MiB.
-    if is_plain and table.is_contiguous() and table.untyped_storage().resizable():
-        ops._use_huge_pages(table.detach())
+    """Move a table's written rows onto huge pages, in place, and ask for them under the rest."""
+    is_plain = type(table) in _torch.PLAIN_TYPES and table.is_cpu and table.layout is torch.strided
+    if is_plain and table.nbytes >= _HUGE_PAGE and table.is_contiguous() and _torch.is_eager():
+        storage = table.untyped_storage()
+        # Other memory may be a mapped file, of which every lookup would then read 2 MiB.
+        is_heap = storage.resizable() and not storage.is_shared()
+        ops._use_huge_pages(table.detach(), is_heap)
 
 
 def _apply_environment() -> None:

@@ -92,6 +92,10 @@ def forward(workload: Workload) -> Iterator[Benchmark]:
     theirs.requires_grad_()
     ours.requires_grad_()
     yield _benchmark("module, training", modules, table, batches)
+    theirs.requires_grad_(False)
+    del ours.weight  # makes room
+    ours = fp.convert(nn.EmbeddingBag.from_pretrained(workload.table(), **options))
+    yield _benchmark("converted", modules, table, batches)
 
     for dtype in ("float16", "bfloat16"):
         half = workload.table(getattr(torch, dtype))

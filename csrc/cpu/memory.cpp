@@ -1,12 +1,16 @@
 #include "cpu/memory.h"
 
+#include <fcntl.h>
 #include <pthread.h>
 #include <sys/mman.h>
 #include <unistd.h>
 
+#include <algorithm>
+#include <cerrno>
 #include <list>
 #include <mutex>
 #include <new>
+#include <string>
 
 namespace fp {
 namespace {
@@ -115,6 +119,34 @@ Block map_block(size_t bytes) {
   return {data, bytes};
 }
 
+// One of the kernel's files. If it is missing, it reads as empty.
+class File {
+ public:
+  explicit File(const char* path) : number_(open(path, O_RDONLY | O_CLOEXEC)) {}
+  File(const File&) = delete;
+  ~File() {
+    if (number_ >= 0) close(number_);
+  }
+  size_t read(void* to, size_t bytes, off_t from) const {
+    return std::max<ssize_t>(pread(number_, to, bytes, from), 0);
+  }
+
+ private:
+  int number_;
+};
+
+// MADV_COLLAPSE itself ignores these settings, of which the first may defer to the second.
+bool allows_huge_pages() {
+  for (const char* path : {"/sys/kernel/mm/transparent_hugepage/hugepages-2048kB/enabled",
+                           "/sys/kernel/mm/transparent_hugepage/enabled"}) {
+    std::string text(64, ' ');
+    if (File(path).read(text.data(), text.size(), 0) && text.find("[inherit]") == text.npos) {
+      return text.find("[never]") == text.npos;
+    }
+  }
+  return false;
+}
+
 }  // namespace
 
 Buffer::Buffer(size_t bytes) {
@@ -159,6 +191,25 @@ void advise_huge_pages([[maybe_unused]] void* data, [[maybe_unused]] size_t byte
   const uintptr_t end = (address + bytes) / page * page;
   madvise(reinterpret_cast<void*>(begin), end - begin, MADV_HUGEPAGE);
 #endif
+}
+
+void move_to_huge_pages(void* data, size_t bytes) {
+  constexpr int kCollapse = 25;  // MADV_COLLAPSE, from Linux 6.1
+  constexpr size_t kPage = 4096;
+  if (bytes < kHugePage || sysconf(_SC_PAGESIZE) != kPage || !allows_huge_pages()) return;
+  // Present, not of a file or shared memory, and mapped once. To move any other page would take
+  // more memory: an unwritten one, or one that a fork still shares.
+  const auto is_own = [](uint64_t page) {
+    return page >> 63 && !(page >> 61 & 1) && page >> 56 & 1;
+  };
+  const File map("/proc/self/pagemap");
+  uint64_t pages[kHugePage / kPage];
+  const uintptr_t begin = reinterpret_cast<uintptr_t>(data), end = begin + bytes;
+  for (uintptr_t at = begin + -begin % kHugePage; at + kHugePage <= end; at += kHugePage) {
+    if (map.read(pages, sizeof pages, at / kPage * sizeof *pages) != sizeof pages) return;
+    if (!std::ranges::all_of(pages, is_own)) continue;
+    if (madvise(reinterpret_cast<void*>(at), kHugePage, kCollapse) && errno == ENOMEM) return;
+  }
 }
 
 }  // namespace fp

@@ -31,10 +31,12 @@ int64_t cache_size() { return static_cast<int64_t>(cached_bytes()); }
 
 void limit_cache(int64_t bytes) { set_cache_limit(static_cast<size_t>(bytes)); }
 
-void use_huge_pages(Tensor tensor) {
+void use_huge_pages(Tensor tensor, bool unwritten_too) {
   require(tensor.is_cpu() && tensor.is_contiguous(), "expected a contiguous CPU tensor");
-  advise_huge_pages(const_cast<void*>(tensor.const_data_ptr()),
-                    tensor.numel() * tensor.element_size());
+  void* data = const_cast<void*>(tensor.const_data_ptr());
+  const size_t bytes = tensor.numel() * tensor.element_size();
+  if (unwritten_too) advise_huge_pages(data, bytes);
+  move_to_huge_pages(data, bytes);
 }
 
 }  // namespace
@@ -47,7 +49,7 @@ STABLE_TORCH_LIBRARY_FRAGMENT(fused_pool, m) {
   m.def("_cached_bytes() -> int");
   m.def("_limit_cache(int bytes) -> ()");
   m.def("_empty_cache() -> ()");
-  m.def("_use_huge_pages(Tensor tensor) -> ()");
+  m.def("_use_huge_pages(Tensor tensor, bool unwritten_too) -> ()");
 }
 
 STABLE_TORCH_LIBRARY_IMPL(fused_pool, CompositeExplicitAutograd, m) {

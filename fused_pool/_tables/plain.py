@@ -97,7 +97,13 @@ class EmbeddingBag(Trainable, nn.EmbeddingBag):
         if loaded and len(rest[-1]) == errors and self._intact_at is not None:
             self._intact_at = None
         for parameter in self.parameters(recurse=False):
+            use_huge_pages(parameter)
             guard_if_read_only(parameter)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        if (weight := _torch.parameters(self).get("weight")) is not None:
+            use_huge_pages(weight)
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         if not keep_vars:

@@ -95,6 +95,7 @@ class QuantizedEmbeddingBag(Gated):
         self.padding_idx = None if padding_idx is None else padding_row(padding_idx, len(data))
         for name, buffer in {"weight": data, "ids": None, "size": None}.items():
             self.register_buffer(name, buffer)
+        use_huge_pages(data)
         # No buffer, so that it is never saved; it follows `.half()` and the like.
         self._like = torch.empty(0, embedding_dim, dtype=dtype, device="cpu")
 
@@ -225,6 +226,7 @@ class QuantizedEmbeddingBag(Gated):
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
         self._like = self._like.to(fn(self._like).dtype)
         super()._apply(fn, recurse)
+        use_huge_pages(self.weight)
         self._table_seal.follow(self._sealed_rows())
         return self
 
@@ -233,6 +235,7 @@ class QuantizedEmbeddingBag(Gated):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__({name: x for name, x in state.items() if name != "_id_map"})
+        use_huge_pages(self.weight)
         self._table_seal.follow(self._sealed_rows())
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -264,6 +267,7 @@ class QuantizedEmbeddingBag(Gated):
         tensors = {name: state[name] for name in self._own_buffers()}
         ids = (int(state["size"]), checksum(state["ids"]), 0) if "ids" in tensors else (0, 0, 0)
         self._replace_state(tensors, assign, ids, lambda: None)
+        use_huge_pages(self.weight)
 
     def _check_format(self, entry: Any) -> None:
         found = entry.tolist() if isinstance(entry, Tensor) else None

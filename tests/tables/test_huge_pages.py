@@ -1,0 +1,110 @@
+"""Tables that are already written move onto huge pages, and no other memory does."""
+
+import copy
+import ctypes
+import functools
+import io
+import mmap
+import pickle
+import re
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+import fused_pool as fp
+
+SMAPS, HUGE_PAGE = Path("/proc/self/smaps"), 2 << 20
+SHAPE = 36 * 1024, 256  # 36 MiB, which malloc maps afresh
+
+pytestmark = pytest.mark.skipif(not SMAPS.exists(), reason="needs Linux")
+
+
+def mappings(tensor):
+    """What the system says of the mappings under a tensor."""
+    begin = tensor.data_ptr()
+    found = re.findall(r"^(\w+)-(\w+) (.*?VmFlags:.*?)$", SMAPS.read_text(), re.M | re.S)
+    return "\n".join(
+        x for a, b, x in found if int(a, 16) < begin + tensor.nbytes and int(b, 16) > begin
+    )
+
+
+def size(field, tensor):
+    return sum(int(x) << 10 for x in re.findall(rf"^{field}: +(\d+)", mappings(tensor), re.M))
+
+
+@functools.cache
+def can_move():
+    setting = Path("/sys/kernel/mm/transparent_hugepage/enabled")
+    if not setting.exists() or "[never]" in setting.read_text() or mmap.PAGESIZE != 4096:
+        return False
+    probe = torch.ones(SHAPE)
+    start = ctypes.c_void_p(-(-probe.data_ptr() // HUGE_PAGE) * HUGE_PAGE)
+    return ctypes.CDLL(None).madvise(start, ctypes.c_size_t(HUGE_PAGE), 25) == 0  # MADV_COLLAPSE
+
+
+def assigned(table):
+    torch.save(table.state_dict(), file := io.BytesIO())
+    table.load_state_dict(torch.load(io.BytesIO(file.getvalue())), assign=True)
+    return table
+
+
+KINDS = {
+    "plain": lambda: fp.EmbeddingBag.from_pretrained(torch.ones(SHAPE)),
+    "hashed": lambda: fp.HashedEmbeddingBag(*SHAPE),
+    "quantised": lambda: fp.QuantizedEmbeddingBag(torch.ones(SHAPE).view(torch.uint8)),
+}
+WAYS = {
+    "made": lambda table: table,
+    "assigned": assigned,
+    "copied": copy.deepcopy,
+    "unpickled": lambda table: pickle.loads(pickle.dumps(table)),
+    "cast": lambda table: table.to(torch.float64),
+}
+needs_huge_pages = pytest.mark.skipif("not can_move()", reason="the system has no MADV_COLLAPSE")
+
+
+@needs_huge_pages
+@pytest.mark.parametrize("way", WAYS)
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_written_table_moves(kind, way):
+    weight = WAYS[way](KINDS[kind]()).weight
+    assert size("AnonHugePages", weight) >= weight.nbytes // 2
+
+
+@needs_huge_pages
+def test_converting_keeps_the_address_and_the_rows():
+    rows = torch.rand(SHAPE)
+    table = nn.EmbeddingBag.from_pretrained(rows.clone())
+    address = table.weight.data_ptr()
+    assert fp.convert(table).weight.data_ptr() == address
+    assert size("AnonHugePages", table.weight) >= rows.nbytes // 2
+    assert torch.equal(table.weight, rows)
+
+
+def test_unwritten_rows_take_no_memory():
+    memory = mmap.mmap(-1, SHAPE[0] * SHAPE[1] * 4, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    rows = torch.frombuffer(memory, dtype=torch.float32).view(SHAPE)
+    rows[::1000] = 1
+    rows[: len(rows) // 2].sum()  # maps the page of zeros
+    before = size("Rss", rows)
+    fp.EmbeddingBag.from_pretrained(rows)
+    assert size("Rss", rows) < before + HUGE_PAGE
+
+
+@pytest.mark.parametrize("mode", ["r", "c", "r+", "shared memory"])
+def test_files_and_shared_memory_are_left_alone(tmp_path, mode):
+    if mode == "shared memory":
+        rows = torch.ones(SHAPE).share_memory_()
+    else:
+        np.save(tmp_path / "rows.npy", np.ones(SHAPE, np.float32))
+        rows = np.load(tmp_path / "rows.npy", mmap_mode=mode)
+    table = fp.EmbeddingBag.from_pretrained(rows)
+    table.weight.sum()
+    before = size("ShmemPmdMapped", table.weight)
+    table.to("cpu")
+    assert not re.search(r"VmFlags:.* hg", mappings(table.weight))
+    assert size("AnonHugePages", table.weight) == 0
+    assert size("ShmemPmdMapped", table.weight) == before
