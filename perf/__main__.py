@@ -42,6 +42,19 @@ def machine() -> dict[str, Any]:
     }
 
 
+def _records(
+    benchmark: timing.Benchmark, workload: Workload, threads: list[int], seconds: float
+) -> list[dict[str, Any]]:
+    spreads = (
+        {1: benchmark.measured} if benchmark.measured else timing.run(benchmark, seconds, threads)
+    )
+    names = {"workload": workload.name, "benchmark": benchmark.name}
+    return [
+        {**names, "threads": count, "bytes_gathered": benchmark.bytes_gathered, "us": us}
+        for count, us in spreads.items()
+    ]
+
+
 def measure(suite: Suite, threads: list[int], seconds: float, quick: bool) -> dict[str, Any]:
     def sized(workload: Workload) -> Workload:
         return workload.shrunk() if quick else workload
@@ -56,18 +69,9 @@ def measure(suite: Suite, threads: list[int], seconds: float, quick: bool) -> di
         for benchmarks, workload in jobs:
             for benchmark in benchmarks(sized(workload)):
                 progress.set_description(f"{workload.name}: {benchmark.name}")
-                for count in [1] if benchmark.measured else threads:
-                    torch.set_num_threads(count)
-                    record = {
-                        "workload": workload.name,
-                        "benchmark": benchmark.name,
-                        "threads": count,
-                    }
-                    record |= {
-                        "bytes_gathered": benchmark.bytes_gathered,
-                        "us": benchmark.measured or timing.run(benchmark, seconds * suite.pace),
-                    }
-                    results["times"].append(record)
+                results["times"] += _records(benchmark, workload, threads, seconds * suite.pace)
+                del benchmark  # or two benchmarks' tables would be in memory at once
+            gc.collect()
             progress.update()
         for function, workload in suite.memory if sys.platform == "linux" else []:
             title = f"{workload.name}: {function.__name__.replace('_', ' ')}"
@@ -96,6 +100,10 @@ def main() -> None:
     parser = argparse.ArgumentParser("python -m perf", description=__doc__)
     on_cpu = [name for name in SUITES if name != "gpu"]
     parser.add_argument("--suite", nargs="+", choices=list(SUITES), default=on_cpu)
+    parser.add_argument(
+        "--only", nargs="+", metavar="NAME", help="functions in perf/suites.py, as sgd"
+    )
+    parser.add_argument("--workload", nargs="+", metavar="NAME", help="only these, as history")
     parser.add_argument("--threads", nargs="+", type=int, default=[1, 2])
     parser.add_argument(
         "--seconds", type=float, default=0.6, help="for each contender in a benchmark"
@@ -109,12 +117,18 @@ def main() -> None:
     args = parser.parse_args()
     if "gpu" in args.suite and not (args.quick or torch.cuda.is_available()):
         parser.error("torch sees no GPU")
+    if args.publish and (args.only or args.workload):
+        parser.error("only whole suites can be published")
+    parts = {name: SUITES[name].part(args.only, args.workload) for name in args.suite}
+    suites = {name: part for name, part in parts.items() if part.benchmarks or part.memory}
+    if not suites:
+        parser.error("nothing matches --only and --workload")
     gc.freeze()  # or collecting before each benchmark would outlast the short ones
-    for name in args.suite:
-        results = measure(SUITES[name], args.threads, 0 if args.quick else args.seconds, args.quick)
+    for name, suite in suites.items():
+        results = measure(suite, args.threads, 0 if args.quick else args.seconds, args.quick)
         path = (HERE / "results" if args.publish else args.output) / f"{name}.json"
         save(results, path)
-        tables = report.everything(SUITES[name], results)
+        tables = report.everything(suite, results)
         if args.publish:
             publish(name, tables)
             (MANUAL / "speed.svg").write_text(chart.draw(), encoding="utf-8")

@@ -22,7 +22,7 @@ from fused_pool.testing import reference
 from . import memory, trainers
 from .timing import Benchmark, Call, check, percentiles
 from .trainers import EPS, LR
-from .workloads import TABLE_COUNT, TABLES, Batch, Workload
+from .workloads import Batch, Workload
 
 RANKS = 2
 
@@ -46,14 +46,15 @@ def _on_ranks(function: Callable[..., Any], workload: Workload) -> Any:
         return next(iter([job.result() for job in jobs]))
 
 
-def _ours(workload: Workload, count: int) -> trainers.Ordinary:
+def _ours(workload: Workload) -> trainers.Ordinary:
     options: dict[str, Any] = {"mode": "sum", "sparse": True, "device": "meta"}
     tables = {
-        f"t{i}": fp.EmbeddingBag(workload.rows, workload.dim, **options) for i in range(count)
+        f"t{i}": fp.EmbeddingBag(workload.rows, workload.dim, **options)
+        for i in range(workload.tables)
     }
     model = fp.distributed.shard(fp.EmbeddingBagCollection(tables))
     optimizer = fp.optim.RowwiseAdagrad(model.parameters(), LR, eps=EPS)
-    return trainers.Ordinary(model, optimizer, trainers.upstream(workload, count))
+    return trainers.Ordinary(model, optimizer, trainers.upstream(workload))
 
 
 def _torchrec(workload: Workload, count: int, sharding: str) -> Any:
@@ -106,10 +107,10 @@ def _steps(workload: Workload) -> dict[str, dict[str, float]]:
         )
         return KeyedJaggedTensor([f"t{i}" for i in range(count)], ids, lengths=lengths).sync()
 
-    count = TABLE_COUNT if workload.name == TABLES.name else 1
+    count = workload.tables
     own = (workload.batches(dist.get_rank() * count + i)[:16] for i in range(count))
     batches = [list(batch) for batch in zip(*own, strict=True)]
-    inputs, ours = list(map(keyed, batches)), _ours(workload, count)
+    inputs, ours = list(map(keyed, batches)), _ours(workload)
     steps: dict[str, Call] = {"fused_pool": lambda x: ours.step([x])}
     _check_pooling("fused_pool", lambda b: ours.model(keyed(b)), batches[0])
     for sharding in ("table_wise", "column_wise"):
@@ -153,9 +154,9 @@ def _sent_mib(step: Call, batches: list[Any]) -> float:
 
 def _traffic(workload: Workload) -> dict[str, float]:
     batches = workload.batches(dist.get_rank())[:5]
-    _ours(workload.shrunk(), 1)  # so that the code is not counted
+    _ours(workload.shrunk())  # so that the code is not counted
     before = memory.reset_peak()
-    sharded = _ours(workload, 1)
+    sharded = _ours(workload)
     share = memory.status_mib("VmHWM") - before
     replica = trainers.ours(workload, "sgd")
     replica.optimizer.register_step_pre_hook(

@@ -10,9 +10,20 @@ from typing import Any
 
 import torch
 
-from . import training
+from . import trainers
 from .pooling import FUNCTIONS, with_backward
 from .workloads import Workload
+
+_TRAINERS: dict[str, Any] = {
+    "fused_pool": trainers.ours,
+    "fbgemm": trainers.Fbgemm,
+    "torch": trainers.torchs,
+}
+_RULES = {
+    "sgd": ("fused_pool", "fbgemm", "torch"),
+    "rowwise": ("fused_pool", "fbgemm"),
+    "adam": ("fused_pool", "torch"),
+}
 
 
 def status_mib(field: str) -> float:
@@ -60,9 +71,9 @@ def _training_peak(workload: Workload, rule: str, contender: str) -> float:
     batches = workload.batches()[:20]
     # A small run first, so that the libraries' own code is not counted.
     small = workload.shrunk()
-    training.CONTENDERS[contender](small, rule).step(small.batches()[0])
+    _TRAINERS[contender](small, rule).step(small.batches()[0])
     before = reset_peak()
-    trainer = training.CONTENDERS[contender](workload, rule)
+    trainer = _TRAINERS[contender](workload, rule)
     for batch in batches:
         trainer.step(batch)
     return round(status_mib("VmHWM") - before - workload.rows * workload.dim * 4 / 2**20, 1)
@@ -73,16 +84,16 @@ def training_peaks(workload: Workload) -> dict[str, dict[str, float | str]]:
     return {
         rule: {
             who: in_fresh_process(_training_peak, workload, rule, who) if who in names else ""
-            for who in ("fused_pool", "fbgemm", "torch")
+            for who in _TRAINERS
         }
-        for rule, names in training.BENCHMARKS.items()
+        for rule, names in _RULES.items()
     }
 
 
 def _resident_sizes(workload: Workload) -> dict[str, float]:
-    trainer, batches = training.CONTENDERS["fused_pool"](workload, "rowwise"), workload.batches()
+    trainer, batches = trainers.ours(workload, "rowwise"), workload.batches()
     sizes = {}
-    for step in range(1, 10_001):
+    for step in range(1, 101 if workload.tiny else 10_001):
         trainer.step(batches[step % len(batches)])
         if step in (100, 1000, 5000, 10_000):
             sizes[f"step {step:,}"] = round(status_mib("VmRSS"), 1)

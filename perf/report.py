@@ -1,17 +1,19 @@
 """Markdown tables from a suite's results."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from statistics import geometric_mean
 from typing import Any
 
-from .suites import Suite, Target
+from .suites import OURS, Bound, Scaling, Suite, Target
 from .workloads import LARGE
 
 Results = dict[str, Any]
 
 
 def _table(header: Iterable[str], rows: Iterable[Iterable[Any]]) -> str:
-    header = list(header)
+    header, rows = list(header), list(rows)
+    if not rows:
+        return ""
     lines = [header, ["---"] * len(header), *rows]
     return "\n".join("| " + " | ".join(map(str, line)) + " |" for line in lines)
 
@@ -46,47 +48,97 @@ def _speed_ups(target: Target, results: Results, threads: int) -> list[tuple[flo
 def speed_up(target: Target, results: Results, threads: int) -> float:
     """The geometric mean over the large workloads, or the lowest figure of a single workload."""
     ratios = _speed_ups(target, results, threads)
-    if len(target.workloads) == 1:
-        return min(ratios)[0]
-    return geometric_mean(ratio for ratio, name in ratios if name in [w.name for w in LARGE])
+    large = [ratio for ratio, name in ratios if name in [w.name for w in LARGE]]
+    return geometric_mean(large) if large and len(target.workloads) > 1 else min(ratios)[0]
+
+
+def _at(bound: Bound, threads: int) -> float:
+    return bound.get(threads, 0) if isinstance(bound, dict) else bound or 0
+
+
+def _wanted(**bounds: Bound) -> str:
+    def text(bound: float | dict[int, float]) -> str:
+        if not isinstance(bound, dict):
+            return f"{bound:.3g}×"
+        only = f" on {plural(*bound)}" if len(bound) == 1 else ""
+        return " / ".join(map(text, bound.values())) + only
+
+    return ", ".join(f"{kind} ≥ {text(bound)}" for kind, bound in bounds.items() if bound)
 
 
 def _verdict(target: Target, results: Results, threads: int) -> str:
-    lowest, where = min(_speed_ups(target, results, threads))
+    if not (ratios := _speed_ups(target, results, threads)):
+        return ""
+    lowest, where = min(ratios)
     mean = speed_up(target, results, threads)
     text = f"{mean:.2f}×" + f" (lowest {lowest:.2f}×, {where})" * (len(target.workloads) > 1)
-    met = lowest >= (target.floor or 0) and mean >= (target.mean or 0)
+    met = lowest >= _at(target.floor, threads) and mean >= _at(target.mean, threads)
     return text if met else f"{text} **missed**"
 
 
-def targets(suite: Suite, results: Results) -> str:
-    def wanted(target: Target) -> str:
-        bounds = {"mean": target.mean, "each": target.floor}
-        return ", ".join(f"{kind} ≥ {bound:.3g}×" for kind, bound in bounds.items() if bound)
+def _scaling_verdict(scaling: Scaling, results: Results, threads: int) -> str:
+    medians = {
+        (r["threads"], f"{r['workload']}, {r['benchmark']}, {name}"): spread["p50"]
+        for r in results["times"]
+        for name, spread in r["us"].items()
+        if r["benchmark"] in scaling.benchmarks and name in scaling.contenders
+    }
+    ratios = [(us / medians[threads, where], where) for (n, where), us in medians.items() if n == 1]
+    if threads == 1 or not ratios:
+        return ""
+    lowest, where = min(ratios)
+    return f"lowest {lowest:.2f}× ({where})" + " **missed**" * (lowest < (scaling.floor or 0))
 
+
+def targets(suite: Suite, results: Results) -> str:
+    """Those that the results bear on."""
     threads = _threads(results)
-    rows = (
-        [t.title, wanted(t), *(_verdict(t, results, n) for n in threads)] for t in suite.targets
-    )
+    rows = [
+        [t.title, _wanted(mean=t.mean, each=t.floor), *(_verdict(t, results, n) for n in threads)]
+        for t in suite.targets
+    ] + [
+        [s.title, _wanted(each=s.floor), *(_scaling_verdict(s, results, n) for n in threads)]
+        for s in suite.scalings
+    ]
+    rows = [row for row in rows if any(row[2:])]
     return _table(["speed-up", "target", *map(plural, threads)], rows)
 
 
-def times(results: Results) -> str:
-    """Medians in µs, one row for each benchmark and contender; a cell holds each thread count's."""
+def _by_workload(title: str, results: Results, figures: Callable[[Any], dict[str, str]]) -> str:
+    """One row for each benchmark and name of a figure; a cell holds each thread count's."""
     cells: dict[tuple[str, str], dict[str, list[str]]] = {}
     for record in results["times"]:
-        medians = {name: spread["p50"] for name, spread in record["us"].items()}
-        gathers = [medians.pop(name) for name in list(medians) if name.startswith("gather")]
-        shown = {name: f"{us:.1f}" if us < 100 else f"{us:.0f}" for name, us in medians.items()}
-        if gathers:
-            for name, us in {**medians, "gather only": min(gathers)}.items():
-                shown[f"{name}, GB/s"] = f"{record['bytes_gathered'] / us / 1000:.1f}"
-        for name, text in shown.items():
+        for name, text in figures(record).items():
             row = cells.setdefault((record["benchmark"], name), {})
             row.setdefault(record["workload"], []).append(text)
     workloads = list(dict.fromkeys(record["workload"] for record in results["times"]))
     rows = ([*key, *(" / ".join(row.get(w, [])) for w in workloads)] for key, row in cells.items())
-    return _table([f"µs on {_all_threads(results)}", "", *workloads], rows)
+    return _table([f"{title} on {_all_threads(results)}", "", *workloads], rows) if cells else ""
+
+
+def _medians(record: dict[str, Any]) -> dict[str, str]:
+    medians = {name: spread["p50"] for name, spread in record["us"].items()}
+    gathers = [medians.pop(name) for name in list(medians) if name.startswith("gather")]
+    shown = {name: f"{us:.1f}" if us < 100 else f"{us:.0f}" for name, us in medians.items()}
+    if gathers:
+        for name, us in {**medians, "gather only": min(gathers)}.items():
+            shown[f"{name}, GB/s"] = f"{record['bytes_gathered'] / us / 1000:.1f}"
+    return shown
+
+
+def _forward_passes(record: dict[str, Any]) -> dict[str, str]:
+    us = record["us"]
+    return {
+        name: f"{us[name]['p50'] / us['forward']['p50']:.1f}" for name in OURS if "forward" in us
+    }
+
+
+def times(results: Results) -> list[str]:
+    """Medians in µs, and our steps as multiples of their forward pass where that was timed."""
+    return [
+        _by_workload("step ÷ forward", results, _forward_passes),
+        _by_workload("µs", results, _medians),
+    ]
 
 
 def ratios(results: Results) -> str:
@@ -120,5 +172,5 @@ def memory(results: Results) -> str:
 
 def everything(suite: Suite, results: Results) -> str:
     machine = ", ".join(f"{key} {value}" for key, value in results["machine"].items())
-    tables = [ratios(results)] if suite.as_ratios else [targets(suite, results), times(results)]
+    tables = [ratios(results)] if suite.as_ratios else [targets(suite, results), *times(results)]
     return "\n\n".join(filter(None, [f"Measured with: {machine}.", *tables, memory(results)]))

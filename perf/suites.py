@@ -1,12 +1,27 @@
 """What is measured, and the targets."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any
 
-from . import distributed, gpu, hashed, memory, pooling, serving, sweep, training
+from . import accumulation, distributed, gpu, hashed, memory, pooling, serving, sweep, training
 from .timing import Benchmark
-from .workloads import GPU_HISTORY, GPU_WIDE, HISTORY, LARGE, ONLINE, RAW, SKEWED, TABLES, Workload
+from .training import FBGEMM
+from .workloads import (
+    GPU_HISTORY,
+    GPU_WIDE,
+    HISTORY,
+    LARGE,
+    MANY,
+    ONLINE,
+    RAW,
+    SKEWED,
+    TABLES,
+    USUAL,
+    Workload,
+)
+
+Bound = float | dict[int, float] | None  # one for all thread counts, or for each that has one
 
 
 @dataclass
@@ -16,11 +31,21 @@ class Target:
     title: str
     benchmarks: list[str]
     workloads: list[Workload]
-    mean: float | None = None  # geometric, over the large workloads if there are several
-    floor: float | None = None  # for every benchmark and workload
+    mean: Bound = None  # geometric, over the large workloads if there are several
+    floor: Bound = None  # for every benchmark and workload
     peers: tuple[str, ...] = ("torch",)
     ours: str = "fused_pool"
     headline: str = ""  # its label in the README's chart
+
+
+@dataclass
+class Scaling:
+    """The lowest of these contenders' time on one thread over their time on more."""
+
+    title: str
+    benchmarks: list[str]
+    contenders: tuple[str, ...]
+    floor: float | None = None
 
 
 @dataclass
@@ -30,14 +55,119 @@ class Suite:
     targets: list[Target]
     as_ratios: bool = False  # a row of speed-ups for each workload, in place of its times
     pace: float = 1  # the share of --seconds that each of its benchmarks gets
+    scalings: list[Scaling] = field(default_factory=list)
+
+    def part(self, functions: list[str] | None, workloads: list[str] | None) -> "Suite":
+        """Only the functions and workloads of these names. None stands for all."""
+
+        def wanted(function: Callable[..., Any], workload: Workload) -> bool:
+            choices = (function.__name__, functions), (workload.name, workloads)
+            return all(names is None or name in names for name, names in choices)
+
+        benchmarks = [(f, [w]) for f, own in self.benchmarks for w in own if wanted(f, w)]
+        return replace(self, benchmarks=benchmarks, memory=[x for x in self.memory if wanted(*x)])
 
 
 _HALVES = [f"{mode} {dtype}" for mode in ("sum", "mean") for dtype in ("float16", "bfloat16")]
-_FBGEMM = ("fbgemm", "fbgemm int32")
 _TORCHREC = ("torchrec", "torchrec, every 10")
 _SHARDINGS = ("torchrec table_wise", "torchrec column_wise")
 _QUANTISED = ("torch", "torch int64", "fbgemm")
 _UNEVEN = [*LARGE, SKEWED]
+_BUT_WIDE = LARGE[1:]  # 400 batches of `wide` would add minutes
+OURS = ("deferred", "fused_pool")
+_STEPS = ["sgd", "rowwise", "adam", "dense adam", "dense adamw", "twice", "four", "four hundred"]
+
+
+def _deferred(
+    title: str, benchmark: str, workloads: list[Workload], peers: tuple[str, ...], **more: Any
+) -> Target:
+    return Target(title, [benchmark], workloads, peers=peers, ours="deferred", **more)
+
+
+def _step_targets() -> list[Target]:
+    return [
+        _deferred(
+            "SGD, against FBGEMM",
+            "sgd",
+            LARGE,
+            FBGEMM,
+            mean={1: 2.4, 2: 3.5},
+            headline="deferred SGD step, against FBGEMM",
+        ),
+        Target("the same without `defer`", ["sgd"], LARGE, {1: 1.9, 2: 2.8}, None, FBGEMM),
+        _deferred(
+            "row-wise Adagrad, against FBGEMM",
+            "rowwise",
+            LARGE,
+            FBGEMM,
+            mean={1: 5, 2: 7.5},
+            headline="deferred row-wise Adagrad step, against FBGEMM",
+        ),
+        Target("the same without `defer`", ["rowwise"], LARGE, {1: 4.3, 2: 6.3}, None, FBGEMM),
+        _deferred(
+            "Adam, against torch's `SparseAdam`",
+            "adam",
+            LARGE,
+            ("torch",),
+            mean=10,
+            headline="deferred Adam step, against torch's SparseAdam",
+        ),
+        Target("`tables` forward, against FBGEMM", ["forward"], [TABLES], None, 2, FBGEMM),
+        _deferred(
+            "`tables` row-wise Adagrad, against FBGEMM", "rowwise", [TABLES], FBGEMM, floor=4
+        ),
+        _deferred("`many` SGD, against FBGEMM", "sgd", [MANY], FBGEMM, floor=1),
+        _deferred(
+            "`online` SGD, against the faster peer", "sgd", [ONLINE], ("torch", *FBGEMM), floor=1.2
+        ),
+        Target(
+            "`history` with 10× the rows, against 1×",
+            ["rows"],
+            [HISTORY],
+            None,
+            1 / 1.5,
+            ("1×",),
+            "10×",
+        ),
+        _deferred("SGD beside a busy process, against FBGEMM", "busy", [HISTORY], FBGEMM),
+    ]
+
+
+def _dense_targets() -> list[Target]:
+    usual, default, fused = [USUAL], ("torch",), ("torch fused",)
+    return [
+        _deferred(
+            "dense Adam, against torch's default",
+            "dense adam",
+            usual,
+            default,
+            floor={2: 12},
+            headline="deferred dense Adam step, against torch's default",
+        ),
+        _deferred("the same against `fused=True`", "dense adam", usual, fused, floor={2: 4}),
+        _deferred(
+            "dense AdamW, against torch's default", "dense adamw", usual, default, floor={2: 12}
+        ),
+        _deferred("the same against `fused=True`", "dense adamw", usual, fused, floor={2: 4}),
+        Target(
+            "dense Adam after 1,000 steps, against early on",
+            ["aged"],
+            usual,
+            peers=("early",),
+            ours="late",
+        ),
+    ]
+
+
+def _accumulation_targets() -> list[Target]:
+    plain, deferred = ("steps",), ("deferred steps",)
+    return [
+        _deferred("one table used twice, against two steps", "twice", LARGE, plain, mean=1 / 1.5),
+        _deferred("4 micro-batches, against 4 steps", "four", LARGE, plain, mean=1),
+        _deferred("the same against deferred steps", "four", LARGE, deferred),
+        _deferred("400 micro-batches, against 400 steps", "four hundred", _BUT_WIDE, plain, mean=1),
+        _deferred("the same against deferred steps", "four hundred", _BUT_WIDE, deferred),
+    ]
 
 
 def _gpu_targets(dtype: str) -> list[Target]:
@@ -94,70 +224,24 @@ SUITES = {
     ),
     "training": Suite(
         benchmarks=[
-            (training.steps, [*LARGE, ONLINE]),
-            (training.accumulation, LARGE),
-            (training.many_tables, [TABLES]),
-            (training.ten_times_the_rows, [HISTORY]),
+            (training.sgd, [*LARGE, ONLINE, MANY]),
+            (training.rowwise, [*LARGE, ONLINE, TABLES]),
+            (training.adam, [*LARGE, ONLINE]),
+            (training.forward, [TABLES]),
+            (training.rows, [HISTORY]),
+            (training.busy, [HISTORY]),
+            (training.dense_adam, [USUAL]),
+            (training.dense_adamw, [USUAL]),
+            (training.aged, [USUAL]),
+            (accumulation.twice, LARGE),
+            (accumulation.four, LARGE),
+            (accumulation.four_hundred, _BUT_WIDE),
         ],
         memory=[(memory.training_peaks, HISTORY), (memory.long_run, HISTORY)],
-        targets=[
-            Target(
-                "SGD, against FBGEMM",
-                ["sgd"],
-                LARGE,
-                3,
-                1.8,
-                _FBGEMM,
-                headline="SGD step, against FBGEMM",
-            ),
-            Target(
-                "row-wise Adagrad, against FBGEMM",
-                ["rowwise"],
-                LARGE,
-                5,
-                3,
-                _FBGEMM,
-                headline="row-wise Adagrad step, against FBGEMM",
-            ),
-            Target(
-                "Adam, against torch's `SparseAdam`",
-                ["adam"],
-                LARGE,
-                10,
-                headline="Adam step, against torch's SparseAdam",
-            ),
-            Target("`tables` forward, against FBGEMM", ["forward"], [TABLES], None, 2, _FBGEMM),
-            Target(
-                "`tables` row-wise Adagrad, against FBGEMM", ["rowwise"], [TABLES], None, 4, _FBGEMM
-            ),
-            Target(
-                "`online` SGD, against the faster peer",
-                ["sgd"],
-                [ONLINE],
-                None,
-                1.2,
-                ("torch", *_FBGEMM),
-            ),
-            Target(
-                "four micro-batches, against four steps", ["four"], LARGE, 1 / 1.5, None, ("steps",)
-            ),
-            Target(
-                "one table used twice, against two steps",
-                ["twice"],
-                LARGE,
-                1 / 1.5,
-                None,
-                ("steps",),
-            ),
-            Target(
-                "`history` with 10× the rows, against 1×",
-                ["rows"],
-                [HISTORY],
-                None,
-                1 / 1.5,
-                ("1×",),
-                "10×",
-            ),
+        targets=[*_step_targets(), *_dense_targets(), *_accumulation_targets()],
+        scalings=[
+            Scaling("our steps, against one thread", _STEPS, OURS, 1),
+            Scaling("the same beside a busy process", ["busy"], OURS),
         ],
     ),
     "hashed": Suite(

@@ -1,7 +1,11 @@
 """Times contenders beside each other."""
 
+import contextlib
 import gc
 import itertools
+import os
+import subprocess
+import sys
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -12,6 +16,7 @@ import torch
 from torch import Tensor
 
 Call = Callable[[Any], Any]  # takes a batch
+Spreads = dict[str, dict[str, float]]  # percentiles in µs, by contender
 
 
 @dataclass
@@ -22,38 +27,66 @@ class Benchmark:
     contenders: Mapping[str, Call]
     batches: Sequence[Any]
     bytes_gathered: float | None = None
-    measured: dict[str, dict[str, float]] | None = None  # if other processes have run it
+    measured: Spreads | None = None  # if other processes have run it
+    calls: int | None = None  # time exactly so many of each, with no warm-up
+    beside: Callable[[], contextlib.AbstractContextManager[Any]] = contextlib.nullcontext
 
 
-def run(benchmark: Benchmark, seconds: float) -> dict[str, dict[str, float]]:
-    """Percentiles in µs. Contenders take short turns, and no two calls in a row share a batch."""
+def run(benchmark: Benchmark, seconds: float, threads: Sequence[int]) -> dict[int, Spreads]:
+    """Contenders and thread counts take short turns, and no two calls in a row share a batch."""
     batches = itertools.cycle(benchmark.batches)
-    samples: dict[str, list[float]] = {name: [] for name in benchmark.contenders}
+    samples = {n: {name: list[float]() for name in benchmark.contenders} for n in threads}
     gc.collect()
-    deadline = time.perf_counter() + seconds * len(samples)
-    rounds = 0
-    while rounds < 4 or time.perf_counter() < deadline:
-        for name, call in benchmark.contenders.items():
-            samples[name] += _turn(call, batches, min(seconds / 4, 0.03))
-        rounds += 1
-    return percentiles(samples)
+    with benchmark.beside():
+        for _ in _rounds(benchmark, seconds * len(benchmark.contenders) * len(samples)):
+            for count, times in samples.items():
+                torch.set_num_threads(count)
+                for name, call in benchmark.contenders.items():
+                    if benchmark.calls:
+                        times[name].append(_timed(call, next(batches)))
+                    else:
+                        times[name] += _turn(call, batches, min(seconds / 4, 0.03))
+    return {count: percentiles(times) for count, times in samples.items()}
 
 
-def percentiles(samples: dict[str, list[float]]) -> dict[str, dict[str, float]]:
+def _rounds(benchmark: Benchmark, seconds: float) -> Iterator[None]:
+    deadline = time.perf_counter() + seconds
+    yield from [None] * (benchmark.calls or 4)
+    while not benchmark.calls and time.perf_counter() < deadline:
+        yield None
+
+
+@contextlib.contextmanager
+def busy_process() -> Iterator[None]:
+    """Spins on the cores that this process may use, and ends by itself if this one is killed."""
+    code = f"import os; print(flush=True)\nwhile os.getppid() == {os.getpid()}: sum(range(10**5))"
+    with subprocess.Popen([sys.executable, "-ISc", code], stdout=subprocess.PIPE) as process:
+        try:
+            if not (process.stdout and process.stdout.readline()):
+                raise SystemExit("the busy process did not start")
+            yield
+        finally:
+            process.kill()
+
+
+def percentiles(samples: dict[str, list[float]]) -> Spreads:
     return {
         name: {f"p{p}": round(float(np.percentile(times, p)) * 1e6, 2) for p in (10, 50, 90)}
         for name, times in samples.items()
     }
 
 
+def _timed(call: Call, batch: Any) -> float:
+    start = time.perf_counter()
+    call(batch)
+    return time.perf_counter() - start
+
+
 def _turn(call: Call, batches: Iterator[Any], seconds: float) -> list[float]:
     call(next(batches))  # not timed: it finds the caches as the previous contender left them
     times: list[float] = []
     while len(times) < 2 or sum(times) < seconds:
-        batch = next(batches)
-        start = time.perf_counter()
-        call(batch)
-        times.append(time.perf_counter() - start)
+        times.append(_timed(call, next(batches)))
         if len(times) == 200:
             break
     return times

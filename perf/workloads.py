@@ -1,6 +1,7 @@
 """The tables and batches that every figure is measured on."""
 
 import functools
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -19,6 +20,13 @@ class Batch(NamedTuple):
         return np.split(self.ids.numpy(), self.offsets[1:-1].numpy())
 
 
+def joined(batches: Sequence[Batch]) -> Batch:
+    if len(batches) == 1:
+        return batches[0]
+    lengths = np.concatenate([[0], *(batch.offsets.diff() for batch in batches)])
+    return Batch(torch.cat([batch.ids for batch in batches]), torch.from_numpy(lengths.cumsum()))
+
+
 @dataclass(frozen=True)
 class Workload:
     name: str
@@ -30,9 +38,13 @@ class Workload:
     skewed: bool = False  # log-normal lengths of median 10, and three of `longest`
     distinct: int | None = None  # the uniform ids come from only this many rows
     dtype: torch.dtype = torch.float32
+    tables: int = 1  # of this size, each with a batch of its own
+    sparse: bool = True  # the gradient, in training
+    tiny: bool = False  # only to see that it runs, so long runs are cut short too
 
     def shrunk(self) -> "Workload":
-        return replace(self, rows=max(self.rows // 500, 50), bags=max(self.bags // 32, 8))
+        rows, bags = max(self.rows // 500, 50), max(self.bags // 32, 8)
+        return replace(self, rows=rows, bags=bags, tables=min(self.tables, 26), tiny=True)
 
     def table(self, dtype: torch.dtype | None = None) -> Tensor:
         return fill(torch.empty(self.rows, self.dim, dtype=dtype or self.dtype))
@@ -41,7 +53,8 @@ class Workload:
         """Enough batches that a row has left the caches before its batch comes round again."""
         rng = np.random.default_rng(seed)
         count = min(2**17 // self.bags, 2**24 // (self.bags * self.longest))
-        return [self._batch(rng) for _ in range(int(np.clip(count, 8, 2048)))]
+        most = max(2048 // self.tables, 16)
+        return [self._batch(rng) for _ in range(int(np.clip(count, 8, most)))]
 
     def _batch(self, rng: np.random.Generator) -> Batch:
         if self.skewed:
@@ -82,8 +95,9 @@ LARGE = [
 ]
 HISTORY = LARGE[1]
 ONLINE = Workload("online", 100_000, 32, 8, 39, zipf=True)
-TABLES = Workload("tables", 100_000, 32, 2048, 3, zipf=True)  # each of TABLE_COUNT
-TABLE_COUNT = 26
+TABLES = Workload("tables", 100_000, 32, 2048, 3, zipf=True, tables=26)
+MANY = Workload("many", 20_000, 32, 128, 3, zipf=True, tables=260)
+USUAL = Workload("usual", 200_000, 64, 1024, 59, zipf=True, sparse=False)
 GPU_WIDE, GPU_HISTORY = (replace(workload, bags=65_536) for workload in LARGE[:2])
 RAW = replace(HISTORY, name="raw", rows=4_000_000)  # the ids; a quarter of them have rows
 SKEWED = Workload("skewed", 2_000_000, 64, 1024, 20_000, zipf=True, skewed=True)
