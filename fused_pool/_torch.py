@@ -52,6 +52,12 @@ outside_transforms = _find("_C._functorch.unwrap_if_dead", _NODES, lambda tensor
 is_batched = _find("_C._functorch.is_legacy_batchedtensor", "eager backward passes", lambda _: True)
 untraced = _find("_disable_dynamo", "importing without the compiler", torch.compiler.disable)
 make_wrapper = _find("Tensor._make_wrapper_subclass", "deferred gradients")
+_GUARDS = "errors for the use of a deferred gradient's memory"
+forbid_data = _find("_C._set_throw_on_mutable_data_ptr", _GUARDS, lambda _: None)
+_key_set = _find("_C.DispatchKeySet", _GUARDS, lambda _: None)
+_key = _find("_C._parse_dispatch_key", _GUARDS, lambda _: None)("CustomRNGKeyId")
+# A dispatch key below Python's that has no kernels, so that only a subclass can serve its tensor.
+NO_KERNELS = _key and _key_set(_key)
 _LAUNCHES = "light GPU launches" if torch.version.cuda else None
 current_device = _find("_C._cuda_getDevice", _LAUNCHES, torch.cuda.current_device)
 current_stream = _find(
@@ -77,6 +83,19 @@ class Function(_Function):  # type: ignore[misc, valid-type]
     @staticmethod
     def _compiled_autograd_key(ctx: Any) -> tuple[int]:
         return (ctx._autograd_function_id,)
+
+
+def before_node_hooks(function: Any, notice: Callable[[Any], None]) -> None:
+    """Have ``notice`` called with each node of a Function that is given a hook on its results."""
+    if (nodes := getattr(function, "_backward_cls", None)) is None:
+        return
+    register = nodes.register_hook
+
+    def register_hook(node: Any, hook: Any) -> Any:
+        notice(node)
+        return register(node, hook)
+
+    nodes.register_hook = register_hook
 
 
 def is_eager() -> bool:

@@ -248,8 +248,7 @@ std::pair<int64_t, int64_t> Grouping::sort(int64_t task, std::span<Key> scratch)
   const Array<Key> larger(2 * count > std::ssize(scratch) ? 2 * count : 0);
   Key* room = larger.data() ? larger.data() : scratch.data();
   const int64_t low = bounds_[range];
-  Key* sorted =
-      sort_keys(slabs, count, low, bounds_[range + 1], room, room + count);
+  Key* sorted = sort_keys(slabs, count, low, bounds_[range + 1], room, room + count);
   if (has_erasures_) count = apply_erasures(sorted, count);
   split_runs(sorted, count, static_cast<uint32_t>(low), static_cast<uint32_t>(start),
              payloads_.data(), groups_[range]);

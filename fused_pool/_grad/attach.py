@@ -126,4 +126,11 @@ class FusedLookup(_torch.Function):
         return None, *ctx.gradients_of(ctx.saved_tensors, ctx.edges, is_plain, *grads)
 
 
+def _stop_deferring(node: Any) -> None:
+    """Autograd would refuse a sparse tensor that a hook returned in a stand-in's place."""
+    for edge in node.edges:
+        edge.claimed = None
+
+
 _untraced_backward = _torch.untraced(FusedLookup.backward)
+_torch.before_node_hooks(FusedLookup, _stop_deferring)

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import increment_version
 
 from .. import _torch
 from .._core.bags import sum_dtype
@@ -35,10 +36,12 @@ class DeferredGradient(Tensor):
             return answer(pending, func, *args, **kwargs or {})
         result = func(*real(args), **real(kwargs or {}))
         if func == _SET_DATA and isinstance(own, DeferredGradient):  # as a module's to() does
-            new = real(own)
-            with _torch.without_functions():
-                own.data = _torch.make_wrapper(cls, new.shape, dtype=new.dtype, device=new.device)
-        return result
+            pending, new = own._pending, real(own)
+            pending.shape, pending.dtype = new.shape, new.dtype
+            with _torch.without_functions(), torch.inference_mode(False):
+                own.data = stand_in(pending, new.device)
+        is_in_place = func.__name__.endswith("_") and result is real(own)
+        return own if is_in_place else result
 
     @classmethod
     def __torch_dispatch__(  # type: ignore[override]
@@ -49,8 +52,16 @@ class DeferredGradient(Tensor):
         return _dispatch(func, args, kwargs or {})
 
 
-def stand_in(pending: Pending) -> Tensor:
-    grad = _torch.make_wrapper(DeferredGradient, pending.shape, dtype=pending.dtype, device=_CPU)
+def stand_in(pending: Pending, device: torch.device = _CPU) -> Tensor:
+    # `x.data = grad` and `to_dlpack` ask no subclass. Unguarded, they would use a null pointer.
+    grad = _torch.make_wrapper(
+        DeferredGradient,
+        pending.shape,
+        dtype=pending.dtype,
+        device=device,
+        _extra_dispatch_keys=_torch.NO_KERNELS,
+    )
+    _torch.forbid_data(grad)
     grad._pending = pending
     return grad
 
@@ -81,7 +92,8 @@ def _of_stand_in(_: Pending, func: Any, *args: Any, **kwargs: Any) -> Any:
 
 
 def _zero(pending: Pending, _: Any, grad: Tensor) -> Tensor:
-    pending.clear()
+    if not pending.clear():
+        pending.tensor().zero_()
     return grad
 
 
@@ -123,8 +135,7 @@ def _dispatch(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
             empty = Pending((), own.shape, own.dtype, True)
             empty.clear()
             return stand_in(empty)
-        if func is _aten.copy_.default and own.written is None and _is_sparse(args[1]):
-            own.clear()
+        if func is _aten.copy_.default and _is_sparse(args[1]) and own.clear():
             _add_to(own, args[1])
             return first
     return func(*real(args), **real(kwargs))
@@ -139,9 +150,10 @@ def _parts_for(pending: Pending, term: Any) -> tuple[Part, ...] | None:
     if pending.written is not None:
         return None
     if other := unmultiplied(term):
-        erases = any(isinstance(part, tuple) and part[1] is None for part in other.parts)
+        parts = other.parts  # none, if another thread has just multiplied them out
+        erases = any(isinstance(part, tuple) and part[1] is None for part in parts)
         fits = (other.shape, other.dtype) == (pending.shape, pending.dtype)
-        return other.parts if fits and not erases else None
+        return parts if parts and fits and not erases else None
     term = real(term)
     if not (type(term) is Tensor and term.is_sparse and term.is_cpu and not term.requires_grad):
         return None
@@ -153,22 +165,21 @@ def _parts_for(pending: Pending, term: Any) -> tuple[Part, ...] | None:
 
 
 def _add_to(pending: Pending, term: Any) -> None:
-    if (parts := _parts_for(pending, term)) is not None:
-        pending.sparse &= _is_sparse(term)
-        return pending.extend(parts)
+    if (parts := _parts_for(pending, term)) and pending.extend(parts, _is_sparse(term)):
+        return
     total, term = pending.tensor(), real(term)
     if total.is_sparse and isinstance(term, Tensor) and not term.is_sparse:
         pending.written = term + total
     else:
         total.add_(term)
+    increment_version(total)  # autograd counts only the stand-in's, and a graph may have saved this
 
 
 def _sum(a: Any, b: Any) -> Tensor:
     for own, other in (a, b), (b, a):
-        if (pending := unmultiplied(own)) and (parts := _parts_for(pending, other)) is not None:
-            is_sparse = pending.sparse and _is_sparse(other)
-            total = Pending(pending.parts, pending.shape, pending.dtype, is_sparse)
-            total.extend(parts)
+        total = (pending := unmultiplied(own)) and pending.copy()
+        if total and (parts := _parts_for(total, other)):
+            total.extend(parts, _is_sparse(other))
             return stand_in(total)
     a, b = real((a, b))
     return b + a if a.is_sparse and isinstance(b, Tensor) and not b.is_sparse else a + b

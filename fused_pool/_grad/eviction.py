@@ -63,9 +63,8 @@ def forget(table: Tensor, rows: Tensor, id_map: IdMap) -> None:
     if torch.is_inference_mode_enabled():
         with torch.inference_mode(False):
             return forget(table, rows, id_map)
-    if pending := unmultiplied(table.grad):
-        pending.extend(((rows.long(), None),))
-    elif table.grad is not None:
+    pending = unmultiplied(table.grad)
+    if not (pending and pending.extend(((rows.long(), None),))) and table.grad is not None:
         store_gradient(table, _cleared(real(table.grad), rows, 0, id_map))
     for optimizer in list(notes.optimizers):
         state = optimizer.state.get(table, {})

@@ -15,7 +15,7 @@ from .._core.forms import check_renorm
 from .._grad import notes
 from .._grad.deferred import real, unmultiplied
 from .._grad.rows import Rows, checked_gradient, store_gradient
-from .._torch import coo_parts
+from .._torch import coo_parts, untraced
 from ._norm import Shards, joint_norm
 
 
@@ -24,10 +24,12 @@ def _gradients(parameters: Tensor | Iterable[Tensor]) -> dict[Tensor, Tensor | R
     return {p: _gradient(p) for p in listed if p.grad is not None}
 
 
+@untraced
 def _gradient(parameter: Tensor) -> Tensor | Rows:
     """A deferred gradient stays one, so that a dense table's is never written whole."""
     pending = unmultiplied(parameter.grad)
-    return Rows(*pending.rows()) if pending else checked_gradient(parameter)
+    rows = pending.rows() if pending and pending.shape == parameter.shape else None
+    return Rows(*rows) if rows else checked_gradient(parameter)
 
 
 def _values(grad: Tensor | Rows) -> Tensor:
@@ -52,10 +54,12 @@ def _writable(grads: dict[Tensor, Tensor | Rows]) -> list[tuple[Tensor, Tensor |
 
 def _store(parameter: Tensor, grad: Tensor | Rows, values: Tensor) -> None:
     """Make ``values`` the gradient, unless they were changed where it holds them."""
-    if unmultiplied(parameter.grad):
+    if (pending := unmultiplied(parameter.grad)) and pending.replace(((grad[0], values),)):
         return
     old = real(parameter.grad)
-    if old.is_sparse and values.data_ptr() != coo_parts(old)[1].data_ptr():
+    if isinstance(grad, Rows) and not old.is_sparse:  # another thread has multiplied it out
+        old.index_copy_(0, grad.indices[0], values.to(old.dtype))
+    elif old.is_sparse and values.data_ptr() != coo_parts(old)[1].data_ptr():
         values = values.to(old.dtype)
         is_rows = isinstance(grad, Rows)
         store_gradient(parameter, row_sparse(grad[0], values, old.shape) if is_rows else values)
@@ -111,6 +115,9 @@ def clip_grad_norm_(
         # In two steps, since the dtype may not have so small a number.
         factors = [relative.new_tensor(min(max_norm / unit / float(relative), 1) ** 0.5)] * 2
     if not (math.isinf(max_norm) or (total.is_cpu and factors[0] == 1)):
+        deferred = [p for p in grads if unmultiplied(p.grad)]
+        if deferred and total.isnan():  # which reaches a dense gradient's idle rows too
+            grads |= {p: checked_gradient(p) for p in deferred}
         for parameter, grad, values in _writable(grads):
             for factor in factors:
                 values.mul_(factor.to(parameter.device))
