@@ -3,6 +3,7 @@
 The sanitizer run is what shows that it stays in bounds.
 """
 
+import contextlib
 import random
 
 import pytest
@@ -10,7 +11,7 @@ import torch
 from hypothesis import settings
 
 from fused_pool._backends.rules import Adagrad
-from fused_pool._extension import direct_pool, direct_update, ops
+from fused_pool._extension import direct_capture, direct_multiply, direct_pool, direct_update, ops
 
 NUMBERS = [-1, 0, 1, 2, 3, 4, 8, 2**31, -(2**63), 2**63 - 1]
 DTYPES = [torch.int64, torch.int32, torch.float32, torch.float64, torch.float16, torch.uint8]
@@ -20,6 +21,8 @@ def valid_calls(handle):
     ids, offsets, table = torch.tensor([0, 3, 3, 1]), torch.tensor([0, 1, 4]), torch.ones(4, 3)
     bags, grad, rows = [ids, offsets, None, False, 1], table[:2], torch.tensor([[0, 2]])
     packed, argmax = torch.zeros(4, 6, dtype=torch.uint8), grad.int()
+    use, how = (ids.float(), *bags, 1, 4, 3, 0), (Adagrad(0.1, 1.0), 1.0, 0.0, 0)
+    parts = *direct_capture(grad, (use,)), (rows, None), (rows, grad + 1)
     return {
         "_cpu_pool": [table, ids.float(), *bags, 1, True, False],
         "_cpu_pool_packed": [packed, 4, 3, ids.float(), *bags, 2],
@@ -40,25 +43,34 @@ def valid_calls(handle):
         "_map_taken_since": [handle, ids, 0],
         "pool": [table, ids.float(), *bags, 1],
         "pool packed": [packed, None, *bags, 3, 4, table],
-        "update": [
-            table,
-            (table + 1,),
-            rows,
-            grad + 1,
-            Adagrad(0.1, 1.0),
-            1.0,
-            0.0,
-            0,
-            False,
-            False,
-        ],
+        "update": [table, (table + 1,), rows, grad + 1, *how, False, False],
+        "update deferred": [table, (table + 1,), None, parts, *how, False, False],
+        "update sweeping": [table, (table + 1,), None, parts, *how, True, True],
+        "capture": [grad, use],
+        "multiply": [parts, 4, 3],
     }
+
+
+def multiply(parts, rows, dim):
+    def empty(count):
+        return torch.empty(1, count, dtype=torch.int64), torch.empty(count, dim % 9)
+
+    with contextlib.suppress(TypeError):  # as it has no other way to decline
+        return direct_multiply(parts, rows, empty)
+
+
+DIRECT = {
+    "pool": direct_pool,
+    "update": lambda *arguments: direct_update((arguments,)),
+    "capture": lambda grad, use: direct_capture(grad, (use,)),
+    "multiply": multiply,
+}
 
 
 def call(name, arguments):
     if name.startswith("_"):
         return getattr(ops, name)(*arguments)
-    result = direct_update((tuple(arguments),)) if name == "update" else direct_pool(*arguments)
+    result = DIRECT[name.split()[0]](*arguments)
     if result is None:
         raise ValueError("declined")
     return result

@@ -47,7 +47,8 @@ def train_a_collection(rng):
     options = {"mode": mode, "padding_idx": 7, "sparse": bool(rng.integers(2))}
     bag = fp.EmbeddingBag.from_pretrained(start.clone(), freeze=False, **options)
     model = fp.EmbeddingBagCollection({"table": bag}, {"a": "table", "b": "table"})
-    optimizer, expected = fp.optim.SGD(model.parameters(), 1), start.double()
+    optimizer = fp.optim.SGD(model.parameters(), 1, defer=bool(rng.integers(2)))
+    expected = start.double()
 
     def pool(*pair):
         return model({"a": pair, "b": pair})

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import itertools
 import os
 import re
 import signal
@@ -54,6 +55,32 @@ def _beside_ddp(rank, world):
 def test_beside_ddp_with_accumulation(world):
     first, *others = on_ranks(world, _beside_ddp)
     assert all(all(map(same_bits, first, other)) for other in others)
+
+
+def _deferred(rank, world):
+    batches, results = torch.randint(20, (3, 2, world, 4, 2)), []
+    for sparse, defer in itertools.product([False, True], repeat=2):
+        torch.manual_seed(0)
+        inside, beside = (
+            fp.EmbeddingBag(20, 3, sparse=sparse),
+            fp.EmbeddingBag(20, 3, sparse=sparse),
+        )
+        wrapped, sharded = DistributedDataParallel(inside), shard(fp.EmbeddingBag(20, 3))
+        model = nn.ModuleList([inside, beside, sharded])
+        optimizer = fp.optim.Adam(model.parameters(), lr=0.1, defer=defer)
+        for step in batches:
+            optimizer.zero_grad()
+            for i, ids in enumerate(step[:, rank]):
+                with wrapped.no_sync() if i == 0 else contextlib.nullcontext():
+                    (wrapped(ids) + beside(ids) + sharded(ids)).sin().sum().backward()
+            average_gradients(beside.parameters())
+            optimizer.step()
+        results.append([p.detach() for p in model.parameters()])
+    assert_close(results[1::2], results[::2])
+
+
+def test_deferring_changes_nothing():
+    on_ranks(2, _deferred)
 
 
 def _any_gradient(rank, world):

@@ -58,6 +58,8 @@ CHOICES = {
 KINDS = ["plain", "plain", "padded", "hashed", "hashed", "pruned", "parametrized"]
 FORMS = [("sum", "sparse")] * 3 + [("mean", "sparse")]  # torch has no sparse max
 FORMS += [("sum", "dense"), ("mean", "dense"), ("max", "dense")]
+# As documented: where torch replaces a sparse .grad by a dense one, a deferred one changes in place.
+TURNED_DENSE = "turned dense"
 OPERATIONS = defaultdict(list)
 
 
@@ -371,13 +373,14 @@ class Run:
 
     @operation("after", "after", "between")
     def alias(self):
-        self.aliases += [x.grad for x in self.leaves]
+        self.aliases += [(x.grad, x.grad.layout) for x in self.leaves if x.grad is not None]
 
     @operation("after")
     def look(self):
         """A step of its own, since reading ``.grad`` after every step could hide a fault."""
         self.see([x.grad for x in self.leaves], "grads")
-        self.see(self.aliases, "aliases")
+        for i, (grad, layout) in enumerate(self.aliases):
+            self.see(grad if grad.layout is layout else TURNED_DENSE, f"alias {i}")
         self.see(self.leaves, "weights")
 
     @operation("after", "between")

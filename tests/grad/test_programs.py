@@ -1,15 +1,19 @@
 """Whatever a training program can observe is the same on our modules as on torch's."""
 
+from functools import partial
+
 import pytest
 import torch
 from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
-from interpreter import Run, draw_steps, draw_tables
+from interpreter import TURNED_DENSE, Run, draw_steps, draw_tables
 
 import fused_pool as fp
 
 pytestmark = [
-    pytest.mark.parametrize("make_optimizer", [fp.optim.SGD]),
+    pytest.mark.parametrize(
+        "make_optimizer", [fp.optim.SGD, partial(fp.optim.SGD, defer=True)], ids=["plain", "defer"]
+    ),
     # Remarks on programs that are odd but valid.
     pytest.mark.filterwarnings(
         "ignore:None of the inputs have requires_grad",
@@ -43,6 +47,8 @@ def difference(tables, program, make_optimizer):
             continue
         for observer in ["raised", *ours[step], *torchs[step]]:
             got, expected = (side[step].get(observer, []) for side in (ours, torchs))
+            if got == [TURNED_DENSE]:
+                continue
             if got != expected and (observer == "raised" or got != list(map(nearly, expected))):
                 return f"in step {step}, {observer}:\n  ours    {got}\n  torch's {expected}"
     return None
@@ -84,6 +90,10 @@ RARE = {
     "frozen": [LOOKUP, BACKWARD, LOOKUP, ("toggle_frozen", 0), BACKWARD],
     "node_hook": [LOOKUP, LOOKUP, ("node_hook", -1, 0, False), BACKWARD],
     "alias": [LOOKUP, BACKWARD, ("alias",), LOOKUP, BACKWARD],
+    "alias_and_inner_pass": [
+        *(LOOKUP, BACKWARD, ("alias",), ("accumulated_hook", 0, 2)),
+        *((*LOOKUP[:-1], "reentrant"), LOOKUP, BACKWARD),
+    ],
 }
 
 

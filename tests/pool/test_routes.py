@@ -7,6 +7,7 @@ from helpers import DTYPES, MODES, T
 import fused_pool as fp
 from fused_pool._backends import BACKENDS, native
 from fused_pool._grad import attach
+from fused_pool._grad.deferred import unmultiplied
 from fused_pool._pool import direct, eager, library
 from fused_pool._tables import driver
 
@@ -87,6 +88,19 @@ def test_training_step(taken, make, route, rule):
     module(IDS, OFFSETS).sum().backward()
     getattr(fp.optim, rule)(module.parameters()).step()
     assert taken() == [route, "accumulate", "direct update"]
+
+
+@pytest.mark.parametrize("sparse", [False, True])
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_a_deferred_step_writes_no_gradient(taken, dtype, sparse):
+    plain, raw = table(sparse=sparse), fp.HashedEmbeddingBag(4, 3, sparse=sparse)
+    collection = fp.EmbeddingBagCollection({"a": plain, "b": raw}).to(dtype)
+    optimizer = fp.optim.Adam(collection.parameters(), defer=True)
+    plain(IDS, OFFSETS).sum().backward()
+    collection({"a": (IDS, OFFSETS, WEIGHTS.to(dtype)), "b": (IDS, OFFSETS)}).sum().backward()
+    optimizer.step()
+    assert taken() == ["direct", "stages", "pool_many", "direct update"]
+    assert all(unmultiplied(p.grad) for p in collection.parameters())
 
 
 def test_only_the_features_of_one_call_are_merged(taken):
