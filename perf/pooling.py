@@ -94,7 +94,8 @@ def forward(workload: Workload) -> Iterator[Benchmark]:
     yield _benchmark("module, training", modules, table, batches)
     theirs.requires_grad_(False)
     del ours.weight  # makes room
-    ours = fp.convert(nn.EmbeddingBag.from_pretrained(workload.table(), **options))
+    converted = fp.convert(nn.EmbeddingBag.from_pretrained(workload.table(), **options))
+    modules = {**modules, "fused_pool": lambda b: converted(*b)}
     yield _benchmark("converted", modules, table, batches)
 
     for dtype in ("float16", "bfloat16"):

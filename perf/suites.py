@@ -210,6 +210,9 @@ SUITES = {
             Target("forward sum and mean, half types", _HALVES, _UNEVEN, floor=1.0),
             Target("forward sum, `fp.EmbeddingBag`'s own storage", ["module"], LARGE, 1.35),
             Target(
+                "forward sum, converted `wide` and `history`", ["converted"], LARGE[:2], floor=1.2
+            ),
+            Target(
                 "forward sum with `padding_idx`",
                 ["padding"],
                 LARGE,

@@ -69,6 +69,8 @@ class Edge:
         """Whether a plain backward pass is to keep the gradient as parts."""
         if (table := self.claimed) is None or not (table.is_cpu and table.is_contiguous()):
             return False
+        if self.dtype is torch.float16:  # the step's float32 sums would not overflow as .grad does
+            return False
         # To native code it is strided, so it must meet no hook's result, and no sparse one DDP.
         if _torch.has_tensor_hooks(table) or (self.sparse and _has_process_group()):
             return False

@@ -34,6 +34,8 @@ class DeferredGradient(Tensor):
         own = args[0] if args else None
         if (answer := _LIGHT_CALLS.get(func)) and (pending := unmultiplied(own)):
             return answer(pending, func, *args, **kwargs or {})
+        if func.__name__ == "_foreach_zero_":  # which is zero_grad, with `foreach` or `fused`
+            return [grad.zero_() for grad in args[0]]
         result = func(*real(args), **real(kwargs or {}))
         if func == _SET_DATA and isinstance(own, DeferredGradient):  # as a module's to() does
             pending, new = own._pending, real(own)
@@ -48,7 +50,8 @@ class DeferredGradient(Tensor):
         cls, func: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         if func is _DETACH and (pending := args[0]._pending).written is None:
-            return stand_in(pending)
+            # In torch, too, what is added to a sparse gradient does not reach a detached one.
+            return stand_in((pending.sparse and pending.copy()) or pending)
         return _dispatch(func, args, kwargs or {})
 
 

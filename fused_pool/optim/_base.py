@@ -196,7 +196,7 @@ _watched_step = _torch.untraced(torch.optim.Optimizer.profile_hook_step(_step))
 def _gradient(parameter: Tensor, trusting: bool, defers: bool) -> tuple[Tensor | None, Any, bool]:
     """The indices and values for an `Update`, and whether they stand for every row."""
     grad: Any = parameter.grad
-    if trusting and defers and (pending := unmultiplied(grad)):
+    if trusting and defers and (pending := unmultiplied(grad)) and pending.shape == parameter.shape:
         return None, pending.parts, not pending.sparse
     grad = real(grad)
     if trusting and grad.is_sparse and grad.sparse_dim() == 1 and grad.shape == parameter.shape:

@@ -58,7 +58,7 @@ CHOICES = {
 KINDS = ["plain", "plain", "padded", "hashed", "hashed", "pruned", "parametrized"]
 FORMS = [("sum", "sparse")] * 3 + [("mean", "sparse")]  # torch has no sparse max
 FORMS += [("sum", "dense"), ("mean", "dense"), ("max", "dense")]
-# As documented: where torch replaces a sparse .grad by a dense one, a deferred one changes in place.
+# As documented: where torch replaces a sparse .grad by a dense one, a deferred one changes itself.
 TURNED_DENSE = "turned dense"
 OPERATIONS = defaultdict(list)
 

@@ -241,6 +241,45 @@ def test_a_sparse_gradient_turns_dense_in_place():
     assert alias is bag.weight.grad and torch.equal(alias, GRADIENT + 1)
 
 
+@pytest.mark.parametrize("foreach", [False, True])
+def test_zeroing_keeps_it_deferred(foreach):
+    bag, _ = after_backward(False)
+    optimizer = fp.optim.SGD(bag.parameters(), lr=1, foreach=foreach, defer=True)
+    optimizer.zero_grad(set_to_none=False)
+    bag(IDS).backward(UPSTREAM)
+    assert unmultiplied(bag.weight.grad)
+    assert torch.equal(bag.weight.grad, GRADIENT)
+
+
+def test_a_float16_gradient_overflows_as_it_does_without():
+    bag = fp.EmbeddingBag(1, 1, mode="sum", dtype=torch.float16)
+    optimizer = fp.optim.SGD(bag.parameters(), lr=1e-6, defer=True)
+    bag(T([[0, 0]])).backward(T([[60_000.0]]).half())
+    optimizer.step()
+    assert column(bag.weight) == [-torch.inf]
+
+
+@LAYOUTS
+@pytest.mark.parametrize("clips", [False, True])
+def test_a_table_that_has_changed_its_shape_is_refused(sparse, clips):
+    bag, optimizer = after_backward(sparse)
+    if clips:
+        fp.optim.clip_grad_norm_(bag.parameters(), 1)
+    bag.weight.data = torch.ones(8, 2)
+    with pytest.raises(ValueError, match=r"has a gradient of shape \[5, 2\]"):
+        optimizer.step()
+
+
+def test_a_sparse_gradient_that_a_hook_keeps_stays_as_it_was():
+    (bag, optimizer), kept = after_backward(True), []
+    optimizer.zero_grad()
+    node = torch.autograd.graph.get_gradient_edge(bag.weight).node
+    node.register_hook(lambda _, grads: kept.append(grads[0]))
+    for _ in range(2):
+        bag(IDS).backward(UPSTREAM)
+    assert [torch.equal(x.to_dense(), GRADIENT) for x in kept] == [True, True]
+
+
 def test_a_hook_on_the_node_may_return_a_sparse_gradient():
     bag, optimizer = after_backward(True)
     out = bag(IDS)

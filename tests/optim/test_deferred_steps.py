@@ -177,6 +177,21 @@ def test_a_collection_with_evictions():
     assert_close(*(train(*model_and_optimizer(defer), range(8)) for defer in (False, True)))
 
 
+@pytest.mark.parametrize("change", ["reset_parameters", "load_state_dict"])
+def test_a_hashed_table_that_is_replaced_before_the_step(change):
+    results = []
+    for defer in (False, True):
+        model, optimizer = model_and_optimizer(defer)
+        table = model.embedding_bags["b"]
+        state = copy.deepcopy(table.state_dict())
+        backward(model, 0)
+        table.reset_parameters() if change == "reset_parameters" else table.load_state_dict(state)
+        backward(model, 1)
+        optimizer.step()
+        results.append(model.state_dict())
+    assert_close(*results)
+
+
 def test_it_resumes_bit_for_bit_and_goes_on_deferring():
     model, optimizer = model_and_optimizer()
     train(model, optimizer, range(3))

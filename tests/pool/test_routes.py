@@ -91,7 +91,7 @@ def test_training_step(taken, make, route, rule):
 
 
 @pytest.mark.parametrize("sparse", [False, True])
-@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.bfloat16])
 def test_a_deferred_step_writes_no_gradient(taken, dtype, sparse):
     plain, raw = table(sparse=sparse), fp.HashedEmbeddingBag(4, 3, sparse=sparse)
     collection = fp.EmbeddingBagCollection({"a": plain, "b": raw}).to(dtype)
