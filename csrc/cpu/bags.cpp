@@ -5,6 +5,7 @@
 #include <cmath>
 
 #include "cpu/errors.h"
+#include "cpu/matrix.h"
 
 namespace fp {
 namespace {
@@ -148,7 +149,10 @@ void Bags::read_ids(const T* ids, const Task& task, bool with_positions, Chunk& 
   std::fill_n(chunk.rows + n, kLookahead, n ? chunk.rows[n - 1] : 0);
   chunk.segments = {task.count, chunk.offsets, chunk.rows, nullptr, chunk.positions};
   if (!weighted()) return;
-  if (in_.weight_type == Dtype::kFloat64) {
+  if (consecutive_) {
+    const int64_t skipped = task.begin * size_of(in_.weight_type);
+    chunk.segments.weights = static_cast<const char*>(in_.weights) + skipped;
+  } else if (in_.weight_type == Dtype::kFloat64) {
     chunk.segments.weights = chunk.weights64;
     gather_weights(in_.weights, chunk.positions, n, chunk.weights64);
   } else {
@@ -158,7 +162,6 @@ void Bags::read_ids(const T* ids, const Task& task, bool with_positions, Chunk& 
 }
 
 void Bags::read(const Task& task, bool with_positions, Chunk& chunk) const {
-  with_positions |= weighted();
   if (in_.ids.is_64) {
     read_ids(static_cast<const int64_t*>(in_.ids.data), task, with_positions, chunk);
   } else {

@@ -93,10 +93,11 @@ void Entries::read_task(int64_t index) {
     bag = std::max(bag, starts[e]);
     keys[e] = make_key(chunk.rows[e], first + bag);
   }
+  const void* weights = chunk.segments.weights;
   for (uint32_t e = 0; is_detailed && e < total; ++e) {
-    const double weight = !in.bags.weighted()             ? 1
-                          : grad.dtype == Dtype::kFloat64 ? chunk.weights64[e]
-                                                          : chunk.weights32[e];
+    const double weight = !weights                        ? 1
+                          : grad.dtype == Dtype::kFloat64 ? static_cast<const double*>(weights)[e]
+                                                          : static_cast<const float*>(weights)[e];
     details[task.begin + e] = {payload_of(keys[e]), chunk.positions[e], weight};
     keys[e] = make_key(chunk.rows[e], static_cast<uint32_t>(task.begin + e));
   }
