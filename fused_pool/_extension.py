@@ -10,6 +10,7 @@ from torch import Tensor
 from . import _torch
 
 try:
+    from ._C import add as direct_add
     from ._C import capture as direct_capture
     from ._C import measure as direct_measure
     from ._C import multiply as direct_multiply
@@ -21,7 +22,14 @@ except ImportError as error:
         "It needs torch 2.11 or later. In a checkout, build it with `make` or `pip install -e .`."
     ) from error
 
-__all__ = ["direct_capture", "direct_measure", "direct_multiply", "direct_pool", "direct_update"]
+__all__ = [
+    "direct_add",
+    "direct_capture",
+    "direct_measure",
+    "direct_multiply",
+    "direct_pool",
+    "direct_update",
+]
 
 _ERRORS = {"IndexError": IndexError, "ValueError": ValueError}  # as csrc/cpu/errors.h names them
 _HUGE_PAGE = 2 << 20

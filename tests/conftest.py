@@ -10,6 +10,7 @@ from hypothesis import HealthCheck, settings
 import fused_pool as fp
 from fused_pool import _extension
 from fused_pool._backends import BACKENDS
+from fused_pool._grad import pending
 
 settings.register_profile(
     "seeded",
@@ -67,6 +68,15 @@ def default_backend(request, monkeypatch):
 @pytest.fixture(params=NATIVE)
 def isa(request):
     yield from _use(request)
+
+
+@pytest.fixture(params=["listed", "running"])
+def parts(request, monkeypatch):
+    """Deferred gradients as small ones are kept, and as a running sum from their second part on."""
+    if request.param == "running":
+        monkeypatch.setattr(pending, "_SPARE_BYTES", 0)
+        monkeypatch.setattr(pending, "_SPARE_SHARE", 0)
+    return request.param
 
 
 @pytest.hookimpl(wrapper=True)

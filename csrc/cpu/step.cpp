@@ -96,6 +96,7 @@ class Job {
     u.is_tile = true;
     u.known = r.segments.count;
     std::copy_n(span->rows, u.known, rows);
+    for (int64_t i = 0; step_.marks && i < u.known; ++i) step_.marks[rows[i]] = 1;
     for (; u.first < u.known; u.first += tile_rows_, u.is_continued = true) {
       r.segments.count = std::min(tile_rows_, u.known - u.first);
       u.grad = r.out = slice_rows(tile, 0, r.segments.count);

@@ -13,8 +13,9 @@ struct Step {
   const UpdateRule* rule;
   Update update;  // its `grad` and checked `rows` are the whole gradient, unless it is deferred
   std::optional<Transpose> deferred;
-  bool sweeps = false;   // the rows that a deferred gradient does not list take a zero one
-  bool flushes = false;  // denormal numbers may count as zero
+  bool sweeps = false;       // the rows that a deferred gradient does not list take a zero one
+  bool flushes = false;      // denormal numbers may count as zero
+  uint8_t* marks = nullptr;  // if set, each row that a deferred gradient lists gets a 1 here
 };
 
 // No two may share memory. If it throws, nothing has been written.

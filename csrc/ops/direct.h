@@ -29,4 +29,8 @@ PyObject* direct_measure(PyObject* module, PyObject* part);
 // (indices, values) that allocate(count) returns, and returns those. It raises and never declines.
 PyObject* direct_multiply(PyObject* module, PyObject* const* args, Py_ssize_t count);
 
+// add(parts, sums, marks) adds a deferred gradient to a matrix of the table's shape, and sets the
+// byte of each row that it lists. It too raises, having changed nothing.
+PyObject* direct_add(PyObject* module, PyObject* const* args, Py_ssize_t count);
+
 }  // namespace fp

@@ -108,14 +108,9 @@ PyObject* direct_multiply(PyObject*, PyObject* const* args, Py_ssize_t count) {
     };
     multiply({}, {&transpose}, output, active_kernels().reduce);
     return pair.release();
-  } catch (const std::bad_alloc&) {
-    return PyErr_NoMemory();
-  } catch (const std::exception& error) {
-    PyErr_SetString(PyExc_ValueError, error.what());
-  } catch (const NotPlain&) {
-    if (!PyErr_Occurred()) PyErr_SetString(PyExc_TypeError, "expected plain CPU tensors");
+  } catch (...) {
+    return raised();
   }
-  return nullptr;
 }
 
 }  // namespace fp

@@ -79,6 +79,19 @@ PyObject* declined() {
   Py_RETURN_NONE;
 }
 
+PyObject* raised() {
+  try {
+    throw;
+  } catch (const std::bad_alloc&) {
+    PyErr_NoMemory();
+  } catch (const std::exception& error) {
+    PyErr_SetString(PyExc_ValueError, error.what());
+  } catch (const NotPlain&) {
+    if (!PyErr_Occurred()) PyErr_SetString(PyExc_TypeError, "expected plain CPU tensors");
+  }
+  return nullptr;
+}
+
 bool set_up_python() {
   const Owned torch(PyImport_ImportModule("torch"));
   if (!torch || !(tensor_type = PyObject_GetAttrString(torch.get(), "Tensor"))) return false;

@@ -37,5 +37,7 @@ Owned owned(PyObject* object);
 
 // For a catch block: None, unless an error such as KeyboardInterrupt is to be passed on.
 PyObject* declined();
+// For a catch block: null, with the exception set as Python's error.
+PyObject* raised();
 
 }  // namespace fp

@@ -74,6 +74,7 @@ PyMODINIT_FUNC PyInit__C() {
   static PyMethodDef methods[] = {fast("pool", fp::direct_pool),
                                   fast("capture", fp::direct_capture),
                                   fast("multiply", fp::direct_multiply),
+                                  fast("add", fp::direct_add),
                                   {"measure", fp::direct_measure, METH_O, nullptr},
                                   {"update", fp::direct_update, METH_O, nullptr},
                                   {}};

@@ -1,4 +1,4 @@
-// The optimizers' step, as Python calls it.
+// The optimizers' step, and the step that adds to a running sum, as Python calls them.
 #include "cpu/matrix.h"
 #include "cpu/step.h"
 #include "ops/direct.h"
@@ -100,6 +100,29 @@ PyObject* direct_update(PyObject*, PyObject* jobs) {
     return declined();
   }
   Py_RETURN_TRUE;
+}
+
+PyObject* direct_add(PyObject*, PyObject* const* args, Py_ssize_t count) {
+  try {
+    if (count != 3) throw NotPlain();
+    const Matrix sums = matrix_of(view_of(args[1]));
+    const View marks = view_of(args[2]);
+    std::deque<Entries> made;
+    std::vector<Step> steps(1);
+    Step& step = steps[0];
+    step.rule = &find_rule("Sgd");
+    step.update = {.weight = sums, .numbers = {-1}};
+    step.marks = static_cast<uint8_t*>(const_cast<void*>(flat_data(marks)));
+    read_gradient(Py_None, args[0], step, made);
+    require(step.deferred && step.update.grad.dim == sums.dim && sums.stride == sums.dim &&
+                step.update.grad.dtype == sums.dtype && marks.size() == sums.rows,
+            "the sums have the wrong shape or type");
+    const WithoutGil released;
+    take_steps(steps);
+  } catch (...) {
+    return raised();
+  }
+  Py_RETURN_NONE;
 }
 
 }  // namespace fp

@@ -14,7 +14,7 @@ from torch.autograd.graph import increment_version
 
 from .. import _torch
 from .._core.bags import sum_dtype
-from .pending import Part, Pending
+from .pending import Part, Pending, erases
 
 _aten, _CPU = torch.ops.aten, torch.device("cpu")
 _DETACH = _aten.detach.default
@@ -154,9 +154,8 @@ def _parts_for(pending: Pending, term: Any) -> tuple[Part, ...] | None:
         return None
     if other := unmultiplied(term):
         parts = other.parts  # none, if another thread has just multiplied them out
-        erases = any(isinstance(part, tuple) and part[1] is None for part in parts)
         fits = (other.shape, other.dtype) == (pending.shape, pending.dtype)
-        return parts if parts and fits and not erases else None
+        return parts if parts and fits and not any(map(erases, parts)) else None
     term = real(term)
     if not (type(term) is Tensor and term.is_sparse and term.is_cpu and not term.requires_grad):
         return None

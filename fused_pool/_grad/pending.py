@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from .._core.bags import row_sparse, sum_dtype
-from .._extension import direct_measure, direct_multiply, ops
+from .._extension import direct_add, direct_measure, direct_multiply, ops
 from .._torch import is_eager
 
 _T = TypeVar("_T")
@@ -18,9 +18,36 @@ _T = TypeVar("_T")
 # (indices, None) for rows that lose what the parts before gave them. Parts never change.
 Part = Any
 
-# Parts are summed early when there are more of them than this, or of their ids, or when their sum
-# would be smaller than they are and they have grown by this many bytes.
-_MOST_PARTS, _MOST_IDS, _SPARE_BYTES = 1024, 2**28, 64 << 20
+# Parts are summed into one when there are more of them than this, or of their ids.
+_MOST_PARTS, _MOST_IDS = 1024, 2**28
+# They give way to a running sum when they have grown by so many bytes, and this share of its size.
+_SPARE_BYTES, _SPARE_SHARE = 4 << 20, 0.25
+
+
+class _RunningSum:
+    """A gradient of the table's size, and a mark on each row that it lists.
+
+    Adding each part as it comes sorts it within the caches, which a long list of them outgrows.
+    """
+
+    def __init__(self, parts: tuple[Part, ...], shape: Any, dtype: torch.dtype) -> None:
+        with torch.inference_mode(False):
+            self.sums = _reused(shape, sum_dtype(dtype)).zero_()
+            self.marks = _reused(shape[:1], torch.uint8).zero_()
+        for part in parts:
+            self.add((part,))
+
+    def add(self, parts: tuple[Part, ...]) -> None:
+        """Add a call's parts, or take away the rows of one that erases."""
+        if not erases(parts[0]):
+            return direct_add(parts, self.sums, self.marks)
+        for x in self.sums, self.marks:
+            x.index_fill_(0, parts[0][0].flatten(), 0)
+
+    def rows(self) -> tuple[Tensor, Tensor]:
+        listed = self.marks.nonzero().flatten()
+        values = _reused((len(listed), self.sums.shape[1]), self.sums.dtype)
+        return listed[None], torch.index_select(self.sums, 0, listed, out=values)
 
 
 class Pending:
@@ -30,13 +57,21 @@ class Pending:
     is then to be made to the tensor.
     """
 
-    __slots__ = "dtype", "lock", "parts", "shape", "size", "sparse", "written"
+    __slots__ = "_parts", "dtype", "lock", "running", "shape", "size", "sparse", "written"
 
     def __init__(self, parts: tuple[Part, ...], shape: Any, dtype: torch.dtype, sparse: bool):
-        self.parts, self.shape, self.dtype, self.sparse = parts, shape, dtype, sparse
+        self._parts, self.shape, self.dtype, self.sparse = parts, shape, dtype, sparse
         self.size: tuple[int, int] | None = None  # the parts' ids and bytes, once counted
         self.written: Tensor | None = None  # from then on, nothing else counts
+        self.running: _RunningSum | None = None  # in place of the parts; it is never shared
         self.lock = RLock()
+
+    @property
+    def parts(self) -> tuple[Part, ...]:
+        with self.lock:
+            if self.running:
+                self.replace((_unobserved(self.running.rows),))
+            return self._parts
 
     def copy(self) -> "Pending | None":
         with self.lock:
@@ -46,7 +81,7 @@ class Pending:
 
     def replace(self, parts: tuple[Part, ...]) -> bool:
         with self.lock:
-            self.size, self.parts = None, parts
+            self.size, self._parts, self.running = None, parts, None
             return self.written is None
 
     def clear(self) -> bool:
@@ -55,17 +90,23 @@ class Pending:
     def extend(self, parts: tuple[Part, ...], sparse: bool = True) -> bool:
         """Add parts, and sum them all if that bounds their memory."""
         with self.lock:
-            own, (rows, dim) = self.parts, self.shape
-            ids, size = _measured(parts, self.size or _measured(own))
             if self.written is not None:
                 return False
-            self.size, self.parts, self.sparse = (ids, size), own + parts, self.sparse and sparse
-        most_summed = min(ids, rows) * dim * sum_dtype(self.dtype).itemsize
-        # The first part may be an earlier sum. Waiting to double it keeps the cost linear.
-        is_large = size > most_summed and size > _SPARE_BYTES + 2 * _measured(own[:1])[1]
-        if is_large or len(own) >= _MOST_PARTS or ids > max(_MOST_IDS, 2 * rows):
-            self.rows()
-        return True
+            if running := self.running:
+                self.sparse &= sparse
+                _unobserved(lambda: running.add(parts))
+                return True
+            own, (rows, dim) = self._parts, self.shape
+            ids, size = _measured(parts, self.size or _measured(own))
+            self.size, self._parts, self.sparse = (ids, size), own + parts, self.sparse and sparse
+            spare = max(_SPARE_BYTES, _SPARE_SHARE * rows * dim * sum_dtype(self.dtype).itemsize)
+            # The first part may be an earlier sum. Leaving it out keeps the cost linear.
+            if size > spare and size > spare + _measured(own[:1])[1]:
+                running = _unobserved(lambda: _RunningSum(own + parts, self.shape, self.dtype))
+                self.size, self._parts, self.running = None, (), running
+            elif len(own) >= _MOST_PARTS or ids > max(_MOST_IDS, 2 * rows):
+                self.rows()
+            return True
 
     def rows(self) -> tuple[Tensor, Tensor] | None:
         """Sum the parts into one of sorted, distinct rows, which the caller may scale in place."""
@@ -96,6 +137,10 @@ class Pending:
     def _empty_rows(self, count: int) -> tuple[Tensor, Tensor]:
         values = _reused((count, self.shape[1]), sum_dtype(self.dtype))
         return _reused((1, count), torch.int64), values
+
+
+def erases(part: Part) -> bool:
+    return isinstance(part, tuple) and part[1] is None
 
 
 def _unobserved(work: Callable[[], _T]) -> _T:

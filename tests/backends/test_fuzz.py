@@ -11,7 +11,14 @@ import torch
 from hypothesis import settings
 
 from fused_pool._backends.rules import Adagrad
-from fused_pool._extension import direct_capture, direct_multiply, direct_pool, direct_update, ops
+from fused_pool._extension import (
+    direct_add,
+    direct_capture,
+    direct_multiply,
+    direct_pool,
+    direct_update,
+    ops,
+)
 
 NUMBERS = [-1, 0, 1, 2, 3, 4, 8, 2**31, -(2**63), 2**63 - 1]
 DTYPES = [torch.int64, torch.int32, torch.float32, torch.float64, torch.float16, torch.uint8]
@@ -48,6 +55,7 @@ def valid_calls(handle):
         "update sweeping": [table, (table + 1,), None, parts, *how, True, True],
         "capture": [grad, use],
         "multiply": [parts, 4, 3],
+        "add": [parts, table + 1, packed[:, 0].clone()],
     }
 
 
@@ -59,11 +67,18 @@ def multiply(parts, rows, dim):
         return direct_multiply(parts, rows, empty)
 
 
+def add(parts, sums, marks):
+    with contextlib.suppress(TypeError):
+        direct_add(parts, sums, marks)
+        return sums
+
+
 DIRECT = {
     "pool": direct_pool,
     "update": lambda *arguments: direct_update((arguments,)),
     "capture": lambda grad, use: direct_capture(grad, (use,)),
     "multiply": multiply,
+    "add": add,
 }
 
 

@@ -198,13 +198,27 @@ def test_parts_are_summed_early_to_bound_their_memory(monkeypatch, limit, value)
     bag, optimizer = after_backward(True)
     for _ in range(49):
         bag(IDS).backward(UPSTREAM)
-        assert len(unmultiplied(bag.weight.grad).parts) <= 6
+        assert len(unmultiplied(bag.weight.grad)._parts) <= 6
     optimizer.step()
     assert torch.equal(bag.weight, 1 - 50 * GRADIENT)
 
 
+@pytest.mark.parametrize("around", [torch.inference_mode, FlopCounterMode])
+def test_a_copy_keeps_its_value_as_more_is_added(parts, around):
+    bag, _optimizer = after_backward(True)
+    out = bag(IDS)
+    with around():
+        out.backward(UPSTREAM)
+    bag(IDS).backward(UPSTREAM)
+    twin = torch.ops.aten.detach.default(bag.weight.grad)
+    for _ in range(3):
+        bag(IDS).backward(UPSTREAM)
+    assert torch.equal(twin.to_dense(), 3 * GRADIENT)
+    assert torch.equal(bag.weight.grad.to_dense(), 6 * GRADIENT)
+
+
 @LAYOUTS
-def test_reading_while_other_threads_add_loses_nothing(sparse):
+def test_reading_while_other_threads_add_loses_nothing(parts, sparse):
     for _ in range(10):
         bag, _optimizer = after_backward(sparse)
         grad = bag.weight.grad

@@ -10,10 +10,18 @@ from interpreter import TURNED_DENSE, Run, draw_steps, draw_tables
 
 import fused_pool as fp
 
+DEFERRING = partial(fp.optim.SGD, defer=True)
 pytestmark = [
     pytest.mark.parametrize(
-        "make_optimizer", [fp.optim.SGD, partial(fp.optim.SGD, defer=True)], ids=["plain", "defer"]
+        ("make_optimizer", "parts"),
+        [
+            pytest.param(fp.optim.SGD, "listed", id="plain"),
+            pytest.param(DEFERRING, "listed", id="defer"),
+            pytest.param(DEFERRING, "running", id="running", marks=pytest.mark.exhaustive),
+        ],
+        indirect=["parts"],
     ),
+    pytest.mark.usefixtures("parts"),
     # Remarks on programs that are odd but valid.
     pytest.mark.filterwarnings(
         "ignore:None of the inputs have requires_grad",

@@ -50,7 +50,7 @@ def test_every_rule(isa, name, options, sparse):
 
 @LAYOUTS
 @pytest.mark.parametrize("mode", MODES)
-def test_calls_of_every_form_add_up(isa, mode, sparse):
+def test_calls_of_every_form_add_up(isa, parts, mode, sparse):
     start = torch.randn(30, 21)
     weight, expected = nn.Parameter(start.clone()), start.double()
     optimizer = fp.optim.SGD([weight], lr=1, defer=True)
@@ -67,7 +67,7 @@ def test_calls_of_every_form_add_up(isa, mode, sparse):
             ids.split(lengths), start, per_sample_weights=by_bag, grad_output=upstream, **options
         )
         expected[result.rows] -= result.grad_rows
-    assert unmultiplied(weight.grad)
+    assert bool(unmultiplied(weight.grad).running) is (parts == "running")
     optimizer.step()
     assert_close(weight.detach(), expected.float(), rtol=1e-5, atol=1e-4)
 
@@ -173,12 +173,32 @@ def train(model, optimizer, steps):
     return [p.detach() for p in model.parameters()]
 
 
-def test_a_collection_with_evictions():
+def test_micro_batches_list_the_rows_that_they_touch_and_have_kept(parts):
+    """A sum of zero still moves Adam's row, and an evicted row's gradient does not."""
+    results = []
+    for defer in (False, True):
+        torch.manual_seed(0)
+        table = fp.HashedEmbeddingBag(4, 2, mode="sum", sparse=True)
+        optimizer = fp.optim.Adam(table.parameters(), lr=0.1, defer=defer)
+        for step in [[(1, 1), (2, 1), (3, 1)], [(1, 1), (1, -1), (2, 1)], [(3, 1), (1, 1), (2, 1)]]:
+            optimizer.zero_grad()
+            for raw_id, sign in step:
+                table(T([[raw_id]])).mul(sign).sum().backward()
+            if step[0][0] == 3:
+                table(T([[7, 8]]))  # which evicts 3
+                assert table.weight.grad.is_sparse
+            optimizer.step()
+        results.append((table.state_dict(), optimizer.state_dict()["state"]))
+        assert table.weight.grad.coalesce().values().tolist() == [[1, 1]] * 2
+    assert_close(*results)
+
+
+def test_a_collection_with_evictions(parts):
     assert_close(*(train(*model_and_optimizer(defer), range(8)) for defer in (False, True)))
 
 
 @pytest.mark.parametrize("change", ["reset_parameters", "load_state_dict"])
-def test_a_hashed_table_that_is_replaced_before_the_step(change):
+def test_a_hashed_table_that_is_replaced_before_the_step(parts, change):
     results = []
     for defer in (False, True):
         model, optimizer = model_and_optimizer(defer)
@@ -240,7 +260,7 @@ def test_a_bad_gradient_raises_before_any_change():
 
 @LAYOUTS
 @pytest.mark.parametrize("action", ["backward", "read", "step"])
-def test_an_interrupt_leaves_the_gradient_and_the_step_whole(action, sparse):
+def test_an_interrupt_leaves_the_gradient_and_the_step_whole(parts, action, sparse):
     def made():
         bag = bag_of(torch.ones(3, 1), sparse=sparse)
         optimizer = fp.optim.Adam(bag.parameters(), lr=1, defer=True)
