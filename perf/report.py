@@ -71,7 +71,9 @@ def _verdict(target: Target, results: Results, threads: int) -> str:
         return ""
     lowest, where = min(ratios)
     mean = speed_up(target, results, threads)
-    text = f"{mean:.2f}×" + f" (lowest {lowest:.2f}×, {where})" * (len(target.workloads) > 1)
+    text = f"{mean:.2f}×"
+    if len(target.workloads) > 1:
+        text += f" ({where})" if mean == lowest else f" (lowest {lowest:.2f}×, {where})"
     met = lowest >= _at(target.floor, threads) and mean >= _at(target.mean, threads)
     return text if met else f"{text} **missed**"
 
@@ -172,5 +174,5 @@ def memory(results: Results) -> str:
 
 def everything(suite: Suite, results: Results) -> str:
     machine = ", ".join(f"{key} {value}" for key, value in results["machine"].items())
-    tables = [ratios(results)] if suite.as_ratios else [targets(suite, results), *times(results)]
+    tables = [targets(suite, results), *([ratios(results)] if suite.as_ratios else times(results))]
     return "\n\n".join(filter(None, [f"Measured with: {machine}.", *tables, memory(results)]))

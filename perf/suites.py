@@ -288,7 +288,10 @@ SUITES = {
     "sweep": Suite(
         benchmarks=[(sweep.benchmarks, sweep.CELLS)],
         memory=[],
-        targets=[],
+        targets=[
+            Target(f"the lowest {name}", [name], sweep.CELLS, floor=0.95)
+            for name in ("sum", "mean", "max", "weighted", "dense backward", "sparse SGD step")
+        ],
         as_ratios=True,
         pace=0.15,
     ),
