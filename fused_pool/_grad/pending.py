@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from threading import RLock
 from typing import Any, TypeVar
 
@@ -92,9 +93,9 @@ class Pending:
         with self.lock:
             if self.written is not None:
                 return False
-            if running := self.running:
+            if self.running:
                 self.sparse &= sparse
-                _unobserved(lambda: running.add(parts))
+                _unobserved(partial(self.running.add, parts))
                 return True
             own, (rows, dim) = self._parts, self.shape
             ids, size = _measured(parts, self.size or _measured(own))
