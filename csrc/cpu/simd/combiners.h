@@ -30,6 +30,8 @@ struct Sum {
   using V = Vec<SumOf<In>, L>;
   // AVX2 has 16 registers, and widening a row takes some.
   static constexpr int kMostVectors = FP_VECTOR_BYTES == 32 && sizeof(In) < 4 ? 8 : 16;
+  // Two or three halves are widened and added as one vector, which finish() takes apart.
+  static constexpr bool kIsPacked = L == 1 && N > 1 && sizeof(In) == 2;
   V value[N];
   SumOf<In> offset;  // of quantised rows, which is added once at the end
 
@@ -42,6 +44,10 @@ struct Sum {
       const float scale = weight * row.scale;
       FP_UNROLL for (int v = 0; v < N; ++v) value[v] += scale * row.template levels<L>(at[v]);
       offset += weight * row.offset;
+    } else if constexpr (kIsPacked) {
+      auto halves = (Vec<uint16_t, 8>)Vec<uint32_t, 4>{load_raw<uint32_t>(row.data)};
+      if constexpr (N == 3) halves[2] = row.data[2].bits;
+      value[0] += weight * load<4>(reinterpret_cast<const In*>(&halves));
     } else {
       FP_UNROLL for (int v = 0; v < N; ++v) value[v] += weight * row.template values<L>(at[v]);
     }
@@ -52,6 +58,8 @@ struct Sum {
   FP_INLINE void finish(const Reduction&, Columns<L, N>, int64_t) {
     if constexpr (kIsQuantised<In>) {
       FP_UNROLL for (int v = 0; v < N; ++v) value[v] += offset;
+    } else if constexpr (kIsPacked) {
+      FP_UNROLL for (int v = 1; v < N; ++v) value[v] = splat<V>(value[0][v]);
     }
   }
 };
