@@ -61,11 +61,14 @@ _inputs = functools.cache(_Inputs)
 
 def _steps(name: str, workload: Workload, rule: str, *peers: str) -> Benchmark:
     inputs, (deferred, plain) = _inputs(workload), trainers.our_pair(workload, rule)
-    contenders = {"deferred": deferred, "fused_pool": plain}
-    contenders |= {peer: PEERS[peer](workload, rule) for peer in peers}
-    forward = inputs.checked_forward("fused_pool", plain)
-    calls = {who: inputs.checked_step(who, trainer, rule) for who, trainer in contenders.items()}
-    return Benchmark(name, {"forward": forward, **calls}, inputs.batches)
+    calls = {"forward": inputs.checked_forward("fused_pool", plain)}
+    for who, trainer in ("deferred", deferred), ("fused_pool", plain):
+        calls[who] = inputs.checked_step(who, trainer, rule)
+    # One state serves both from here on, which spares Adam 4 GB on `wide`.
+    states = deferred.optimizer.state, plain.optimizer.state
+    states[0].update(zip(list(states[0]), states[1].values(), strict=True))
+    calls |= {who: inputs.checked_step(who, PEERS[who](workload, rule), rule) for who in peers}
+    return Benchmark(name, calls, inputs.batches)
 
 
 def sgd(workload: Workload) -> Iterator[Benchmark]:
