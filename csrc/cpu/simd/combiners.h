@@ -28,8 +28,8 @@ struct Columns {
 template <class In, int L, int N>
 struct Sum {
   using V = Vec<SumOf<In>, L>;
-  // AVX2 has 16 registers, and widening a row takes some.
-  static constexpr int kMostVectors = FP_VECTOR_BYTES == 32 && sizeof(In) < 4 ? 8 : 16;
+  // AVX2 has 16 registers, and widening bfloat16 takes some.
+  static constexpr int kMostVectors = FP_VECTOR_BYTES == 32 && kSame<In, BFloat> ? 8 : 16;
   // Two or three halves are widened and added as one vector, which finish() takes apart.
   static constexpr bool kIsPacked = L == 1 && N > 1 && sizeof(In) == 2;
   V value[N];

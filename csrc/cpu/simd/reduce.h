@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cpu/simd/combiners.h"
+#include "cpu/simd/prefetch.h"
 
 namespace fp {
 namespace {
@@ -45,22 +46,6 @@ FP_INLINE void store_segment(const Reduction& r, int64_t s, int64_t column, Colu
   }
 }
 
-// Whether the rows are probably in the core's own caches: the table is small, or a sample of the
-// entries lies in a small part of it.
-__attribute__((noinline)) bool are_rows_near(const Reduction& r, uint64_t row_bytes) {
-  constexpr uint64_t kNearBytes = 2 << 20;
-  if (r.table.rows * row_bytes <= kNearBytes) return true;
-  const Segments& s = r.segments;
-  const int64_t first = s.offsets[0], gap = (s.offsets[s.count] - first) / 8;
-  uint32_t least = UINT32_MAX, most = 0;
-  for (int64_t i = 0; i < 8; ++i) {
-    const auto row = load_raw<uint32_t>(s.rows + (first + i * gap) * s.step);
-    least = row < least ? row : least;
-    most = row > most ? row : most;
-  }
-  return (most - least) * row_bytes <= kNearBytes / 2;
-}
-
 // A row that is too wide for the registers is taken in blocks of N vectors. A segment finishes all
 // of them before the next begins, so that a row's memory is read at about one time.
 template <template <class, int, int> class Combiner, class In, int L, int N>
@@ -69,10 +54,6 @@ __attribute__((noinline)) bool reduce_rows(const Reduction& task) {
   constexpr bool kHasBlocks = L > 1 && 2 * N > Combiner<In, L, N>::kMostVectors;
   constexpr int64_t kPer = Row<In>::kPerElement, kWidth = N * L;
   constexpr int64_t kBytes = kWidth * sizeof(In) / kPer, kOutBytes = kWidth * sizeof(Out);
-  // On rows of a few numbers, even the test for far ones costs too much.
-  constexpr bool kMayBeFar = L > 1 || kIsQuantised<In>;
-  constexpr int64_t kAhead = kMayBeFar ? 16 : 28, kOuterAhead = 48;
-  static_assert(kOuterAhead <= kLookahead);
 
   Reduction r = task;  // a local copy, because the stores below could alias the caller's
   const int64_t dim = L == 1 ? N : r.table.dim, stride = r.table.stride;
@@ -85,28 +66,10 @@ __attribute__((noinline)) bool reduce_rows(const Reduction& task) {
   const int64_t elements = (dim + kPer - 1) / kPer;
   const int64_t block_bytes = last_block ? kBytes : elements * sizeof(In);
   const int64_t last_byte = block_bytes + Row<In>::kTrailerBytes - 1;
-  const bool is_far = kMayBeFar && !are_rows_near(task, stride * sizeof(In));
-
-  // As an integer, because the id is still unchecked.
-  const auto address = [&](const void* columns, const char* id) __attribute__((always_inline)) {
-    return reinterpret_cast<uintptr_t>(columns) + load_raw<uint32_t>(id) * (stride * sizeof(In));
-  };
-  // Far rows are prefetched twice: whole into the second level of cache, and later their start into
-  // the first, from which the processor follows them on. With the former alone, a call at times
-  // runs as if nothing were prefetched.
-  const auto fetch_outer = [&](uintptr_t row) __attribute__((always_inline)) {
-    FP_UNROLL for (int64_t i = 0; i < kBytes; i += 64) prefetch_outer_line(row + i);
-    prefetch_outer_line(row + last_byte);
-  };
-  const auto fetch = [&](uintptr_t row) __attribute__((always_inline)) {
-    FP_UNROLL for (int64_t i = 0; i < kBytes && i < 128; i += 64) prefetch_line(row + i);
-  };
+  const Prefetcher<In, L, kBytes> prefetcher(task, last_byte);
   int64_t entry = r.segments.offsets[0];
   const char* id = ids + entry * step;
-  for (int64_t i = 0; i < (is_far ? kOuterAhead : kAhead); ++i) {
-    const uintptr_t row = address(r.table.data, id + i * step);
-    is_far ? fetch_outer(row) : fetch(row);
-  }
+  prefetcher.start(r.table.data, id);
 
   // Most segments of a backward pass have one entry, so the usual ending must be short.
   const bool is_out = kIsQuantised<In> || r.out.dtype == r.table.dtype;
@@ -116,6 +79,7 @@ __attribute__((noinline)) bool reduce_rows(const Reduction& task) {
   int32_t* const argmax = r.argmax;
   uint32_t high_words = 0;
   for (int64_t s = 0; s < r.segments.count; ++s) {
+    prefetcher.at_segment(id);
     const int64_t begin = entry, end = r.segments.offsets[s + 1];
     for (int64_t column = 0;;) {
       const In* table = static_cast<const In*>(r.table.data) + column / kPer;
@@ -124,9 +88,7 @@ __attribute__((noinline)) bool reduce_rows(const Reduction& task) {
       Combiner<In, L, N> combiner;
       combiner.clear();
       for (; entry < end; ++entry, id += step) {
-        prefetch_line(reinterpret_cast<uintptr_t>(id) + 1024);
-        if (is_far) fetch_outer(address(table, id + kOuterAhead * step));
-        fetch(address(table, id + kAhead * step));
+        prefetcher.at_entry(table, id);
         const auto row = load_raw<uint32_t>(id);
         if (__builtin_expect(row > r.segments.last_row, 0)) return false;
         high_words |= load_raw<uint32_t>(id + sizeof row);
