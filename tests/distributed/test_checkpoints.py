@@ -363,7 +363,7 @@ def interrupt_loads(saved, monkeypatch, fails, sampled):
     pair, before, after, outcomes = fresh(), contents(*build(0)), contents(*build(1)), set()
     load(saved, *build(0))  # the first also runs imports
     files = lines_of(lambda: load(saved, *pair))
-    lines, first = range(len(files)), files.index("_base.py")
+    lines, first = range(len(files)), files.index("_state.py")
     if sampled:  # mostly among the changes
         lines = [*spread(first, 2), *(first + n for n in spread(len(files) - first, 12))]
     errors = itertools.cycle([KeyboardInterrupt, MemoryError])

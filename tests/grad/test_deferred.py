@@ -203,7 +203,7 @@ def test_parts_are_summed_early_to_bound_their_memory(monkeypatch, limit, value)
     assert torch.equal(bag.weight, 1 - 50 * GRADIENT)
 
 
-@pytest.mark.parametrize("around", [torch.inference_mode, FlopCounterMode])
+@pytest.mark.parametrize("around", [torch.inference_mode, lambda: FlopCounterMode(display=False)])
 def test_a_copy_keeps_its_value_as_more_is_added(parts, around):
     bag, _optimizer = after_backward(True)
     out = bag(IDS)
