@@ -12,6 +12,7 @@ from . import _torch
 try:
     from ._C import add as direct_add
     from ._C import capture as direct_capture
+    from ._C import look_up as direct_look_up
     from ._C import measure as direct_measure
     from ._C import multiply as direct_multiply
     from ._C import pool as direct_pool
@@ -25,6 +26,7 @@ except ImportError as error:
 __all__ = [
     "direct_add",
     "direct_capture",
+    "direct_look_up",
     "direct_measure",
     "direct_multiply",
     "direct_pool",

@@ -1,4 +1,4 @@
-"""The two public functions."""
+"""The public functions."""
 
 from typing import Any
 
@@ -6,8 +6,18 @@ from torch import Tensor
 from torch.fx import Proxy
 
 from ._backends import check_name
+from ._core.arrays import Array
 from ._core.bags import Options
-from ._core.forms import Array, Call, Ids, check_renorm, drop_in_offsets, read_call, read_options
+from ._core.forms import (
+    Call,
+    Ids,
+    check_renorm,
+    drop_in_offsets,
+    read_call,
+    read_options,
+    shaped,
+    unpooled_options,
+)
 from ._pool import direct, route
 
 
@@ -34,6 +44,7 @@ def embedding_seq_pool(
     ``[B, L]``                    ``lengths [B]``    padded rows                  ``[B, D]``
     ``[N, K]`` or ``[N, K, 1]``   ``offsets [B+1]``  K slots, pooled apart        ``[B, K*D]``
     jagged nested tensor          neither            its components               ``[B, D]``
+    lists, or a list column       neither            its lists; a null is empty   ``[B, D]``
     SciPy or torch CSR            neither            its rows; values as weights  ``[B, D]``
     ============================  =================  ===========================  ============
 
@@ -108,6 +119,37 @@ def embedding_bag(
     return _pool(call, weight, options, padding_idx, renorm)
 
 
+def embedding(
+    input: Ids,
+    weight: Tensor,
+    padding_idx: int | None = None,
+    max_norm: float | None = None,
+    norm_type: float = 2.0,
+    scale_grad_by_freq: bool = False,
+    sparse: bool = False,
+    *,
+    backend: str | None = None,
+) -> Tensor:
+    """A drop-in for `torch.nn.functional.embedding`, with its arguments and defaults.
+
+    ``input`` has ids in any shape, and the result is ``[*input.shape, D]``. The padding id gives
+    its stored row, which gets no gradient. Errors are those of `embedding_seq_pool`.
+
+    >>> embedding(torch.tensor([[1, 0]]), torch.tensor([[1.0], [3.0]])).tolist()
+    [[[3.0], [1.0]]]
+    """
+    options = unpooled_options(sparse, scale_grad_by_freq, backend)
+    if backend is None and max_norm is None:
+        out = direct.look_up(weight, input, padding_idx, options)
+        if out is not None:
+            return out
+    if tracer := _fx_tracer(input, weight):
+        given = input, weight, padding_idx, max_norm, norm_type, scale_grad_by_freq, sparse
+        return tracer.create_proxy("call_function", embedding, given, {"backend": backend})
+    renorm = None if max_norm is None else (max_norm, norm_type)
+    return _pool(Call(input, None, None, None, False), weight, options, padding_idx, renorm)
+
+
 def _fx_tracer(*arguments: Any) -> Any:
     """The tracer, if `torch.fx.symbolic_trace` is making the call."""
     for argument in arguments:
@@ -122,4 +164,4 @@ def _pool(call: Call, table: Tensor, options: Options, padding: Any, renorm: Any
     if renorm is not None:
         check_renorm(*renorm)
         route.renormalise(lookup, *renorm)
-    return lookup.bags.shaped(route.pool(lookup))
+    return shaped(route.pool(lookup), lookup, call.ids)

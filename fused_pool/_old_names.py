@@ -10,13 +10,13 @@ import torch
 MOVED = {
     "_modules": {
         "_tables.plain": "EmbeddingBag",
-        "_tables.replace": "convert",
+        "_tables.convert": "convert",
         "_tables.driver": "_forward",
     },
     "_hashed": {"_tables.hashed": "HashedEmbeddingBag", "_tables.recompute": "_Calls"},
     "_gated": {"_core.changes": "Gate", "_core.seal": "Seal"},  # in a subclass's own state
     "_id_map": {"_core.id_map": "IdMap"},
-    "_quantized": {"_tables.quantized": "QuantizedEmbeddingBag", "_tables.replace": "quantize"},
+    "_quantized": {"_tables.quantized": "QuantizedEmbeddingBag", "_tables.quantize": "quantize"},
     "_collection": {"_tables.collection": "EmbeddingBagCollection _forward"},
     "_owners": {"_grad.eviction": "track_evictions"},
     "_faults": {"_backends.faults": "deferred_checks"},

@@ -69,6 +69,12 @@ _allows_tangents = _find("_C._is_fwd_grad_enabled", _REPEATS, lambda: False)
 _saving_hooks = _find("_C._autograd._top_saved_tensors_default_hooks", _REPEATS, lambda _: True)
 keeps_graph = _find("_C._autograd._get_current_graph_task_keep_graph", _REPEATS, lambda: True)
 
+has_kernel = _find(
+    "_C._dispatch_has_kernel_for_dispatch_key",
+    "torch's clipping of sparse gradients",
+    lambda *_: True,
+)
+
 _modes = _find("utils._python_dispatch._get_current_dispatch_mode_stack")
 backward_pass = _find("_C._current_graph_task_id")  # the number of this thread's, or -1
 below_autograd = _find("_C._AutoDispatchBelowAutograd")
@@ -141,9 +147,21 @@ def is_exporting() -> bool:
 vars(is_exporting)["_dynamo_marked_constant"] = True
 
 
+def untraced_because(reason: str, function: Callable[..., Any]) -> Callable[..., Any]:
+    """What `torch.compiler.disable` gives with a reason, without importing the compiler."""
+    wrapper = untraced(function)
+    vars(wrapper).update(_torchdynamo_disable=True, _torchdynamo_disable_msg=reason)
+    return wrapper
+
+
 def bare(operator: Any) -> Callable[..., Any]:
     """An operator without its Python wrapper, which a small batch would notice."""
     return operator._op if _HAS_BARE_OPERATORS else operator
+
+
+def reshape_own(tensor: Tensor, shape: tuple[int, ...]) -> Tensor:
+    """A tensor that nothing else refers to, in another shape. Autograd takes it for no view."""
+    return torch.ops.aten._unsafe_view.default(tensor, shape)
 
 
 def version(tensor: Tensor) -> int:

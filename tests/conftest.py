@@ -60,7 +60,8 @@ def default_backend(request, monkeypatch):
     for name in _use(request):
         if name != "native":
             monkeypatch.setitem(BACKENDS, "native", BACKENDS[name])
-            monkeypatch.setattr("fused_pool._pool.direct.direct_pool", lambda *_: None)
+            for shortcut in "direct_pool", "direct_look_up":
+                monkeypatch.setattr(f"fused_pool._pool.direct.{shortcut}", lambda *_: None)
         yield name
         monkeypatch.undo()
 

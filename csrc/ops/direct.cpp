@@ -1,4 +1,4 @@
-// The forward call that Python makes without torch's dispatcher.
+// The forward calls that Python makes without torch's dispatcher.
 #include "ops/direct.h"
 
 #include "cpu/isa.h"
@@ -9,14 +9,46 @@
 namespace fp {
 namespace {
 
-Owned new_empty(PyObject* like, int64_t rows, int64_t dim) {
+// `lead` is the result's shape without its last axis.
+Owned new_empty(PyObject* like, Shape lead, int64_t dim) {
   static PyObject* const new_empty_name = owned(PyUnicode_InternFromString("new_empty")).release();
-  require(rows <= kMaxElements / dim, "the result is too large");
-  const Owned a(PyLong_FromLongLong(rows)), b(PyLong_FromLongLong(dim));
-  Owned out(a && b ? PyObject_CallMethodObjArgs(like, new_empty_name, a.get(), b.get(), nullptr)
-                   : nullptr);
-  if (!out) throw NotPlain();
-  return out;
+  const Owned shape = owned(PyTuple_New(lead.size() + 1));
+  for (size_t axis = 0; axis <= lead.size(); ++axis) {
+    const int64_t size = axis < lead.size() ? lead[axis] : dim;
+    PyTuple_SetItem(shape.get(), axis, owned(PyLong_FromLongLong(size)).release());
+  }
+  return owned(PyObject_CallMethodObjArgs(like, new_empty_name, shape.get(), nullptr));
+}
+
+struct Table {
+  PyObject* like;  // of the result's type and width
+  Matrix kind, rows;
+};
+
+// `packed` is null, or points to a packed table's bits and to its `like`.
+Table table_of(PyObject* data, PyObject* const* packed) {
+  PyObject* like = packed ? packed[1] : data;
+  const Matrix kind = matrix_of(view_of(like));
+  require(!packed || kind.dtype == Dtype::kFloat32, "packed rows give float32");
+  return {like, kind,
+          packed ? packed_matrix_of(view_of(data), integer(packed[0]), kind.dim) : kind};
+}
+
+PyObject* pooled(const Table& table, const Bags& bags, Mode mode, Shape lead) {
+  const int64_t dim = table.rows.dim;
+  require(bags.count() <= kMaxElements / dim, "the result is too large");
+  Owned result = new_empty(table.like, lead, dim);
+  const View view = view_of(result.get());
+  const Matrix out{const_cast<void*>(flat_data(view)), dtype_of(view.type), bags.count(), dim, dim};
+  require(out.dtype == table.kind.dtype && view.size() == out.rows * dim,
+          "new_empty was overridden");
+  {
+    const WithoutGil released;
+    advise_if_mapped(out.data, out.rows * row_bytes(out));
+    Pooling pooling(bags, mode, table.rows, out, nullptr);
+    Pooling::run(&pooling, 1, active_kernels().reduce);
+  }
+  return result.release();
 }
 
 }  // namespace
@@ -24,26 +56,26 @@ Owned new_empty(PyObject* like, int64_t rows, int64_t dim) {
 PyObject* direct_pool(PyObject*, PyObject* const* args, Py_ssize_t count) {
   try {
     if (count != 8 && count != 10) throw NotPlain();
-    PyObject* like = args[count == 10 ? 9 : 0];
-    const Matrix kind = matrix_of(view_of(like));
-    require(count == 8 || kind.dtype == Dtype::kFloat32, "packed rows give float32");
-    const Matrix table =
-        count == 10 ? packed_matrix_of(view_of(args[0]), integer(args[8]), kind.dim) : kind;
+    const Table table = table_of(args[0], count == 10 ? args + 8 : nullptr);
     const Mode mode = mode_of(integer(args[7]), args[1] != Py_None);
     const Bags bags(bags_of(view_of(args[2]), optional_view(args[3]), optional_view(args[4]),
-                            integer(args[5]), integer(args[6]), optional_view(args[1]), table.rows,
-                            table.dtype));
-    Owned result = new_empty(like, bags.count(), table.dim);
-    const Matrix out = matrix_of(view_of(result.get()));
-    require(out.dtype == kind.dtype && out.rows == bags.count() && out.dim == table.dim,
-            "new_empty was overridden");
-    {
-      const WithoutGil released;
-      advise_if_mapped(out.data, out.rows * row_bytes(out));
-      Pooling pooling(bags, mode, table, out, nullptr);
-      Pooling::run(&pooling, 1, active_kernels().reduce);
-    }
-    return result.release();
+                            integer(args[5]), integer(args[6]), optional_view(args[1]),
+                            table.rows.rows, table.rows.dtype));
+    return pooled(table, bags, mode, {bags.count()});
+  } catch (...) {
+    return declined();
+  }
+}
+
+PyObject* direct_look_up(PyObject*, PyObject* const* args, Py_ssize_t count) {
+  try {
+    if (count != 2 && count != 4) throw NotPlain();
+    const Table table = table_of(args[0], count == 4 ? args + 2 : nullptr);
+    const View ids = view_of(args[1]);
+    const int64_t shape[] = {ids.size(), 1}, strides[] = {1, 1};
+    const Bags bags(bags_of({flat_data(ids), ids.type, shape, strides}, {}, {}, false, -1, {},
+                            table.rows.rows, table.rows.dtype));
+    return pooled(table, bags, Mode::kSum, ids.shape);
   } catch (...) {
     return declined();
   }

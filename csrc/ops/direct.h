@@ -11,6 +11,9 @@ namespace fp {
 // table adds its bits, and a float32 tensor as wide as its result.
 PyObject* direct_pool(PyObject* module, PyObject* const* args, Py_ssize_t count);
 
+// look_up(table, ids) returns each id's row, in the shape of the ids. A packed table adds the same.
+PyObject* direct_look_up(PyObject* module, PyObject* const* args, Py_ssize_t count);
+
 // update(updates) applies a tuple of fused_pool._backends.rules.Update and returns True. It
 // declines written rows that are not sorted, distinct and inside their table.
 PyObject* direct_update(PyObject* module, PyObject* updates);

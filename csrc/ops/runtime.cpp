@@ -72,6 +72,7 @@ PyMODINIT_FUNC PyInit__C() {
     return {name, erased, METH_FASTCALL, nullptr};
   };
   static PyMethodDef methods[] = {fast("pool", fp::direct_pool),
+                                  fast("look_up", fp::direct_look_up),
                                   fast("capture", fp::direct_capture),
                                   fast("multiply", fp::direct_multiply),
                                   fast("add", fp::direct_add),

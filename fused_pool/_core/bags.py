@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, TypeAlias
 import torch
 from torch import Tensor
 
-from .modes import Mode
+from .modes import SUM, UNPOOLED, Mode
 from .packed import Packed
 
 HALF_DTYPES = (torch.float16, torch.bfloat16)
@@ -83,6 +83,15 @@ class Lookup(NamedTuple):
     weights: Tensor | None
     bags: Bags
     options: Options
+
+    def as_product(self) -> "Lookup":
+        """The forward product that a back end computes, which knows only the pooling modes."""
+        table, weights, bags, options = self
+        if options.mode is not UNPOOLED:
+            return self
+        if bags.padding != table.shape[0]:
+            bags = bags._replace(padding=NO_PADDING)
+        return Lookup(table, weights, bags, options._replace(mode=SUM))
 
 
 class Transpose(NamedTuple):

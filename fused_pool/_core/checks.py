@@ -111,11 +111,14 @@ def _check_ids(entries: Entries, bags: Bags, rows: int) -> None:
     bag, row, position = (int(column[i]) for column in entries)
     if bags.offsets is not None and bags.ids.dim() > 1:
         bag //= bags.ids.shape[1]
-    where = ", ".join(map(str, np.unravel_index(position, tuple(bags.ids.shape))))
-    message = f"ids[{where}] = {row} is outside the table's {rows} rows (bag {bag})"
+    shape = tuple(bags.ids.shape)
+    is_alone = bags.offsets is None and bags.lengths is None and shape[-1] == 1  # as if unpooled
+    where = ", ".join(map(str, np.unravel_index(position, shape[:-1] if is_alone else shape)))
+    message = f"ids[{where}] = {row} is outside the table's {rows} rows"
+    message += "" if is_alone else f" (bag {bag})"
     if row == -1:
         message += (
             ". To pad, use the number of a real row and pass it as padding_idx (where -1 means "
-            "the last row), or pass lengths"
+            "the last row)" + ("" if is_alone else ", or pass lengths")
         )
     raise errors.IndexError(message)

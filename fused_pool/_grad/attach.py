@@ -64,6 +64,8 @@ class Edge:
         id_map = notes.read(table).id_map()
         self.guard = None if id_map is None else (id_map, id_map.clock)
         self.claimed = table if id(table) in notes.claims else None
+        if sparse:
+            notes.expect_sparse(table)
 
     def defers(self) -> bool:
         """Whether a plain backward pass is to keep the gradient as parts."""

@@ -14,6 +14,7 @@ from torch.autograd.graph import increment_version
 
 from .. import _torch
 from .._core.bags import sum_dtype
+from . import norm
 from .pending import Part, Pending, erases
 
 _aten, _CPU = torch.ops.aten, torch.device("cpu")
@@ -104,6 +105,29 @@ def _require_grad(pending: Pending, func: Any, grad: Tensor, requires_grad: bool
     return func(pending.tensor()) if requires_grad else grad
 
 
+def _norm(pending: Pending, func: Any, grad: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    order = args[0] if args else 2
+    is_whole = len(args) <= 1 and not kwargs and isinstance(order, int | float) and order > 0
+    if (
+        is_whole
+        and pending.dtype is sum_dtype(pending.dtype)
+        and _torch.is_eager()
+        and (rows := pending.rows())
+    ):
+        return norm.of_values(rows[1], order)
+    return func(pending.tensor(), *args, **kwargs)
+
+
+def _multiply(pending: Pending, func: Any, grad: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    factor: Any = args[0] if len(args) == 1 and not kwargs else None
+    is_number = type(factor) is Tensor and factor.shape == () and factor.is_floating_point()
+    is_light = is_number and not factor.requires_grad and pending.dtype is sum_dtype(pending.dtype)
+    # What is not finite reaches a dense gradient's idle rows too.
+    if not (is_light and _torch.is_eager() and factor.isfinite() and pending.scale(float(factor))):
+        func(pending.tensor(), *real(args), **real(kwargs))
+    return grad
+
+
 def _getter(name: str) -> Any:
     return getattr(Tensor, name).__get__
 
@@ -111,13 +135,15 @@ def _getter(name: str) -> Any:
 _SET_DATA = Tensor.data.__set__  # type: ignore[attr-defined]
 _ATTRIBUTES = "shape dtype device ndim is_cpu is_cuda is_meta requires_grad grad_fn is_leaf"
 _METHODS = Tensor.size, Tensor.dim, Tensor.numel, Tensor.is_complex, Tensor.is_floating_point
-# What checks and `zero_grad` ask, which needs no product.
+# What checks, `zero_grad` and torch's clipping ask, which needs no tensor of the table's size.
 _LIGHT_CALLS: dict[Any, Callable[..., Any]] = {
     **dict.fromkeys([*map(_getter, _ATTRIBUTES.split()), *_METHODS], _of_stand_in),
     _getter("is_sparse"): lambda pending, *_: pending.sparse,
     _getter("layout"): lambda pending, *_: torch.sparse_coo if pending.sparse else torch.strided,
     Tensor.requires_grad_: _require_grad,
     Tensor.zero_: _zero,
+    Tensor.mul_: _multiply,
+    torch.linalg.vector_norm: _norm,
 }
 
 

@@ -44,6 +44,27 @@ def claim(parameter: Tensor) -> Claim:
     return claims.setdefault(id(parameter), Claim(parameter))
 
 
+class Watch:
+    """An optimizer's wish to know, for as long as it is held, if a sparse gradient is due."""
+
+    __slots__ = "__weakref__", "expects_sparse", "parameter"
+
+    def __init__(self, parameter: Tensor) -> None:
+        self.parameter, self.expects_sparse = parameter, False
+
+
+_watches: "weakref.WeakValueDictionary[int, Watch]" = weakref.WeakValueDictionary()
+
+
+def watch(parameter: Tensor) -> Watch:
+    return _watches.setdefault(id(parameter), Watch(parameter))
+
+
+def expect_sparse(table: Tensor) -> None:
+    if (found := _watches.get(id(table))) is not None:
+        found.expects_sparse = True
+
+
 def read(parameter: Tensor) -> Notes:
     return _notes.get(id(parameter), _NOTHING)
 
@@ -89,3 +110,8 @@ def confirm_with(parameter: Tensor, method: Callable[[], None]) -> None:
 def mark_shard(parameter: Tensor, group: Group) -> None:
     notes = _edit(parameter)
     notes.is_shard, notes.group = True, group
+
+
+def shards() -> list[Tensor]:
+    endings = [notes.ending for notes in list(_notes.values()) if notes.is_shard]
+    return [alive[0] for ending in endings if ending and (alive := ending.peek())]

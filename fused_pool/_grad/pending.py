@@ -118,6 +118,12 @@ class Pending:
             rows = _unobserved(lambda: direct_multiply(parts, self.shape[0], self._empty_rows))
             return rows if self.replace((rows,)) else None
 
+    def scale(self, factor: float) -> bool:
+        with self.lock:
+            if factor != 1 and (rows := self.rows()):
+                rows[1].mul_(factor)
+            return self.written is None
+
     def tensor(self) -> Tensor:
         """The gradient as backward would have written it, which it stays from now on."""
         with self.lock:

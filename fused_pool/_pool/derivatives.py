@@ -7,7 +7,7 @@ from torch import Tensor
 
 from .._backends.base import widest_float
 from .._core.bags import Bags, Options, sum_dtype
-from .._core.modes import SUM, Denominator
+from .._core.modes import SUM, UNPOOLED, Denominator
 from . import library
 from .library import accumulate
 
@@ -66,7 +66,8 @@ def accumulate_vjp(
 ) -> tuple[Tensor | None, Tensor | None]:
     if upstream.is_sparse:
         upstream = upstream.to_dense()
-    options = ctx.options._replace(sparse=False, by_frequency=False)
+    mode = SUM if ctx.options.mode is UNPOOLED else ctx.options.mode  # which leaves padding out
+    options = ctx.options._replace(mode=mode, sparse=False, by_frequency=False)
     if ctx.options.by_frequency:
         ones = torch.ones((bags.size(), 1), device=upstream.device)
         counts = accumulate(ones, None, None, ctx.rows, ones.dtype, bags, _PLAIN_SUM)

@@ -13,9 +13,10 @@ from torch import Tensor
 
 from .. import _torch
 from .._core.bags import HALF_DTYPES, NO_PADDING, Bags, Lookup, Matrix, Options
+from .._core.checks import MAX_IDS
 from .._core.forms import Call
 from .._core.packed import Packed
-from .._extension import direct_pool
+from .._extension import direct_look_up, direct_pool
 from . import eager
 
 _new = tuple.__new__  # a named tuple's own constructor runs in Python, once for each feature
@@ -61,6 +62,33 @@ def pool(
     if options.mode.is_max or (out := direct_pool(*call)) is None:  # it gives no argmax
         return None
     return eager.record(out, data, None, weights, call[2:7], options)
+
+
+def look_up(table: Matrix, ids: Any, padding_idx: int | None, options: Options) -> Tensor | None:
+    """``table[ids]``, with the padding row read and given no gradient."""
+    packed: Any = type(table) is Packed and table
+    data: Any = packed.data if packed else table
+    if not (
+        _torch.is_eager()
+        and eager.is_plain(data, ids, None)
+        and data.is_cpu
+        and ids.layout is torch.strided
+        and (padding_idx is None or _is_row(padding_idx, data))
+        and not _torch.is_profiling()
+        and not data.is_neg()
+    ):
+        return None
+    if not ids.is_contiguous():  # as a column of a batch is not
+        if ids.is_nested or ids.numel() > MAX_IDS:
+            return None
+        ids = ids.contiguous()
+    if packed:
+        return direct_look_up(data, ids, packed.bits, packed.like)
+    out = direct_look_up(data, ids)
+    if out is None or not (data.requires_grad and torch.is_grad_enabled()):
+        return out
+    padding = NO_PADDING if padding_idx is None else padding_idx
+    return eager.record_unpooled(out, data, ids, padding, options)
 
 
 def pool_many(calls: Iterable[tuple[Any, Call, int | None, Options | None]]) -> Tensor | None:

@@ -27,8 +27,8 @@ def pool(lookup: Lookup) -> Tensor:
     table, weights, bags, options = lookup
     backend = choose(options.backend, data := stored(table), options.mode)
     if not (data.requires_grad and torch.is_grad_enabled()):
-        return backend.pool(lookup, False)[0]
-    out, argmax = backend.pool(Lookup(data.detach(), weights, bags, options), True)
+        return backend.pool(lookup.as_product(), False)[0]
+    out, argmax = backend.pool(Lookup(data.detach(), weights, bags, options).as_product(), True)
     return record(out, data, argmax, weights, bags, options)
 
 
@@ -36,6 +36,17 @@ def record(out: Tensor, table: Tensor, argmax: Any, weights: Any, bags: Any, how
     """Put one lookup's result into the graph. ``bags`` has the fields of `Bags`."""
     saved, backward = (weights, argmax, *bags[:3]), partial(_of_one, (bags[3:], how))
     return attach(out, (table,), (how.sparse,), saved, backward)
+
+
+def record_unpooled(out: Tensor, table: Tensor, ids: Tensor, padding: int, how: Options) -> Any:
+    """Put ``table[ids]`` into the graph, in the shape of the ids."""
+    return attach(out, (table,), (how.sparse,), (ids,), partial(_of_ids, ((False, padding), how)))
+
+
+def _of_ids(call: Any, saved: Any, edges: Any, is_plain: bool, grad: Tensor) -> list[Tensor]:
+    if (ids := saved[0]).dim() != 1:
+        grad = grad.reshape(-1, grad.shape[-1])
+    return _of_one(call, (None, None, ids.view(-1, 1), None, None), edges, is_plain, grad)
 
 
 def _of_one(call: Any, saved: Any, edges: Any, is_plain: bool, grad: Tensor) -> list[Tensor]:

@@ -15,7 +15,7 @@ from .. import _torch
 from .._backends import choose
 from .._core.bags import Bags, Lookup, Options, Transpose, sum_dtype
 from .._core.checks import checked_entries
-from .._core.modes import SUM, mode_named
+from .._core.modes import SUM, UNPOOLED, Mode, mode_named
 from .._core.packed import Packed, check_packed
 from .._core.writable import READ_ONLY, is_read_only
 
@@ -31,9 +31,13 @@ _ACCUMULATE = "Tensor grad, Tensor? weights, Tensor? winners, SymInt rows, Scala
 library = torch.library.Library("fused_pool", "FRAGMENT")
 
 
+def _mode(name: str) -> Mode:
+    return UNPOOLED if name == UNPOOLED.name else mode_named(name)
+
+
 def structured(function: Callable[..., Any]) -> Callable[..., Any]:
     """Adapt ``function(..., bags, options)`` to an operator's flat arguments."""
-    return lambda *x: function(*x[:-9], Bags(*x[-9:-4]), Options(mode_named(x[-4]), *x[-3:]))
+    return lambda *x: function(*x[:-9], Bags(*x[-9:-4]), Options(_mode(x[-4]), *x[-3:]))
 
 
 def _define(name: str, head: str, result: str, kernel: Any, fake: Any) -> Callable[..., Any]:
@@ -63,7 +67,7 @@ def _define(name: str, head: str, result: str, kernel: Any, fake: Any) -> Callab
 
 def _pool(table: Tensor, weights: Any, bags: Bags, options: Options) -> tuple[Tensor, Tensor]:
     backend = choose(options.backend, table, options.mode)
-    out, argmax = backend.pool(Lookup(table, weights, bags, options), True)
+    out, argmax = backend.pool(Lookup(table, weights, bags, options).as_product(), True)
     return out, out.new_empty(0, dtype=torch.int32) if argmax is None else argmax
 
 
@@ -99,7 +103,7 @@ def _dots_fake(grad: Tensor, table: Tensor, bags: Bags, options: Options) -> Ten
 def _packed(data: Tensor, bits: int, dim: int, weights: Any, bags: Bags, options: Options) -> Any:
     check_packed(table := Packed(data, bits, dim))
     backend = choose(options.backend, data, options.mode)
-    return backend.pool(Lookup(table, weights, bags, options), False)[0]
+    return backend.pool(Lookup(table, weights, bags, options).as_product(), False)[0]
 
 
 def _packed_fake(data: Tensor, bits: int, dim: int, weights: Any, bags: Bags, _: Options) -> Tensor:

@@ -11,7 +11,7 @@ from .._core.entries import locate
 
 
 def pool(lookup: Lookup) -> Tensor:
-    table, weights, bags, (mode, *_) = lookup
+    table, weights, bags, (mode, *_) = lookup.as_product()
     (rows, dim), dtype, (bag, faults) = table.shape, sum_dtype(table.dtype), locate(bags)
     ids = bags.ids.long().flatten()
     used = (ids != bags.padding) | (ids < 0)

@@ -7,9 +7,16 @@ from torch import Tensor
 
 from .. import _torch
 from .._core.bags import Lookup, Matrix, stored
+from .._grad import notes
 from . import autograd, eager, library, onnx
 
 autograd.register()
+
+# Why a call runs outside torch.compile's graph, which is the error under fullgraph=True.
+SPARSE = (
+    "with sparse=True the table gets a sparse gradient, which torch.compile cannot trace; drop "
+    "fullgraph=True, or use sparse=False"
+)
 
 
 def is_eager(table: Tensor, ids: Tensor, weights: Tensor | None = None) -> bool:
@@ -29,11 +36,13 @@ def pool(lookup: Lookup) -> Tensor:
         return eager.pool(lookup)
     if options.sparse and traces_backward(table):
         return _untraced_pool(lookup)
+    if options.sparse and not torch.compiler.is_compiling():
+        notes.expect_sparse(stored(table))
     is_onnx = torch.compiler.is_exporting() and torch.onnx.is_in_onnx_export()
     return onnx.pool(lookup) if is_onnx else library.pool_lookup(lookup)
 
 
-_untraced_pool = _torch.untraced(pool)
+_untraced_pool = _torch.untraced_because(SPARSE, pool)
 
 
 def pool_many(lookups: Sequence[Lookup], dtype: torch.dtype) -> Tensor:

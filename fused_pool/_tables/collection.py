@@ -10,11 +10,11 @@ from torch import Tensor, nn
 
 from .. import _torch
 from .._core.bags import Matrix
-from .._core.forms import Call
-from .driver import Feature, named, pool_features, through_gates
+from .._pool.route import SPARSE
+from .driver import RAW_IDS, Feature, pool_features, through_gates
 from .hooks import current_weight, has_own_steps
+from .inputs import constructor, read_feature, read_features
 from .protocol import Table, check_member, has_own_forward
-from .torchrec import split_keyed
 
 torch.fx.wrap("_forward")
 
@@ -81,7 +81,7 @@ class EmbeddingBagCollection(nn.Module):
         self.embedding_bags = nn.ModuleDict()
         for name, table in tables.items():
             _check_name(name, self.embedding_bags)
-            check_member(name, table, Table)
+            _check_table(name, table)
             self._tables()[name] = table
         self._reveal_tables()
         self._features = {name: name for name in tables} if features is None else dict(features)
@@ -133,14 +133,19 @@ class EmbeddingBagCollection(nn.Module):
     def forward(self, inputs: Any) -> Tensor:
         """Pool a batch of B samples into ``[B, ΣD]``.
 
-        ``inputs`` is TorchRec's ``KeyedJaggedTensor``, or maps each feature to ``(ids, offsets)``
-        with B+1 offsets, to ``(ids, offsets, weights)``, or to a ``[B, L]`` or jagged tensor.
-        Other keys are ignored. Errors are those of `embedding_seq_pool`, and name the feature.
+        ``inputs`` is TorchRec's ``KeyedJaggedTensor``, or a mapping, an Arrow table or a data
+        frame that gives each feature one of these. Other keys are ignored.
+
+        - ``[B]`` ids, one a sample; or ``[B, L]``, jagged, a list column or a list of lists
+        - ``(ids, offsets)`` with B+1 offsets, or ``(ids, offsets, weights)``
+        - a dict of ``ids`` and any of ``offsets``, ``lengths`` and ``weights``
+
+        Errors are those of `embedding_seq_pool`, and name the feature.
         """
-        if torch.compiler.is_compiling() and not all(
-            table._is_traceable(table.weight) for table in self._tables().values()
-        ):
-            return _untraced_forward(self, inputs)
+        if torch.compiler.is_compiling():
+            for table in self._tables().values():
+                if not table._is_traceable(table.weight):
+                    return (_raw_forward if table._has_raw_ids() else _sparse_forward)(self, inputs)
         return _forward(self, inputs)
 
     def extra_repr(self) -> str:
@@ -154,6 +159,8 @@ class EmbeddingBagCollection(nn.Module):
         rows, first = {}, None
         for name, table in self._tables().items():
             weight = weight_for_call(name, table) if is_call else table.weight
+            if not table._is_pooled:  # it has been put in since
+                _check_table(name, table)
             rows[name] = table._pooled_rows(weight)
             kind = table._result_dtype(weight), weight.device
             first = first or kind
@@ -167,10 +174,9 @@ class EmbeddingBagCollection(nn.Module):
 
     def _read_inputs(self, inputs: Any, rows: Mapping[str, Matrix]) -> list[Feature]:
         tables = self._tables()
-        calls = inputs if isinstance(inputs, Mapping) else split_keyed(inputs)
-        new = _constructor()
+        given, new = read_features(inputs, self._features), constructor()
         return [
-            new(Feature, (x, name, tables[name], rows[name], _call(new, x, calls.get(x))))
+            new(Feature, (x, name, tables[name], rows[name], read_feature(new, x, given.get(x))))
             for x, name in self._features.items()
         ]
 
@@ -190,6 +196,15 @@ def weight_for_call(name: str, table: Table) -> Tensor:
     return current_weight(table)
 
 
+def _check_table(name: str, table: Any) -> None:
+    check_member(name, table, Table)
+    if not table._is_pooled:
+        raise TypeError(
+            f"table {name!r} is a {type(table).__name__}, which does not pool; a collection takes "
+            "tables of bags, and for those also one id a sample"
+        )
+
+
 def _check_name(name: Any, holder: nn.ModuleDict) -> None:
     is_usable = isinstance(name, str) and name and "." not in name
     if not is_usable or (hasattr(holder, name) and name not in _DICT_METHODS):
@@ -197,23 +212,6 @@ def _check_name(name: Any, holder: nn.ModuleDict) -> None:
             f"{name!r} cannot name a table; use a string that has no '.' and is not an attribute "
             "of nn.Module"
         )
-
-
-def _constructor() -> Any:
-    """Of named tuples. Their own runs in Python, but is the one that can be traced."""
-    return (lambda kind, fields: kind(*fields)) if torch.compiler.is_compiling() else tuple.__new__
-
-
-def _call(new: Any, feature: str, value: Any) -> Call:
-    if value is None:
-        raise named(ValueError("it is missing from the input"), feature)
-    if not isinstance(value, (tuple, list)):
-        return new(Call, (value, None, None, None, False))
-    if type(value) is Call:
-        return value
-    if len(value) not in (2, 3):
-        raise named(ValueError("expected (ids, offsets) or (ids, offsets, weights)"), feature)
-    return new(Call, (value[0], value[1], None, value[2] if len(value) == 3 else None, False))
 
 
 def _forward(collection: EmbeddingBagCollection, inputs: Any) -> Tensor:
@@ -228,4 +226,5 @@ def _stages(collection: EmbeddingBagCollection, inputs: Any) -> Tensor:
     return pool_features(collection._read_inputs(inputs, rows), dtype)
 
 
-_untraced_forward = _torch.untraced(_forward)
+_raw_forward = _torch.untraced_because(RAW_IDS, _forward)
+_sparse_forward = _torch.untraced_because(SPARSE, _forward)

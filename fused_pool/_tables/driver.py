@@ -13,29 +13,35 @@ from .._core.bags import Lookup, Matrix, stored
 from .._core.batch import Batch
 from .._core.changes import holding, reading
 from .._core.checks import check_bags, check_bounds
-from .._core.forms import Call, drop_in_offsets
+from .._core.forms import Call, drop_in_offsets, shaped
 from .._pool import direct, route
 
 if TYPE_CHECKING:
     from .protocol import Table
 
 _T = TypeVar("_T")
+RAW_IDS = "a hashed table maps its ids outside torch.compile's graph; drop fullgraph=True"
 
 
 def _forward(
     table: "Table", weight: Tensor, ids: Any, offsets: Any, lengths: Any, weights: Any
 ) -> Tensor:
     """The call of one module. Stored fx graphs have this signature."""
-    open_end, gate = not table.include_last_offset, table._table_gate
+    is_pooled, gate = table._is_pooled, table._table_gate
+    open_end = is_pooled and not table.include_last_offset
     if (options := table._shortcut_options()) is not None:
         rows, padding_idx = table._pooled_rows(weight), table.padding_idx
         version = gate and gate.version
-        out = direct.pool(rows, ids, offsets, lengths, weights, open_end, padding_idx, options)
+        if is_pooled:
+            out = direct.pool(rows, ids, offsets, lengths, weights, open_end, padding_idx, options)
+        else:
+            out = direct.look_up(rows, ids, padding_idx, options)
         if out is not None and (gate is None or (version is not None and version is gate.version)):
             return out
     call = ids, drop_in_offsets(ids, offsets), lengths, weights, open_end
-    run = _untraced_run if is_compiling() and not table._is_traceable(weight) else _run
-    return run(table, weight, *call)
+    if is_compiling() and not table._is_traceable(weight):
+        return (_raw_run if table._has_raw_ids() else _sparse_run)(table, weight, *call)
+    return _run(table, weight, *call)
 
 
 def _run(table: "Table", weight: Tensor, *call: Any) -> Tensor:
@@ -47,14 +53,15 @@ def _run(table: "Table", weight: Tensor, *call: Any) -> Tensor:
     return how((gate,), partial(_confirmed, (table,), _stages, table, None, call))
 
 
-_untraced_run = _torch.untraced(_run)
+_raw_run = _torch.untraced_because(RAW_IDS, _run)
+_sparse_run = _torch.untraced_because(route.SPARSE, _run)
 
 
 def _stages(table: "Table", weight: Tensor | None, call: tuple[Any, ...]) -> Tensor:
     weight = table.weight if weight is None else weight  # a load may have replaced it
     lookup = table._read_call(Call(*call), table._pooled_rows(weight))
     (ready,) = table._commit_batch(Batch([lookup]))  # alone, it needs no check before it
-    return lookup.bags.shaped(route.cast(route.pool(ready), table._result_dtype(weight)))
+    return shaped(route.cast(route.pool(ready), table._result_dtype(weight)), lookup, call[0])
 
 
 def through_gates(tables: Sequence["Table"], call: Callable[[], _T]) -> _T:

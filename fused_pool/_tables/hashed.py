@@ -4,6 +4,7 @@ import math
 import operator
 from typing import Any
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -13,7 +14,7 @@ from .._core.bags import NO_PADDING, Bags, Lookup, Matrix, stored
 from .._core.batch import Batch, with_sorted_ids
 from .._core.changes import holding
 from .._core.checks import MAX_IDS, check_bounds
-from .._core.forms import Call, check_dtype, read_call, read_options
+from .._core.forms import Call, check_dtype, read_call
 from .._core.id_map import COUNTS, LAST_BATCH, Mapped, draw_rows
 from .._core.layout import Place
 from .._core.modes import SUM, mode_named
@@ -24,10 +25,10 @@ from . import wrappers
 from .attributes import Scalar, shaped
 from .hashed_format import resharded
 from .hashed_state import HashedState
-from .protocol import Trainable
+from .protocol import Trainable, Unpooled
 from .recompute import is_recomputing
 
-_SETTINGS = "mode", "include_last_offset", "padding_idx", "sparse", "admit_after", "init_std"
+_SETTINGS = "padding_idx", "sparse", "admit_after", "init_std"
 _INT64 = -(2**63), 2**63 - 1
 
 
@@ -39,49 +40,22 @@ def _integer(name: str, value: Any, least: int, most: int) -> int:
     return number
 
 
-class HashedEmbeddingBag(HashedState):
-    """An `EmbeddingBag` for any int64 ids, in which no two ever share a row.
-
-    In training, a new id takes a free row or that of the least recently used id, and the row starts
-    afresh. In ``eval()`` nothing changes, and an unknown id is left out like padding.
-
-    Args:
-        capacity: the number of rows. A training batch with more distinct ids raises `ValueError`.
-        padding_idx: a raw id that is left out, and never takes a row.
-        admit_after: how often an id must have appeared to take a row, at most 255. Until then it
-            is left out.
-        init_std: new rows are normal with this deviation.
-        seed: a new row depends only on this and its id. By default it is drawn from torch.
-
-    Attributes:
-        weight: the ``[capacity, embedding_dim]`` rows.
-
-    Raises:
-        ValueError, TypeError: an argument is out of range, or of the wrong type.
-
-    >>> table = HashedEmbeddingBag(capacity=2, embedding_dim=8)
-    >>> _ = table(torch.tensor([[10**15, -7]])), table(torch.tensor([[-7, 42]]))
-    >>> 42 in table, 10**15 in table
-    (True, False)
-    """
+class _Hashed(HashedState, is_base=True):
+    """All of a hashed table but whether it pools."""
 
     def __init__(
         self,
         capacity: int,
         embedding_dim: int,
-        *,
-        mode: str = "mean",
-        include_last_offset: bool = False,
-        padding_idx: int | None = None,
-        sparse: bool = True,
-        admit_after: int = 1,
-        init_std: float = 1.0,
-        seed: int | None = None,
-        device: torch.device | str | int | None = None,
-        dtype: torch.dtype | None = None,
+        padding_idx: int | None,
+        sparse: bool,
+        admit_after: int,
+        init_std: float,
+        seed: int | None,
+        device: torch.device | str | int | None,
+        dtype: torch.dtype | None,
     ) -> None:
         super().__init__()
-        mode_named(mode)
         self.init_std = init_std
         check_dtype(torch.float32 if dtype is None else dtype)
         self.capacity = _integer("capacity", capacity, 1, MAX_IDS)
@@ -94,7 +68,6 @@ class HashedEmbeddingBag(HashedState):
             with _torch.without_modes():  # such as FakeTensorMode
                 seed = int(torch.randint(2**62, (), device="cpu"))
         self.seed = _integer("seed", seed, *_INT64)
-        self.mode, self.include_last_offset = mode, include_last_offset
         self.sparse = sparse
         shape = self.capacity, self.embedding_dim
         self.weight = nn.Parameter(torch.empty(shape, device=device, dtype=dtype))
@@ -126,12 +99,15 @@ class HashedEmbeddingBag(HashedState):
         return True  # torch often asks `if module:`
 
     def __contains__(self, raw_id: Any) -> bool:
+        if str(getattr(raw_id, "dtype", "")).endswith("uint64"):  # NumPy's or torch's
+            raw_id = np.uint64(raw_id.item()).view(np.int64)
         if not _INT64[0] <= (number := operator.index(raw_id)) <= _INT64[1]:
             return False
         return not self._map().find(torch.tensor([number], device="cpu"), None).absent
 
     def extra_repr(self) -> str:
-        return f"{self.capacity}, {self.embedding_dim}, mode={self.mode!r}"
+        mode = f", mode={self.mode!r}" if self._is_pooled else ""
+        return f"{self.capacity}, {self.embedding_dim}{mode}"
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "admit_after":
@@ -154,7 +130,7 @@ class HashedEmbeddingBag(HashedState):
         return False
 
     def _read_call(self, call: Call, rows: Matrix) -> Lookup:
-        lookup = read_call(call, rows, read_options(self.mode, self.sparse), None, raw=True)
+        lookup = read_call(call, rows, self._call_options(self.sparse), None, raw=True)
         if torch.compiler.is_exporting() and not self.training:
             return lookup._replace(bags=self._exported(lookup.bags, rows.device))
         if not (table := stored(rows)).is_meta:
@@ -254,21 +230,97 @@ class HashedEmbeddingBag(HashedState):
         return self.admit_after
 
     def _shard_settings(self) -> list[Any]:
-        return [getattr(self, name) for name in _SETTINGS]
+        return [*self._pooling_settings().values(), *(getattr(self, name) for name in _SETTINGS)]
 
     def _shard_seed(self) -> int:
         return self.seed
 
     def _make_shard(self, place: Place, seed: int, device: torch.device) -> Trainable:
-        options: Any = dict(zip(_SETTINGS, self._shard_settings(), strict=True), device=device)
+        options: Any = {name: getattr(self, name) for name in _SETTINGS} | self._pooling_settings()
         shape = -(-self.capacity // place.world), self.embedding_dim
-        shard = HashedEmbeddingBag(*shape, **options, seed=seed, dtype=self.weight.dtype)
+        shard = self._table_kind(
+            *shape, **options, seed=seed, device=device, dtype=self.weight.dtype
+        )
         if self._id_map is not None:
             whole = self.state_dict(keep_vars=True)
             _, state = resharded(lambda name, _: whole[name].detach(), 1, place, shard.capacity)
             shard.load_state_dict(state)
             shard.seed = seed
         return shard
+
+
+class HashedEmbeddingBag(_Hashed):
+    """An `EmbeddingBag` for any 64-bit ids, in which no two ever share a row.
+
+    In training, a new id takes a free row or that of the least recently used id, and the row starts
+    afresh. In ``eval()`` nothing changes, and an unknown id is left out like padding.
+
+    Args:
+        capacity: the number of rows. A training batch with more distinct ids raises `ValueError`.
+        padding_idx: a raw id that is left out, and never takes a row.
+        admit_after: how often an id must have appeared to take a row, at most 255. Until then it
+            is left out.
+        init_std: new rows are normal with this deviation.
+        seed: a new row depends only on this and its id. By default it is drawn from torch.
+
+    Attributes:
+        weight: the ``[capacity, embedding_dim]`` rows.
+
+    Raises:
+        ValueError, TypeError: an argument is out of range, or of the wrong type.
+
+    >>> table = HashedEmbeddingBag(capacity=2, embedding_dim=8)
+    >>> _ = table(torch.tensor([[10**15, -7]])), table(torch.tensor([[-7, 42]]))
+    >>> 42 in table, 10**15 in table
+    (True, False)
+    """
+
+    def __init__(
+        self,
+        capacity: int,
+        embedding_dim: int,
+        *,
+        mode: str = "mean",
+        include_last_offset: bool = False,
+        padding_idx: int | None = None,
+        sparse: bool = True,
+        admit_after: int = 1,
+        init_std: float = 1.0,
+        seed: int | None = None,
+        device: torch.device | str | int | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        mode_named(mode)
+        how = padding_idx, sparse, admit_after, init_std, seed, device, dtype
+        super().__init__(capacity, embedding_dim, *how)
+        self.mode, self.include_last_offset = mode, include_last_offset
+
+
+class HashedEmbedding(Unpooled, _Hashed):
+    """An `Embedding` for any 64-bit ids: a `HashedEmbeddingBag` that does not pool.
+
+    It has the same arguments, methods and state dict. An id without a row gives zeros: the padding
+    id, one that is not yet admitted, and in ``eval()`` an unknown one.
+
+    >>> HashedEmbedding(capacity=100, embedding_dim=8)(torch.tensor([[10**15, -7]])).shape
+    torch.Size([1, 2, 8])
+    """
+
+    def __init__(
+        self,
+        capacity: int,
+        embedding_dim: int,
+        *,
+        padding_idx: int | None = None,
+        sparse: bool = True,
+        admit_after: int = 1,
+        init_std: float = 1.0,
+        seed: int | None = None,
+        device: torch.device | str | int | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        how = padding_idx, sparse, admit_after, init_std, seed, device, dtype
+        super().__init__(capacity, embedding_dim, *how)
 
 
 def _needs_mapping(batch: Batch) -> bool:

@@ -30,7 +30,9 @@ def has_own_steps(table: nn.Module) -> bool:
     return not all(isinstance(x, _COMPUTE_WEIGHTS) for x in before.values())
 
 
-def carry_over(old: nn.Module, new: nn.Module, name: str, with_backward: bool) -> None:
+def carry_over(
+    old: nn.Module, new: nn.Module, name: str, with_backward: bool, depth: int = 0
+) -> None:
     """Give a module's replacement its hooks, and warn of what cannot be moved."""
     hooks = _torch.hooks(old)
     for key, hook in hooks.before.items():
@@ -51,4 +53,4 @@ def carry_over(old: nn.Module, new: nn.Module, name: str, with_backward: bool) -
             (new.register_full_backward_hook if is_full else new.register_backward_hook)(hook)
         lost["hooks on its weight"] = any(map(_torch.has_gradient_hooks, old.parameters()))
     if what := " and ".join(key for key, is_lost in lost.items() if is_lost):
-        warnings.warn(f"{name} has {what}, which its replacement lacks", stacklevel=3)
+        warnings.warn(f"{name} has {what}, which its replacement lacks", stacklevel=3 + depth)

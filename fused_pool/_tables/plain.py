@@ -1,4 +1,4 @@
-"""The drop-in for `torch.nn.EmbeddingBag`."""
+"""The drop-ins for `torch.nn.EmbeddingBag` and `torch.nn.Embedding`."""
 
 import copy
 from itertools import starmap
@@ -9,9 +9,10 @@ import torch
 from torch import Tensor, nn
 
 from .. import _torch
+from .._core.arrays import Array, as_table
 from .._core.bags import Lookup, Matrix, Options
 from .._core.batch import Batch
-from .._core.forms import Array, Call, as_table, check_renorm, padding_row, read_call, read_options
+from .._core.forms import Call, check_renorm, padding_row, read_call
 from .._core.id_map import draw_rows
 from .._core.layout import Place
 from .._core.modes import mode_named
@@ -19,49 +20,17 @@ from .._core.writable import READ_ONLY, check_writable, guard_if_read_only, woul
 from .._extension import use_huge_pages
 from .._grad import notes
 from .._pool import route
-from .protocol import Trainable
+from .protocol import Trainable, Unpooled
 
 _DRAWN_AT_ONCE = 1 << 14
 
 
-class EmbeddingBag(Trainable, nn.EmbeddingBag):
-    """A drop-in for `torch.nn.EmbeddingBag`: the same arguments, initialisation and state dict.
+class _Plain(Trainable, is_base=True):
+    """A table whose ids are row numbers. It comes before torch's module among the bases."""
 
-    It adds mode ``"sqrtn"``, per-id weights in mean, sparse gradients in max, and more input
-    forms. Modes and errors are those of `embedding_seq_pool`. A sparse half-precision table gets
-    a float32 gradient, since torch can neither add nor unscale sparse float16 ones.
-
-    Attributes:
-        weight: the ``[num_embeddings, embedding_dim]`` rows.
-
-    Raises:
-        ValueError: ``mode`` is unknown, or ``padding_idx`` is outside the table.
-
-    >>> table = EmbeddingBag(1000, 16, mode="sum", sparse=True)
-    >>> table(torch.tensor([1, 2, 4]), offsets=torch.tensor([0, 2])).shape
-    torch.Size([2, 16])
-    """
-
-    def __init__(
-        self,
-        num_embeddings: int,
-        embedding_dim: int,
-        max_norm: float | None = None,
-        norm_type: float = 2.0,
-        scale_grad_by_freq: bool = False,
-        mode: str = "mean",
-        sparse: bool = False,
-        _weight: Tensor | None = None,
-        include_last_offset: bool = False,
-        padding_idx: int | None = None,
-        device: torch.device | str | int | None = None,
-        dtype: torch.dtype | None = None,
-    ) -> None:
-        mode_named(mode)
-        padding_row(padding_idx, num_embeddings)
-        how = max_norm, norm_type, scale_grad_by_freq, mode, sparse, _weight, include_last_offset
-        super().__init__(num_embeddings, embedding_dim, *how, padding_idx, device, dtype)
-        self._prepare_table()
+    max_norm: float | None
+    norm_type: float
+    scale_grad_by_freq: bool
 
     @classmethod
     def from_pretrained(cls, embeddings: Array, *arguments: Any, **options: Any) -> Any:
@@ -69,7 +38,8 @@ class EmbeddingBag(Trainable, nn.EmbeddingBag):
 
         It is not copied. A read-only one raises `ValueError` with ``freeze=False`` or ``max_norm``.
         """
-        table = super().from_pretrained(as_table("embeddings", embeddings), *arguments, **options)
+        theirs: Any = super()
+        table = theirs.from_pretrained(as_table("embeddings", embeddings), *arguments, **options)
         is_marked = isinstance(embeddings, np.ndarray) and not embeddings.flags.writeable
         if is_marked and (table.weight.requires_grad or table.max_norm is not None):
             raise ValueError("embeddings is read-only, so it needs freeze=True and no max_norm")
@@ -83,7 +53,7 @@ class EmbeddingBag(Trainable, nn.EmbeddingBag):
             if (row := self._padding_row()) is not None:
                 self.weight.detach()[row] = 0
         else:
-            super().reset_parameters()
+            super().reset_parameters()  # type: ignore[misc]
         self._intact_at = None
 
     def _load_from_state_dict(self, state_dict: Any, prefix: str, *rest: Any) -> None:
@@ -124,12 +94,12 @@ class EmbeddingBag(Trainable, nn.EmbeddingBag):
 
     def _shortcut_options(self) -> Options | None:
         is_usual = self.max_norm is None and not self.scale_grad_by_freq
-        return read_options(self.mode, self.sparse) if is_usual else None
+        return self._call_options(self.sparse) if is_usual else None
 
     def _read_call(self, call: Call, rows: Matrix) -> Lookup:
         if self.max_norm is not None:
             check_renorm(self.max_norm, self.norm_type)
-        options = read_options(self.mode, self.sparse, self.scale_grad_by_freq)
+        options = self._call_options(self.sparse, self.scale_grad_by_freq)
         return read_call(call, rows, options, self.padding_idx)
 
     def _commit_batch(self, batch: Batch) -> list[Lookup]:
@@ -161,3 +131,79 @@ class EmbeddingBag(Trainable, nn.EmbeddingBag):
         shard.weight, shard.num_embeddings = nn.Parameter(weight), len(whole)
         shard._prepare_table()
         return shard
+
+
+class EmbeddingBag(_Plain, nn.EmbeddingBag):
+    """A drop-in for `torch.nn.EmbeddingBag`: the same arguments, initialisation and state dict.
+
+    It adds mode ``"sqrtn"``, per-id weights in mean, sparse gradients in max, and more input
+    forms. Modes and errors are those of `embedding_seq_pool`. A sparse half-precision table gets
+    a float32 gradient, since torch can neither add nor unscale sparse float16 ones.
+
+    Attributes:
+        weight: the ``[num_embeddings, embedding_dim]`` rows.
+
+    Raises:
+        ValueError: ``mode`` is unknown, or ``padding_idx`` is outside the table.
+
+    >>> table = EmbeddingBag(1000, 16, mode="sum", sparse=True)
+    >>> table(torch.tensor([1, 2, 4]), offsets=torch.tensor([0, 2])).shape
+    torch.Size([2, 16])
+    """
+
+    def __init__(
+        self,
+        num_embeddings: int,
+        embedding_dim: int,
+        max_norm: float | None = None,
+        norm_type: float = 2.0,
+        scale_grad_by_freq: bool = False,
+        mode: str = "mean",
+        sparse: bool = False,
+        _weight: Tensor | None = None,
+        include_last_offset: bool = False,
+        padding_idx: int | None = None,
+        device: torch.device | str | int | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        mode_named(mode)
+        padding_row(padding_idx, num_embeddings)
+        how = max_norm, norm_type, scale_grad_by_freq, mode, sparse, _weight, include_last_offset
+        super().__init__(num_embeddings, embedding_dim, *how, padding_idx, device, dtype)
+        self._prepare_table()
+
+
+class Embedding(Unpooled, _Plain, nn.Embedding):
+    """A drop-in for `torch.nn.Embedding`: the same arguments, initialisation and state dict.
+
+    The padding id gives its stored row, which gets no gradient. Gradients are summed in float32 or
+    wider, and a sparse one has sorted, distinct rows. Errors are those of `embedding`.
+
+    Attributes:
+        weight: the ``[num_embeddings, embedding_dim]`` rows.
+
+    Raises:
+        ValueError: ``padding_idx`` is outside the table.
+
+    >>> Embedding(1000, 16, padding_idx=0)(torch.tensor([[1, 2, 0], [4, 0, 0]])).shape
+    torch.Size([2, 3, 16])
+    """
+
+    def __init__(
+        self,
+        num_embeddings: int,
+        embedding_dim: int,
+        padding_idx: int | None = None,
+        max_norm: float | None = None,
+        norm_type: float = 2.0,
+        scale_grad_by_freq: bool = False,
+        sparse: bool = False,
+        _weight: Tensor | None = None,
+        _freeze: bool = False,
+        device: torch.device | str | int | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        padding_row(padding_idx, num_embeddings)
+        how = padding_idx, max_norm, norm_type, scale_grad_by_freq, sparse, _weight, _freeze
+        super().__init__(num_embeddings, embedding_dim, *how, device, dtype)
+        self._prepare_table()

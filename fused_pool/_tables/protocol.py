@@ -8,10 +8,11 @@ from torch import Tensor, nn
 from torch.compiler import is_compiling
 
 from .. import _torch
+from .._core.arrays import Array
 from .._core.bags import Lookup, Matrix, Options
 from .._core.batch import Batch
 from .._core.changes import Gate
-from .._core.forms import Array, Call, Ids, check_table
+from .._core.forms import Call, Ids, check_table, read_options, unpooled_options
 from .._core.layout import WHOLE, Moves, Place
 from .._core.writable import guard_if_read_only
 from .._extension import use_huge_pages
@@ -36,6 +37,7 @@ class Table(nn.Module):
     mode: str
     include_last_offset: bool
     padding_idx: int | None
+    _is_pooled = True  # else it has no mode and no offsets
     _is_shard = False  # it is one rank's part of a table, and only its `Sharded` may call it
     _table_gate: Gate | None = None  # if other threads must not see a change half made
     _table_kind: Any = None  # the class that a user's subclass derives from
@@ -56,8 +58,8 @@ class Table(nn.Module):
         """Pool each bag. An error leaves the table unchanged.
 
         ``input`` is ``[N]`` with ``offsets`` or ``lengths``, ``[B, L]`` with or without
-        ``lengths``, ``[..., L]``, a jagged tensor or a CSR matrix. The result is ``[B, D]``, or
-        ``[..., D]``.
+        ``lengths``, ``[..., L]``, a jagged tensor, a CSR matrix, a list column or a list of lists.
+        The result is ``[B, D]``, or ``[..., D]``.
         """
         return _forward(self, self.weight, input, offsets, lengths, per_sample_weights)
 
@@ -72,6 +74,13 @@ class Table(nn.Module):
     def _is_traceable(self, weight: Tensor) -> bool:
         """Whether torch.compile may trace a call. If not, it runs outside the graph."""
         return True
+
+    def _call_options(self, sparse: bool, by_frequency: bool = False) -> Options:
+        return read_options(self.mode, sparse, by_frequency)
+
+    def _pooling_settings(self) -> dict[str, Any]:
+        """The arguments that only a table of bags is made with."""
+        return {"mode": self.mode, "include_last_offset": self.include_last_offset}
 
     def _shortcut_options(self) -> Options | None:
         """The options, if a call only pools the rows that it names and so may skip the stages."""
@@ -105,6 +114,22 @@ class Table(nn.Module):
 
     def _check_state(self, state: dict[str, Any]) -> None:
         """Raise `ValueError` if loading would refuse these entries, whose keys have no prefix."""
+
+
+class Unpooled(Table, is_base=True):
+    """Makes any kind of table give each id its own row. It comes first among the bases."""
+
+    _is_pooled = False
+
+    def forward(self, input: Ids) -> Tensor:  # type: ignore[override]
+        """Each id's row, as ``[*input.shape, D]``. An error leaves the table unchanged."""
+        return _forward(self, self.weight, input, None, None, None)
+
+    def _call_options(self, sparse: bool, by_frequency: bool = False) -> Options:
+        return unpooled_options(sparse, by_frequency)
+
+    def _pooling_settings(self) -> dict[str, Any]:
+        return {}
 
 
 class SortedIds(NamedTuple):
@@ -174,12 +199,12 @@ class Trainable(Table, is_base=True):
                 widen_gradient(weight)
 
     def _padding_row(self) -> int | None:
-        """The row of the weight that is left out, which a raw id or another rank's is not."""
+        """The row of the weight that gets no gradient, which a raw id or another rank's is not."""
         return None if self._has_raw_ids() else self.padding_idx
 
     def _shard_settings(self) -> list[Any]:
         """What the ranks must agree on, beside the weight. Raises if it cannot be sharded."""
-        return [self.mode, self.include_last_offset, self.padding_idx, self.sparse]
+        return [*self._pooling_settings().values(), self.padding_idx, self.sparse]
 
     def _shard_seed(self) -> int:
         """A seed for the rows that shards draw. Every rank is given the first rank's."""

@@ -13,7 +13,9 @@ from .._core.forms import Call
 def split_keyed(keyed: Any) -> dict[str, Call]:
     """Each key's bags, as views unless the batch has been deduplicated."""
     if not hasattr(keyed, "length_per_key"):
-        raise TypeError(f"expected a dict or a KeyedJaggedTensor, not {type(keyed).__name__}")
+        raise TypeError(
+            f"expected a dict, a data frame or a KeyedJaggedTensor, not {type(keyed).__name__}"
+        )
     if keyed.variable_stride_per_key():
         raise ValueError("a KeyedJaggedTensor with a batch size for each key is not supported")
     keys, ids, lengths = keyed.keys(), keyed.values(), keyed.lengths()

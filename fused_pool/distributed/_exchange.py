@@ -86,7 +86,7 @@ class Served(NamedTuple):
 
     table: Tensor
     rows: Tensor  # one for each id asked for
-    known: Tensor | None  # which of them are real; None for all
+    known: Tensor | None  # which of them get a gradient; None for all
     sparse: bool
 
 

@@ -14,7 +14,7 @@ from .. import _torch
 from .._core import ranks
 from .._core.bags import NO_PADDING, Bags, Lookup, Matrix, Options
 from .._core.batch import Batch
-from .._core.forms import Call, drop_in_offsets
+from .._core.forms import Call, drop_in_offsets, shaped
 from .._core.layout import Place
 from .._core.modes import SUM
 from .._extension import ops
@@ -95,6 +95,15 @@ def _read_table(table: Trainable, /, *arguments: Any, **keywords: Any) -> list[d
     return [driver.Feature(None, None, table, _whole(table), call)]
 
 
+def _read_unpooled(table: Trainable, /, input: Any) -> list[driver.Feature]:
+    return [driver.Feature(None, None, table, _whole(table), Call(input, None, None, None, False))]
+
+
+def _left_out(table: Trainable) -> int | None:
+    """The id that is never fetched. An unpooled table's padding row is, if it has one."""
+    return table.padding_idx if table._is_pooled or table._has_raw_ids() else None
+
+
 def _read_collection(collection: Any, /, inputs: Any) -> list[driver.Feature]:
     return collection._read_inputs(inputs, {k: _whole(x) for k, x in collection._tables().items()})
 
@@ -149,6 +158,8 @@ def _serve(
         known = None if bags.padding == NO_PADDING else rows != bags.padding
         notes.mark_shard(table.weight, module._group)  # the Parameter may have been replaced
         rows = rows if known is None else rows * known
+        if not table._is_pooled and (padding := table._padding_row()) is not None:
+            known = rows != padding
         served.append(Served(table.weight, rows, known, table.sparse))
     return served
 
@@ -177,7 +188,8 @@ def _forward(module: Sharded, arguments: tuple[Any, ...], keywords: dict[str, An
         with _torch.without_modes():  # an id map takes only eager calls
             return _forward(module, arguments, keywords)
     tables = list(dict.fromkeys(by_name[x] for x in (by_name if names is None else names.values())))
-    read: Any = _read_table if names is None else _read_collection
+    read: Any = _read_table if tables[0]._is_pooled else _read_unpooled
+    read = read if names is None else _read_collection
     requests, error = [], None
     try:
         for name, table in by_name.items():
@@ -188,7 +200,7 @@ def _forward(module: Sharded, arguments: tuple[Any, ...], keywords: dict[str, An
         for table in tables:
             wrappers.refuse_ddp(table, table.weight)
             table._confirm_rows()
-            how = module._place.world, table._has_raw_ids(), table.padding_idx
+            how = module._place.world, table._has_raw_ids(), _left_out(table)
             requests.append(_Request(*ops._cpu_route(batches[table].ids(), *how)))
     except Exception as caught:
         error = caught
@@ -196,19 +208,22 @@ def _forward(module: Sharded, arguments: tuple[Any, ...], keywords: dict[str, An
     served = _serve(module, tables, requests, exchange)
     places, ready, dtype = _places(tables, requests, served, exchange), {}, tables[0].weight.dtype
     for table, rows, own in zip(tables, fetch(exchange, served), places, strict=True):
-        has_gaps = table.padding_idx is not None or table._has_raw_ids()
+        has_gaps = _left_out(table) is not None or table._has_raw_ids()
         moved = batches[table].with_rows(rows, own, has_gaps)
         ready[table] = (x._replace(options=x.options._replace(sparse=True)) for x in moved)
     if names is None:
-        return lookups[0].bags.shaped(route.cast(route.pool(next(ready[shard])), dtype))
+        out = route.cast(route.pool(next(ready[shard])), dtype)
+        return shaped(out, lookups[0], features[0].call.ids)
     return route.pool_many([next(ready[x.table]) for x in features], dtype)
 
 
-_untraced_forward = _torch.untraced(_forward)
+_untraced_forward = _torch.untraced_because(
+    "a sharded table exchanges rows outside torch.compile's graph; drop fullgraph=True", _forward
+)
 
 
 def shard(module: nn.Module, group: ranks.Group = None) -> nn.Module:
-    """Spread the rows of an `EmbeddingBag`, a `HashedEmbeddingBag` or a collection over the ranks.
+    """Spread the rows of a plain or hashed table, pooled or not, or of a collection over the ranks.
 
     The result is a new module, called as ``module`` is, on each rank's own batch. Its parameters
     are this rank's rows, and their gradients are the mean over ranks, as DDP's are. All the ranks

@@ -1,6 +1,7 @@
 """The step that all the optimizers share."""
 
 import hashlib
+import warnings
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -120,12 +121,16 @@ class RowOptimizer(StatefulOptimizer):
 
         When ``trusting``, row-sparse and deferred gradients are passed on for the kernel to check.
         """
-        updates, for_torch = [], []
+        updates, for_torch, watches = [], [], self._watches
         for group, jobs in plan:
             dense, defers = [], group.get("defer", False)
             sign, decay = -1.0 if group["maximize"] else 1.0, self._weight_decay(group)
             for parameter, states, step, number, _ in jobs:
                 indices, values, is_dense = _gradient(parameter, trusting, defers)
+                if watches and (watch := watches.get(id(parameter))) and watch.expects_sparse:
+                    watch.expects_sparse = False
+                    if is_dense and self._watches:
+                        self._warn_of_density(parameter)
                 is_whole = is_dense and type(values) is not tuple
                 if is_whole and self._is_for_torch(group, parameter, values):
                     dense.append((parameter, values.to(parameter.dtype), states, step))
@@ -145,6 +150,15 @@ class RowOptimizer(StatefulOptimizer):
                 by_name = list(map(list, zip(*own, strict=True)))
                 for_torch.append((group, Dense(parameters, grads, by_name, steps)))
         return updates, for_torch
+
+    def _warn_of_density(self, table: Tensor) -> None:
+        self._watches = None
+        warnings.warn(
+            f"the table of shape {list(table.shape)} has sparse=True, but another use of its weight, "
+            "such as a full softmax or an L2 term, has made its gradient dense. The step is right, "
+            "but it moves every row, and its cost follows the size of the table",
+            stacklevel=6,
+        )
 
     def _is_for_torch(self, group: Group, parameter: Tensor, grad: Tensor) -> bool:
         """Whether torch's rule takes a dense gradient. Raises if ours cannot either."""

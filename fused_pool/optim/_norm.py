@@ -11,7 +11,7 @@ from .._backends.base import widest_float
 from .._backends.faults import is_capturing
 from .._core import ranks
 from .._core.bags import HALF_DTYPES
-from .._grad import notes
+from .._grad import norm, notes
 
 Shards = dict[ranks.Group, list[Tensor]]  # the sharded tables' parameters, by their group
 
@@ -33,14 +33,9 @@ def joint_norm(values: dict[Tensor, Tensor], shards: Shards, order: float) -> tu
 
 
 def _norm(values: Tensor, order: float, unit: float | None) -> Tensor:
-    values = values if values.numel() else values.new_zeros(1)  # a rank's piece may be empty
     if unit is not None:
         values = values.abs().to(widest_float(values.device)) / unit
-    dtype = torch.float32 if values.dtype in HALF_DTYPES else None
-    # Row by row first, which is parallel and loses less to rounding.
-    if values.dim() > 1:
-        values, dtype = torch.linalg.vector_norm(values.flatten(1), order, 1, dtype=dtype), None
-    return torch.linalg.vector_norm(values, order, dtype=dtype)
+    return norm.of_values(values, order, torch.float32 if values.dtype in HALF_DTYPES else None)
 
 
 def _piece(spread: Any) -> tuple[tuple[ranks.Group, ...], Tensor]:

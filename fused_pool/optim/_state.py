@@ -48,6 +48,7 @@ class StatefulOptimizer(torch.optim.Optimizer):
         self._check(defaults)
         self._early: dict[int, Any] = {}  # states that only stand in until a first step
         self._claimed: Any = None, []
+        self._watches: dict[int, notes.Watch] | None = {}  # by id(); None once it has warned
         super().__init__(params, defaults)
         notes.optimizers.add(self)
 
@@ -80,10 +81,13 @@ class StatefulOptimizer(torch.optim.Optimizer):
     def _claim(self) -> None:
         """Tell backward which gradients to defer. Being out of date costs only speed."""
         groups = self.param_groups
-        sizes = [len(group["params"]) if group.get("defer") else 0 for group in groups]
+        sizes = [(len(group["params"]), bool(group.get("defer"))) for group in groups]
         if sizes != self._claimed[0]:
             parameters = (p for group in groups if group.get("defer") for p in group["params"])
             self._claimed = sizes, list(map(notes.claim, parameters))
+            if self._watches is not None:
+                tables = (p for group in groups for p in group["params"] if _may_be_table(p))
+                self._watches = {id(table): notes.watch(table) for table in tables}
 
     def _allocate_if_widened(self) -> None:
         """Lacking state, torch.distributed.checkpoint sets gradients of the parameters' dtype."""
@@ -186,9 +190,14 @@ class StatefulOptimizer(torch.optim.Optimizer):
     def __setstate__(self, state: dict[str, Any]) -> None:
         for values in state["state"].values():
             values.update({name: x.tensor for name, x in values.items() if isinstance(x, _Loaded)})
-        super().__setstate__({**state, "_early": {}, "_claimed": (None, [])})
+        own = {"_early": {}, "_claimed": (None, []), "_watches": vars(self).get("_watches", {})}
+        super().__setstate__(state | own)
         self._claim()
         notes.optimizers.add(self)
+
+
+def _may_be_table(parameter: Tensor) -> bool:
+    return not nn.parameter.is_lazy(parameter) and parameter.dim() == 2
 
 
 def _has_wider_gradient(parameter: Tensor) -> bool:

@@ -55,17 +55,17 @@ BAD_VALUES = [
 ]
 
 BAD_CALLS = [
-    (IDS, {}, ValueError, "1-D ids need offsets or lengths"),
+    (IDS, {}, ValueError, "need offsets or lengths; for one id a bag, pass ids[:, None]"),
     (T(1), {}, ValueError, "at least one axis"),
     (IDS, {"offsets": T([0, 4]), "lengths": T([4])}, ValueError, "not both"),
     (IDS, {"offsets": T([[0, 4]])}, ValueError, "offsets must have one axis"),
     (IDS.view(2, 2), {"lengths": T([2])}, ValueError, "1 lengths for 2 rows"),
     (IDS.view(1, 2, 2), {"lengths": T([2])}, ValueError, "[N] or [B, L]"),
     (IDS.view(1, 2, 2), {"offsets": T([0, 1])}, ValueError, "[N, K, 1]"),
-    ([[0, 1]], {}, TypeError, "ids must be a tensor or a NumPy array, not list"),
-    (IDS[None].float(), {}, TypeError, "ids must be int32 or int64, not torch.float32"),
+    ([0, 1], {}, TypeError, "a tensor, an array or a list of lists, not a list of int"),
+    (IDS[None].float(), {}, TypeError, "ids must have an integer dtype, not torch.float32"),
     (np.array([["a"]]), {}, TypeError, "ids has the NumPy dtype"),
-    (IDS, {"lengths": T([4], dtype=torch.int16)}, TypeError, "lengths must be int32 or int64"),
+    (IDS, {"lengths": T([True])}, TypeError, "lengths must have an integer dtype"),
     (IDS[None].to("meta"), {}, ValueError, "ids is on meta, but the table is on cpu"),
     (IDS[None], {"mode": "min"}, ValueError, "mode is 'min'"),
     (IDS[None], {"backend": "fast"}, ValueError, "backend is 'fast'"),

@@ -157,3 +157,17 @@ def test_onnx(tmp_path):
     for bad in [(T([0, -1]), offsets), (T([0, 30]), offsets), (ids, T([0, 2, 1]))]:
         with pytest.raises(Exception, match="out of"):
             run((*bad, *rest))
+
+
+@pytest.mark.parametrize("kind", ["plain", "quantised", "hashed"])
+def test_onnx_of_unpooled_tables(tmp_path, kind):
+    ids, path = torch.randint(9, (3, 4)), tmp_path / "model.onnx"
+    table = fp.HashedEmbedding(9, 6) if kind == "hashed" else fp.Embedding(9, 6, padding_idx=2)
+    nn.init.normal_(table.weight)
+    table(ids[0])
+    model = nn.Sequential(fp.quantize(table, 4, embeddings=True) if kind == "quantised" else table)
+    shapes = ({0: Dim.DYNAMIC, 1: Dim.DYNAMIC},)
+    torch.onnx.export(model.eval(), (ids,), path, dynamic_shapes=shapes, verbose=False)
+    session, ids = onnxruntime.InferenceSession(path), torch.arange(10).view(2, 5) % 9
+    (out,) = session.run(None, {session.get_inputs()[0].name: ids.numpy()})
+    assert_close(torch.from_numpy(out), model(ids))

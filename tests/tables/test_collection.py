@@ -165,9 +165,9 @@ def test_compile_and_export(sparse):
         ((T([0, 1]), T([0, 1])), ValueError, r"B\+1 offsets"),
         ((T([0, 1]), T([0, 3, 2])), ValueError, r"offsets\[2\] = 2"),
         ((T([0, 1]),), ValueError, "expected"),
-        (T([0, 1]), ValueError, "need offsets"),
+        (T(0), ValueError, "at least one axis"),
         (T([[[0]], [[1]]]), ValueError, r"\[B, L\]"),
-        (T([[0.0], [1.0]]), TypeError, "int32 or int64"),
+        (T([[0.0], [1.0]]), TypeError, "an integer dtype"),
     ],
 )
 @pytest.mark.parametrize("max_norm", [None, 0.5])

@@ -49,7 +49,7 @@ class Fit:
         """What is to replace the model's ``current`` state dict."""
         stored, names, tables = self._stored, self._names, dict[str, Tensor]()
         for path, table in names.modules.items():
-            if isinstance(table, nn.EmbeddingBag | Trainable):
+            if isinstance(table, nn.EmbeddingBag | nn.Embedding | Trainable):
                 own = self._moved_table(f"{path}.weight".lstrip("."), table)
                 tables |= {f"{path}.{field}".lstrip("."): x for field, x in own.items()}
         entries = {key: f"model.{names(key)[0]}" for key in current}

@@ -1,0 +1,83 @@
+"""Reads what a collection is called with, as a call for each feature."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from .. import _torch
+from .._core.columns import Column, read_column
+from .._core.forms import Call
+from .driver import named
+from .torchrec import split_keyed
+
+_FIELDS = Call._fields[:4]
+
+
+def constructor() -> Any:
+    """Of named tuples. Their own runs in Python, but is the one that can be traced."""
+    return (lambda kind, fields: kind(*fields)) if torch.compiler.is_compiling() else tuple.__new__
+
+
+def read_features(inputs: Any, features: Iterable[str]) -> Mapping[str, Any]:
+    if isinstance(inputs, Mapping):
+        return inputs
+    if hasattr(type(inputs), "columns") and not hasattr(type(inputs), "length_per_key"):
+        # Arrow's columns are its arrays, and a data frame's are their names.
+        names = inputs.column_names if hasattr(type(inputs), "column_names") else inputs.columns
+        return {name: inputs[name] for name in {*names}.intersection(features)}
+    return split_keyed(inputs)
+
+
+def read_feature(new: Any, feature: str, value: Any) -> Call:
+    if type(value) is Call:
+        return value
+    try:
+        ids, offsets, lengths, weights = _fields(value)
+        if offsets is None and lengths is None:
+            ids, lengths = _one_a_sample(ids) if isinstance(ids, Tensor) else _of_column(ids)
+    except (TypeError, ValueError) as error:
+        raise named(error, feature) from None
+    return new(Call, (ids, offsets, lengths, weights, False))
+
+
+def _fields(value: Any) -> tuple[Any, ...]:
+    if value is None:
+        raise ValueError("it is missing from the input")
+    # A DataLoader turns a tuple into a list, so only what a list holds shows that it is of bags.
+    is_list = isinstance(value, list)
+    if isinstance(value, tuple) or (is_list and value and not _is_bag(value[0])):
+        if len(value) not in (2, 3):
+            raise ValueError("expected (ids, offsets) or (ids, offsets, weights)")
+        return value[0], value[1], None, value[2] if len(value) == 3 else None
+    if type(value) is Tensor or not isinstance(value, Mapping):
+        return value, None, None, None
+    if "ids" not in value or not all(key in _FIELDS for key in value):
+        raise ValueError(f"expected 'ids' and any of {_FIELDS[1:]} as keys, not {list(value)}")
+    return tuple([value.get(key) for key in _FIELDS])
+
+
+def _is_bag(item: Any) -> bool:
+    return item is None or isinstance(item, list | tuple)
+
+
+def _one_a_sample(ids: Tensor) -> tuple[Tensor, Tensor | None]:
+    """The ids, and lengths of 1 if they have a single axis."""
+    is_flat = ids.dim() == 1 and ids.layout is torch.strided and not ids.is_nested
+    return ids, ids.new_ones(ids.shape, dtype=torch.int32) if is_flat else None
+
+
+def _of_column(ids: Any) -> tuple[Any, Any]:
+    if isinstance(ids, np.ndarray) and (torch.compiler.is_compiling() or ids.dtype != object):
+        return ids, np.ones(len(ids), np.int32) if ids.ndim == 1 else None
+    return _as_lists(ids), None
+
+
+@_torch.untraced
+def _as_lists(ids: Any) -> Any:
+    """In a column of single ids, too, a null is an empty bag."""
+    if (column := read_column("ids", ids)) is None:
+        return ids
+    return Column(column.values, column.counts(), True)

@@ -1,0 +1,116 @@
+"""Replaces the tables of a whole model by quantised ones."""
+
+import warnings
+from collections import defaultdict
+from typing import Any
+
+import torch
+from torch import nn
+
+from .. import _torch
+from .._core.changes import complete
+from .convert import is_pooled, tables_of, unusable_weight, warn_of_no_change
+from .packed_table import PackedTable, check_bits
+from .protocol import Table, Trainable
+from .quantized import QuantizedEmbedding, QuantizedEmbeddingBag
+
+Tie = dict[str, Any]  # the modules that share a parameter, by its name in each
+
+
+def quantize(model: nn.Module, bits: int = 8, *, embeddings: bool = False) -> nn.Module:
+    """Replace every table of bags in ``model``, torch's or ours, by a `QuantizedEmbeddingBag`.
+
+    Returns ``model``, or its replacement if it is itself a table. Forward hooks carry over.
+    Subclasses of the tables may behave differently, and are left as they are with a warning. It
+    also warns if it changed nothing. A weight that only bags and other modules share is untied,
+    with a warning.
+
+    Args:
+        embeddings: also replace every unpooled table by a `QuantizedEmbedding`. Its weight stays
+            tied: tables share their packed rows, and one that is tied to another kind of module
+            is left as it is, with a warning.
+
+    Raises:
+        ValueError: a table has a row that cannot be quantised. The model is then unchanged.
+
+    >>> quantize(torch.nn.Sequential(torch.nn.EmbeddingBag(10, 4)))[0]
+    QuantizedEmbeddingBag(10, 4, bits=8, mode='mean')
+    """
+    check_bits(bits)
+    chosen, notices = {}, []
+    for name, table in tables_of(model, embeddings).items():
+        if isinstance(table, Table) and table._is_shard:
+            raise ValueError(f"{name} is sharded; load it into whole tables first")
+        if why := _refusal(table):
+            notices.append(f"{name} {why}, and was not quantised")
+        elif not isinstance(table, PackedTable):
+            chosen[table] = name
+    shared = []
+    for tie in _ties(model):
+        names, users = " and ".join(tie), list(tie.values())
+        if not (tables := [x for x in users if x in chosen]):
+            continue
+        if all(map(is_pooled, tables)):
+            notices.append(f"{names} are tied, and quantising unties them, so the model grows")
+        elif len(tables) == len(users) and len({*map(_what_is_packed, users)}) == 1:
+            shared.append(sorted(users, key=is_pooled))  # a bag's padding row is packed as zeros
+        else:
+            notices.append(f"{names} are tied, and were not quantised so that they stay so")
+            chosen = {table: name for table, name in chosen.items() if table not in tables}
+
+    new = {table: _quantized(name, table, bits) for table, name in chosen.items()}
+    for first, *others in shared:
+        for table in others:
+            new[table].weight = new[first].weight
+    for notice in notices:
+        warnings.warn(notice, stacklevel=2)
+    if not (new or notices):
+        warn_of_no_change("quantize", model, embeddings, "its tables are quantised already")
+    _replace(model, new)
+    return new.get(model, model)
+
+
+def _refusal(table: nn.Module) -> str | None:
+    if type(table) is nn.Embedding:
+        return unusable_weight(table)
+    is_ours = isinstance(table, Trainable) and type(table) is table._table_kind
+    is_known = is_ours or type(table) is nn.EmbeddingBag or isinstance(table, PackedTable)
+    return None if is_known else f"is a {type(table).__name__}"
+
+
+def _quantized(name: str, table: nn.Module, bits: int) -> nn.Module:
+    kind = QuantizedEmbeddingBag if is_pooled(table) else QuantizedEmbedding
+    try:
+        return kind.from_float(table, bits)
+    except ValueError as error:
+        raise ValueError(f"{name}: {error}") from None
+
+
+def _what_is_packed(table: Any) -> Any:
+    """Equal for tied tables whose packed rows are."""
+    weight = _torch.parameters(table).get("weight")
+    if weight is None or (isinstance(table, Table) and table._has_raw_ids()):
+        return id(table)  # it prunes or sorts the rows in its own way
+    renorm = getattr(table, "max_norm", None) is not None and (table.max_norm, table.norm_type)
+    return weight.shape, weight.stride(), renorm
+
+
+def _ties(model: nn.Module) -> list[Tie]:
+    users = defaultdict[int, Tie](dict)
+    for path, module in model.named_modules():
+        for name, parameter in module.named_parameters(path, recurse=False):
+            is_plain = type(parameter) is nn.Parameter and parameter.layout is torch.strided
+            users[(is_plain and parameter.data_ptr()) or id(parameter)][name] = module
+    return [tie for tie in users.values() if len(tie) > 1]
+
+
+def _replace(model: nn.Module, new: dict[nn.Module, nn.Module]) -> None:
+    for old, replacement in new.items():
+        _torch.share_forward_hooks(old, replacement)
+    holders = [x for m in model.modules() for x in (_torch.submodules(m), vars(m))]
+
+    def replace() -> None:
+        for names in holders:
+            names |= {k: new[x] for k, x in names.items() if isinstance(x, nn.Module) and x in new}
+
+    complete(replace)
