@@ -49,6 +49,7 @@ def speed_up(target: Target, results: Results, threads: int) -> float:
     """The geometric mean over the large workloads, or the lowest figure of a single workload."""
     ratios = _speed_ups(target, results, threads)
     large = [ratio for ratio, name in ratios if name in [w.name for w in LARGE]]
+    large = large or [ratio for ratio, _ in ratios if target.mean]
     return geometric_mean(large) if large and len(target.workloads) > 1 else min(ratios)[0]
 
 

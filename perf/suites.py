@@ -4,10 +4,24 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from . import accumulation, distributed, gpu, hashed, memory, pooling, serving, sweep, training
+from . import (
+    accumulation,
+    columns,
+    distributed,
+    gpu,
+    hashed,
+    memory,
+    models,
+    pooling,
+    serving,
+    sweep,
+    training,
+)
 from .timing import Benchmark
 from .training import FBGEMM
 from .workloads import (
+    DEEP_FM,
+    DLRM,
     GPU_HISTORY,
     GPU_WIDE,
     HISTORY,
@@ -16,7 +30,9 @@ from .workloads import (
     ONLINE,
     RAW,
     SKEWED,
+    SMALL_TOWERS,
     TABLES,
+    TOWERS,
     USUAL,
     Workload,
 )
@@ -31,7 +47,7 @@ class Target:
     title: str
     benchmarks: list[str]
     workloads: list[Workload]
-    mean: Bound = None  # geometric, over the large workloads if there are several
+    mean: Bound = None  # geometric, over the large workloads if there are any
     floor: Bound = None  # for every benchmark and workload
     peers: tuple[str, ...] = ("torch",)
     ours: str = "fused_pool"
@@ -170,6 +186,18 @@ def _accumulation_targets() -> list[Target]:
     ]
 
 
+def _model_targets() -> list[Target]:
+    both, default, fused = [TOWERS, DEEP_FM], ("torch",), ("torch fused",)
+    sgd = ["sgd, bags", "sgd, embeddings"]
+    return [
+        _deferred("two lines, against torch's default Adam", "adam", both, default, mean={2: 10}),
+        _deferred("the same against `fused=True`", "adam", both, fused, mean={2: 4}),
+        _deferred("`small towers`, against the faster", "adam", [SMALL_TOWERS], default + fused),
+        Target("`dlrm` after `convert` alone", sgd, [DLRM], floor={2: 1}, ours="converted"),
+        Target("the same with both lines", sgd, [DLRM], ours="deferred"),
+    ]
+
+
 def _gpu_targets(dtype: str) -> list[Target]:
     forward, step, backward = ([f"{name} {dtype}"] for name in ("forward", "step", "backward"))
     wide, both = [GPU_WIDE], [GPU_WIDE, GPU_HISTORY]
@@ -183,6 +211,25 @@ def _gpu_targets(dtype: str) -> list[Target]:
 
 
 SUITES = {
+    "models": Suite(
+        benchmarks=[
+            (models.towers, [TOWERS, SMALL_TOWERS]),
+            (models.factorisation, [DEEP_FM]),
+            (models.dlrm, [DLRM]),
+        ],
+        memory=[],
+        targets=_model_targets(),
+        pace=5,
+    ),
+    "columns": Suite(
+        benchmarks=[(columns.arrow, [*LARGE, ONLINE])],
+        memory=[],
+        targets=[
+            Target(f"{what}, against tensors", [name], own, None, floor, ("tensors",), "arrow")
+            for name in ("forward", "step")
+            for what, own, floor in ((name, LARGE, 1 / 1.2), (f"`online` {name}", [ONLINE], None))
+        ],
+    ),
     "operator": Suite(
         benchmarks=[
             (pooling.forward, [*_UNEVEN, ONLINE]),

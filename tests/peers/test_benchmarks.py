@@ -18,13 +18,13 @@ def run_quickly(suite, folder, *options):
     return json.loads((folder / f"{suite}.json").read_text()), run.stdout
 
 
-@pytest.mark.parametrize("suite", ["operator", "sweep", *BESIDE_TORCHREC])
+@pytest.mark.parametrize("suite", ["models", "columns", "operator", "sweep", *BESIDE_TORCHREC])
 def test_benchmarks_run(tmp_path, suite):
     results, _ = run_quickly(suite, tmp_path, "--threads", 1)
     assert results["machine"]["cores"] == os.cpu_count()
     times = [pair for record in results["times"] for pair in record["us"].items()]
     assert all(spread["p50"] > 0 for _, spread in times)
-    peers = ("fbgemm", "torchrec") if suite in BESIDE_TORCHREC else "torch"
+    peers = ("fbgemm", "torchrec") if suite in BESIDE_TORCHREC else ("torch", "tensors")
     assert any(name.startswith(peers) for name, _ in times)
 
 

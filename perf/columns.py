@@ -1,0 +1,27 @@
+"""A batch as an Arrow list array, beside the same batch as tensors."""
+
+from collections.abc import Iterator
+
+import torch
+
+from fused_pool.testing import reference
+
+from . import trainers
+from .timing import Benchmark, check, on_part
+from .workloads import Workload
+
+
+def arrow(workload: Workload) -> Iterator[Benchmark]:
+    import pyarrow as pa
+
+    batches = [
+        (x, (pa.ListArray.from_arrays(x.offsets.int().numpy(), x.ids.numpy()),))
+        for x in workload.batches()
+    ]
+    trainer = trainers.ours(workload, "sgd", defer=True)
+    calls = {"forward": torch.no_grad()(trainer.forward), "step": trainer.step}
+    expected = reference(batches[0][0].bags(), trainer.tables()[0]).output
+    for form in batches[0]:
+        check("a form of ids", calls["forward"](form), expected)
+    for name, call in calls.items():
+        yield Benchmark(name, {"tensors": on_part(call, 0), "arrow": on_part(call, 1)}, batches)
