@@ -19,6 +19,18 @@ def pool(
 def look_up(
     table: Tensor, ids: Tensor, bits: int = ..., like: Tensor = ..., /
 ) -> Tensor | None: ...
+def accumulate(
+    grad: Tensor,
+    weights: Any,
+    ids: Tensor,
+    offsets: Any,
+    lengths: Any,
+    open_end: bool,
+    padding: int,
+    mode: int,
+    rows: int,
+    /,
+) -> tuple[Tensor, Tensor] | None: ...
 def update(updates: tuple[tuple[Any, ...], ...], /) -> bool | None: ...
 def capture(grad: Tensor, calls: tuple[tuple[Any, ...], ...], /) -> list[object] | None: ...
 def measure(part: object, /) -> tuple[int, int]: ...

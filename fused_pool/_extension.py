@@ -10,6 +10,7 @@ from torch import Tensor
 from . import _torch
 
 try:
+    from ._C import accumulate as direct_accumulate
     from ._C import add as direct_add
     from ._C import capture as direct_capture
     from ._C import look_up as direct_look_up
@@ -24,6 +25,7 @@ except ImportError as error:
     ) from error
 
 __all__ = [
+    "direct_accumulate",
     "direct_add",
     "direct_capture",
     "direct_look_up",

@@ -1,4 +1,4 @@
-"""A batch as an Arrow list array, beside the same batch as tensors."""
+"""A batch as a slice of an Arrow list array, beside the same batch as tensors."""
 
 from collections.abc import Iterator
 
@@ -8,16 +8,16 @@ from fused_pool.testing import reference
 
 from . import trainers
 from .timing import Benchmark, check, on_part
-from .workloads import Workload
+from .workloads import Workload, joined
 
 
 def arrow(workload: Workload) -> Iterator[Benchmark]:
     import pyarrow as pa
 
-    batches = [
-        (x, (pa.ListArray.from_arrays(x.offsets.int().numpy(), x.ids.numpy()),))
-        for x in workload.batches()
-    ]
+    tensors = workload.batches()
+    ids, offsets = joined(tensors)
+    whole = pa.ListArray.from_arrays(offsets.int().numpy(), ids.numpy())
+    batches = [(x, (whole.slice(i * workload.bags, workload.bags),)) for i, x in enumerate(tensors)]
     trainer = trainers.ours(workload, "sgd", defer=True)
     calls = {"forward": torch.no_grad()(trainer.forward), "step": trainer.step}
     expected = reference(batches[0][0].bags(), trainer.tables()[0]).output

@@ -62,6 +62,7 @@ def default_backend(request, monkeypatch):
             monkeypatch.setitem(BACKENDS, "native", BACKENDS[name])
             for shortcut in "direct_pool", "direct_look_up":
                 monkeypatch.setattr(f"fused_pool._pool.direct.{shortcut}", lambda *_: None)
+            monkeypatch.setattr("fused_pool._pool.eager.direct_accumulate", lambda *_: None)
         yield name
         monkeypatch.undo()
 

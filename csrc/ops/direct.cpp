@@ -1,4 +1,4 @@
-// The forward calls that Python makes without torch's dispatcher.
+// The lookups and their gradients that Python makes without torch's dispatcher.
 #include "ops/direct.h"
 
 #include "cpu/isa.h"
@@ -76,6 +76,39 @@ PyObject* direct_look_up(PyObject*, PyObject* const* args, Py_ssize_t count) {
     const Bags bags(bags_of({flat_data(ids), ids.type, shape, strides}, {}, {}, false, -1, {},
                             table.rows.rows, table.rows.dtype));
     return pooled(table, bags, Mode::kSum, ids.shape);
+  } catch (...) {
+    return declined();
+  }
+}
+
+PyObject* direct_accumulate(PyObject*, PyObject* const* args, Py_ssize_t count) {
+  try {
+    if (count != 9) throw NotPlain();
+    const View upstream = view_of(args[0]);
+    const Matrix grad = matrix_of(upstream);
+    const Mode mode = mode_of(integer(args[7]), args[1] != Py_None);
+    const Bags bags(bags_of(view_of(args[2]), optional_view(args[3]), optional_view(args[4]),
+                            integer(args[5]), integer(args[6]), optional_view(args[1]),
+                            integer(args[8]), grad.dtype));
+    require(mode != Mode::kMax && grad.rows == bags.count() && grad.dtype == sum_type(grad.dtype),
+            "it needs the operator");
+    Buffer indices, values;
+    int64_t rows = 0;
+    {
+      const WithoutGil released;
+      Entries entries(bags, mode, grad, nullptr, false);
+      Transpose transpose({&entries});
+      const auto output = [&](size_t) -> Transpose::Output {
+        rows = transpose.counts().rows;
+        require(rows > 0 && rows <= kMaxElements / grad.dim, "it needs the operator");
+        indices = Buffer(rows * sizeof(int64_t));
+        return {scratch_matrix(values, grad.dtype, rows, grad.dim),
+                static_cast<int64_t*>(indices.data())};
+      };
+      multiply({&entries}, {&transpose}, output, active_kernels().reduce);
+    }
+    return PyTuple_Pack(2, tensor_of(std::move(indices), 1, rows, ScalarType::Long).get(),
+                        tensor_of(std::move(values), rows, grad.dim, upstream.type).get());
   } catch (...) {
     return declined();
   }

@@ -14,6 +14,10 @@ PyObject* direct_pool(PyObject* module, PyObject* const* args, Py_ssize_t count)
 // look_up(table, ids) returns each id's row, in the shape of the ids. A packed table adds the same.
 PyObject* direct_look_up(PyObject* module, PyObject* const* args, Py_ssize_t count);
 
+// accumulate(grad, weights, ids, offsets, lengths, open_end, padding, mode, rows) returns the
+// (indices, values) of a float32 or float64 table's sparse gradient. It declines max.
+PyObject* direct_accumulate(PyObject* module, PyObject* const* args, Py_ssize_t count);
+
 // update(updates) applies a tuple of fused_pool._backends.rules.Update and returns True. It
 // declines written rows that are not sorted, distinct and inside their table.
 PyObject* direct_update(PyObject* module, PyObject* updates);

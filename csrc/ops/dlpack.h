@@ -1,4 +1,4 @@
-// The part of DLPack's ABI, major version 1, that direct.cpp reads. torch's copy of the real header
+// The part of DLPack's ABI, major version 1, that python.cpp uses. torch's copy of the real header
 // may not be included by an extension that keeps to the stable ABI.
 #pragma once
 
@@ -23,11 +23,22 @@ struct Tensor {
   uint64_t byte_offset;
 };
 
+struct Managed {
+  uint32_t major_version;
+  uint32_t minor_version;
+  void* owner;
+  void (*release)(Managed*);
+  uint64_t flags;
+  Tensor tensor;
+};
+
+// A function's nonzero result means that an error is set.
 struct Exchange {
   uint32_t major_version;
   uint32_t minor_version;
-  void* unused[4];
-  int (*describe)(void* python_tensor, Tensor* out);  // may be null; nonzero means an error is set
+  void* unused[3];
+  int (*adopt)(Managed* tensor, void** python_tensor);
+  int (*describe)(void* python_tensor, Tensor* out);  // may be null
 };
 
 }  // namespace fp::dlpack

@@ -73,6 +73,28 @@ Owned owned(PyObject* object) {
   return Owned(object);
 }
 
+Owned tensor_of(Buffer buffer, int64_t rows, int64_t columns, ScalarType type) {
+  struct Owner {
+    Buffer buffer;
+    int64_t shape[2], strides[2];
+    dlpack::Managed managed;
+  };
+  if (!exchange || !exchange->adopt) throw NotPlain();
+  const uint8_t code = type == ScalarType::Long ? dlpack::kInt : dlpack::kFloat;
+  const uint8_t bits = type == ScalarType::Float ? 32 : 64;
+  auto* x = new Owner{std::move(buffer), {rows, columns}, {columns, 1}, {}};
+  const auto release = [](dlpack::Managed* managed) { delete static_cast<Owner*>(managed->owner); };
+  x->managed = {dlpack::kMajorVersion,
+                0,
+                x,
+                release,
+                0,
+                {x->buffer.data(), dlpack::kCpu, 0, 2, code, bits, 1, x->shape, x->strides, 0}};
+  void* tensor = nullptr;
+  if (exchange->adopt(&x->managed, &tensor) != 0) throw NotPlain();
+  return owned(static_cast<PyObject*>(tensor));
+}
+
 PyObject* declined() {
   if (PyErr_Occurred() && !PyErr_ExceptionMatches(PyExc_Exception)) return nullptr;
   PyErr_Clear();

@@ -6,6 +6,7 @@
 
 #include <memory>
 
+#include "cpu/memory.h"
 #include "ops/tensors.h"
 
 namespace fp {
@@ -34,6 +35,9 @@ using Owned = std::unique_ptr<PyObject, Release>;
 
 // Throws for null.
 Owned owned(PyObject* object);
+
+// An int64, float32 or float64 tensor that owns the buffer. Its storage cannot be resized.
+Owned tensor_of(Buffer buffer, int64_t rows, int64_t columns, ScalarType type);
 
 // For a catch block: None, unless an error such as KeyboardInterrupt is to be passed on.
 PyObject* declined();

@@ -73,6 +73,7 @@ PyMODINIT_FUNC PyInit__C() {
   };
   static PyMethodDef methods[] = {fast("pool", fp::direct_pool),
                                   fast("look_up", fp::direct_look_up),
+                                  fast("accumulate", fp::direct_accumulate),
                                   fast("capture", fp::direct_capture),
                                   fast("multiply", fp::direct_multiply),
                                   fast("add", fp::direct_add),

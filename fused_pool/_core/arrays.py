@@ -1,7 +1,6 @@
 """Turns one argument into a dense tensor on the table's device, in a dtype that kernels read."""
 
 import warnings
-from types import SimpleNamespace
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -60,18 +59,9 @@ def as_indices(name: str, value: Any, device: torch.device) -> Tensor:
 
 
 def from_column(name: str, values: np.ndarray, device: torch.device, if_empty: type) -> Tensor:
-    """A column's values, which are copied only if a backward pass may read them later."""
     if not values.size and values.dtype.kind not in "iu":  # its type was inferred from nothing
         values = values.astype(if_empty)
-    _check_numpy(name, values)
-    is_usable = values.flags.c_contiguous and values.flags.aligned and values.dtype.isnative
-    if torch.is_grad_enabled() or not (is_usable and values.size):
-        return _from_numpy(name, values).to(device)
-    # torch would warn of a read-only array, to which nothing here writes.
-    layout = values.__array_interface__
-    layout["data"] = layout["data"][0], False
-    writable = np.asarray(SimpleNamespace(__array_interface__=layout, owner=values))
-    return torch.from_numpy(writable).to(device)
+    return _from_numpy(name, values).to(device)
 
 
 @_torch.untraced

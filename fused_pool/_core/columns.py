@@ -9,9 +9,9 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor
 
-from .. import _torch
 from . import errors
 
 
@@ -27,7 +27,6 @@ class Column:
         return np.ones(len(self.values), np.int32) if self.lengths is None else self.lengths
 
 
-@_torch.untraced
 def read_column(name: str, value: Any) -> Column | None:
     """None for what is no column, such as a tensor or a NumPy array of numbers."""
     if isinstance(value, Column):
@@ -40,6 +39,28 @@ def read_column(name: str, value: Any) -> Column | None:
         return _from_pandas(name, value)
     is_objects = type(value) is np.ndarray and value.dtype == object and value.ndim == 1
     return _from_lists(name, value) if is_objects or isinstance(value, list | tuple) else None
+
+
+def arrow_bags(value: Any, is_kept: bool) -> tuple[Tensor, Tensor] | None:
+    """The ids and B+1 offsets of an Arrow list array, if they can be read where they lie.
+
+    If they are kept for a backward pass they are copied, since no version counter guards them.
+    """
+    if (arrow := sys.modules.get("pyarrow")) is None or torch.compiler.is_compiling():
+        return None
+    if type(value) is arrow.ChunkedArray and value.num_chunks == 1:
+        value = value.chunk(0)
+    if type(value) not in (arrow.ListArray, arrow.LargeListArray) or value.null_count:
+        return None
+    if not (len(value) and type(ids := value.values) in (arrow.Int64Array, arrow.Int32Array)):
+        return None
+    offsets = value.offsets.to_numpy()
+    first = offsets.item(0)
+    ids = ids.slice(first, offsets.item(-1) - first)
+    if ids.null_count or not (len(ids) and hasattr(ids, "__dlpack__")):
+        return None
+    flat = torch.from_dlpack(ids)
+    return flat.clone() if is_kept else flat, torch.from_numpy(offsets - first)
 
 
 def _is(value: Any, library: str, kind: str) -> bool:

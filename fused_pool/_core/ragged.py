@@ -11,7 +11,7 @@ from .. import _torch
 from . import errors
 from .arrays import from_column
 from .bags import Matrix, sum_dtype
-from .columns import read_column
+from .columns import arrow_bags, read_column
 from .modes import Mode
 
 
@@ -41,6 +41,8 @@ def unpack(
         values = torch.from_numpy(ids.data[: ids.nnz].astype(np.float64))
     elif isinstance(ids, np.ndarray) and torch.compiler.is_dynamo_compiling():
         return None
+    elif weights is None and (pair := arrow_bags(ids, torch.is_grad_enabled())):
+        return pair[0].to(table.device), pair[1].to(table.device), None, None
     else:
         return _unpack_lists(ids, weights, table.device)
 

@@ -60,8 +60,9 @@ class Edge:
 
     def __init__(self, table: Tensor, sparse: bool) -> None:
         self.shape: Any = table.shape
-        self.dtype, self.sparse = gradient_dtype(table), sparse
-        id_map = notes.read(table).id_map()
+        dtype, own = table.dtype, notes.read(table)
+        self.dtype, self.sparse = gradient_dtype(table) if dtype in HALF_DTYPES else dtype, sparse
+        id_map = own.id_map() if own.is_hashed else None
         self.guard = None if id_map is None else (id_map, id_map.clock)
         self.claimed = table if id(table) in notes.claims else None
         if sparse:

@@ -28,41 +28,32 @@ _notes: dict[int, Notes] = {}  # by id(): an attribute of the Parameter would be
 optimizers: "weakref.WeakSet[torch.optim.Optimizer]" = weakref.WeakSet()  # that evictions reach
 
 
-class Claim:
-    """An optimizer's wish for a parameter's gradient to be deferred, for as long as it is held."""
+class Wish:
+    """What an optimizer wants of a parameter's backward pass, for as long as it holds this."""
 
-    __slots__ = "__weakref__", "parameter"
+    __slots__ = "__weakref__", "is_sparse_due", "parameter"
 
     def __init__(self, parameter: Tensor) -> None:
         self.parameter = parameter  # so that its id() is not reused
+        self.is_sparse_due = False
 
 
-claims: "weakref.WeakValueDictionary[int, Claim]" = weakref.WeakValueDictionary()
+# By id(). A WeakValueDictionary runs in Python, which a small call would notice.
+Wishes = dict[int, Callable[[], Wish | None]]
+claims: Wishes = {}  # to have the gradient deferred
+watches: Wishes = {}  # to be told that a call has asked for a sparse gradient
 
 
-def claim(parameter: Tensor) -> Claim:
-    return claims.setdefault(id(parameter), Claim(parameter))
-
-
-class Watch:
-    """An optimizer's wish to know, for as long as it is held, if a sparse gradient is due."""
-
-    __slots__ = "__weakref__", "expects_sparse", "parameter"
-
-    def __init__(self, parameter: Tensor) -> None:
-        self.parameter, self.expects_sparse = parameter, False
-
-
-_watches: "weakref.WeakValueDictionary[int, Watch]" = weakref.WeakValueDictionary()
-
-
-def watch(parameter: Tensor) -> Watch:
-    return _watches.setdefault(id(parameter), Watch(parameter))
+def wish(wishes: Wishes, parameter: Tensor) -> Wish:
+    key = id(parameter)
+    if not ((held := wishes.get(key)) and (found := held())):
+        wishes[key] = weakref.ref(found := Wish(parameter), lambda _: wishes.pop(key, None))
+    return found
 
 
 def expect_sparse(table: Tensor) -> None:
-    if (found := _watches.get(id(table))) is not None:
-        found.expects_sparse = True
+    if (held := watches.get(id(table))) and (watch := held()):
+        watch.is_sparse_due = True
 
 
 def read(parameter: Tensor) -> Notes:

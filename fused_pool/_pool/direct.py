@@ -14,6 +14,7 @@ from torch import Tensor
 from .. import _torch
 from .._core.bags import HALF_DTYPES, NO_PADDING, Bags, Lookup, Matrix, Options
 from .._core.checks import MAX_IDS
+from .._core.columns import arrow_bags
 from .._core.forms import Call
 from .._core.packed import Packed
 from .._extension import direct_look_up, direct_pool
@@ -38,6 +39,9 @@ def pool(
 ) -> Tensor | None:
     packed: Any = type(table) is Packed and table
     data: Any = packed.data if packed else table
+    is_other = type(ids) is not Tensor and offsets is None and lengths is None and weights is None
+    if is_other and (pair := arrow_bags(ids, torch.is_grad_enabled())):
+        (ids, offsets), open_end = pair, False
     if not (
         _torch.is_eager()
         and eager.is_plain(data, ids, weights)

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from .._backends import choose, default
-from .._core.bags import Bags, Lookup, Options, Transpose, stored, sum_dtype
-from .._extension import direct_capture
+from .._core.bags import Bags, Lookup, Options, Transpose, row_sparse, stored, sum_dtype
+from .._extension import direct_accumulate, direct_capture
 from .._grad.attach import Edge, attach
 from .._grad.pending import Part
 from .._torch import PLAIN_TYPES, coo_parts
@@ -52,10 +52,16 @@ def _of_ids(call: Any, saved: Any, edges: Any, is_plain: bool, grad: Tensor) -> 
 def _of_one(call: Any, saved: Any, edges: Any, is_plain: bool, grad: Tensor) -> list[Tensor]:
     ((open_end, padding), options), (weights, argmax, ids, offsets, lengths) = call, saved
     edge, dtype = edges[0], edges[0].dtype
-    if defers := is_plain and edge.defers():
-        own = weights, ids, offsets, lengths, open_end, padding, options.mode.code, *edge.shape, 0
-        if _can_capture(weights, options) and (parts := _capture(grad, (own,))):
+    defers = is_plain and edge.claimed is not None and edge.defers()
+    if is_plain and _is_product(weights, options):
+        own = weights, ids, offsets, lengths, open_end, padding, options.mode.code, edge.shape[0]
+        if defers and (parts := _capture(grad, ((*own, edge.shape[1], 0),))):
             return [edge.defer(parts)]
+        is_direct = options.sparse and not defers and grad.dtype is dtype and not grad.is_neg()
+        if is_direct and (rows := direct_accumulate(grad, *own)):
+            term = row_sparse(*rows, edge.shape)
+            return [edge.send([term], True) if edge.guard else term]
+    if defers:
         dtype, options = sum_dtype(dtype), options._replace(sparse=True)
     bags = Bags(ids, offsets, lengths, open_end, padding)
     transpose = Transpose(weights, argmax, bags, options, edge.shape, dtype)
@@ -65,8 +71,8 @@ def _of_one(call: Any, saved: Any, edges: Any, is_plain: bool, grad: Tensor) -> 
     return [edge.defer([coo_parts(term)]) if defers else edge.send([term], True)]
 
 
-def _can_capture(weights: Tensor | None, options: Options) -> bool:
-    """Whether a call's gradient is a plain product. If not, its rows are written, as one part."""
+def _is_product(weights: Tensor | None, options: Options) -> bool:
+    """Whether a call's gradient is a plain product, which the extension takes directly."""
     if options.mode.is_max or options.by_frequency or options.backend not in (None, "native"):
         return False
     return weights is None or not weights.is_neg()
@@ -120,7 +126,7 @@ def _capture_many(
     calls, takers, left = [], [], []
     for use in uses:
         (index, start, padding, options), (weights, _, ids, offsets, lengths) = use
-        if defers[index] and _can_capture(weights, options):
+        if defers[index] and _is_product(weights, options):
             (rows, dim), code = edges[index].shape, options.mode.code
             calls.append((weights, ids, offsets, lengths, False, padding, code, rows, dim, start))
             takers.append(terms[index])

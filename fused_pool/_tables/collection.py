@@ -175,9 +175,11 @@ class EmbeddingBagCollection(nn.Module):
     def _read_inputs(self, inputs: Any, rows: Mapping[str, Matrix]) -> list[Feature]:
         tables = self._tables()
         given, new = read_features(inputs, self._features), constructor()
+        device = next(iter(rows.values())).device
+        calls = (read_feature(new, x, given.get(x), device) for x in self._features)
         return [
-            new(Feature, (x, name, tables[name], rows[name], read_feature(new, x, given.get(x))))
-            for x, name in self._features.items()
+            new(Feature, (x, name, tables[name], rows[name], call))
+            for (x, name), call in zip(self._features.items(), calls, strict=True)
         ]
 
 

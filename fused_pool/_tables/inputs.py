@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from .. import _torch
-from .._core.columns import Column, read_column
+from .._core.columns import Column, arrow_bags, read_column
 from .._core.forms import Call
 from .driver import named
 from .torchrec import split_keyed
@@ -31,13 +31,18 @@ def read_features(inputs: Any, features: Iterable[str]) -> Mapping[str, Any]:
     return split_keyed(inputs)
 
 
-def read_feature(new: Any, feature: str, value: Any) -> Call:
+def read_feature(new: Any, feature: str, value: Any, device: torch.device) -> Call:
     if type(value) is Call:
         return value
     try:
         ids, offsets, lengths, weights = _fields(value)
         if offsets is None and lengths is None:
-            ids, lengths = _one_a_sample(ids) if isinstance(ids, Tensor) else _of_column(ids)
+            if isinstance(ids, Tensor):
+                lengths = _one_a_sample(ids)
+            elif weights is None and (pair := arrow_bags(ids, torch.is_grad_enabled())):
+                ids, offsets = (x.to(device) for x in pair)
+            else:
+                ids, lengths = _of_column(ids)
     except (TypeError, ValueError) as error:
         raise named(error, feature) from None
     return new(Call, (ids, offsets, lengths, weights, False))
@@ -63,10 +68,10 @@ def _is_bag(item: Any) -> bool:
     return item is None or isinstance(item, list | tuple)
 
 
-def _one_a_sample(ids: Tensor) -> tuple[Tensor, Tensor | None]:
-    """The ids, and lengths of 1 if they have a single axis."""
+def _one_a_sample(ids: Tensor) -> Tensor | None:
+    """Lengths of 1, if the ids have a single axis."""
     is_flat = ids.dim() == 1 and ids.layout is torch.strided and not ids.is_nested
-    return ids, ids.new_ones(ids.shape, dtype=torch.int32) if is_flat else None
+    return ids.new_ones(ids.shape, dtype=torch.int32) if is_flat else None
 
 
 def _of_column(ids: Any) -> tuple[Any, Any]:

@@ -127,8 +127,8 @@ class RowOptimizer(StatefulOptimizer):
             sign, decay = -1.0 if group["maximize"] else 1.0, self._weight_decay(group)
             for parameter, states, step, number, _ in jobs:
                 indices, values, is_dense = _gradient(parameter, trusting, defers)
-                if watches and (watch := watches.get(id(parameter))) and watch.expects_sparse:
-                    watch.expects_sparse = False
+                if watches and (watch := watches.get(id(parameter))) and watch.is_sparse_due:
+                    watch.is_sparse_due = False
                     if is_dense and self._watches:
                         self._warn_of_density(parameter)
                 is_whole = is_dense and type(values) is not tuple
@@ -154,9 +154,9 @@ class RowOptimizer(StatefulOptimizer):
     def _warn_of_density(self, table: Tensor) -> None:
         self._watches = None
         warnings.warn(
-            f"the table of shape {list(table.shape)} has sparse=True, but another use of its weight, "
-            "such as a full softmax or an L2 term, has made its gradient dense. The step is right, "
-            "but it moves every row, and its cost follows the size of the table",
+            f"the table of shape {list(table.shape)} has sparse=True, but another use of its "
+            "weight, such as a full softmax or an L2 term, has made its gradient dense. The step "
+            "is right, but it moves every row, and its cost follows the size of the table",
             stacklevel=6,
         )
 

@@ -48,7 +48,7 @@ class StatefulOptimizer(torch.optim.Optimizer):
         self._check(defaults)
         self._early: dict[int, Any] = {}  # states that only stand in until a first step
         self._claimed: Any = None, []
-        self._watches: dict[int, notes.Watch] | None = {}  # by id(); None once it has warned
+        self._watches: dict[int, notes.Wish] | None = {}  # by id(); None once it has warned
         super().__init__(params, defaults)
         notes.optimizers.add(self)
 
@@ -84,10 +84,10 @@ class StatefulOptimizer(torch.optim.Optimizer):
         sizes = [(len(group["params"]), bool(group.get("defer"))) for group in groups]
         if sizes != self._claimed[0]:
             parameters = (p for group in groups if group.get("defer") for p in group["params"])
-            self._claimed = sizes, list(map(notes.claim, parameters))
+            self._claimed = sizes, [notes.wish(notes.claims, p) for p in parameters]
             if self._watches is not None:
                 tables = (p for group in groups for p in group["params"] if _may_be_table(p))
-                self._watches = {id(table): notes.watch(table) for table in tables}
+                self._watches = {id(table): notes.wish(notes.watches, table) for table in tables}
 
     def _allocate_if_widened(self) -> None:
         """Lacking state, torch.distributed.checkpoint sets gradients of the parameters' dtype."""

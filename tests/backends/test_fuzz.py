@@ -12,8 +12,10 @@ from hypothesis import settings
 
 from fused_pool._backends.rules import Adagrad
 from fused_pool._extension import (
+    direct_accumulate,
     direct_add,
     direct_capture,
+    direct_look_up,
     direct_multiply,
     direct_pool,
     direct_update,
@@ -50,6 +52,9 @@ def valid_calls(handle):
         "_map_taken_since": [handle, ids, 0],
         "pool": [table, ids.float(), *bags, 1],
         "pool packed": [packed, None, *bags, 3, 4, table],
+        "look_up": [table, ids],
+        "look_up packed": [packed, rows, 4, table],
+        "accumulate": [grad, ids.float(), *bags, 1, 4],
         "update": [table, (table + 1,), rows, grad + 1, *how, False, False],
         "update deferred": [table, (table + 1,), None, parts, *how, False, False],
         "update sweeping": [table, (table + 1,), None, parts, *how, True, True],
@@ -75,6 +80,8 @@ def add(parts, sums, marks):
 
 DIRECT = {
     "pool": direct_pool,
+    "look_up": direct_look_up,
+    "accumulate": direct_accumulate,
     "update": lambda *arguments: direct_update((arguments,)),
     "capture": lambda grad, use: direct_capture(grad, (use,)),
     "multiply": multiply,

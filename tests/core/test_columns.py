@@ -13,6 +13,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import fused_pool as fp
+from fused_pool._core.columns import arrow_bags
 
 pytestmark = pytest.mark.filterwarnings("error")
 LIST = pa.list_(pa.int64())
@@ -69,6 +70,17 @@ def test_every_form_gives_the_sums_of_its_lists(form, bags, is_training):
     if is_training:
         out.sum().backward()
         assert column(table.grad) == [sum((x or []).count(i) for x in bags) for i in range(4)]
+
+
+def test_a_mapped_file_is_read_where_it_lies(tmp_path):
+    data = pa.table({"ids": [[3], [0, 1], [2, 2]]})
+    with pa.ipc.new_file(tmp_path / "data", data.schema) as writer:
+        writer.write(data)
+    ids = pa.ipc.open_file(pa.memory_map(str(tmp_path / "data"))).read_all()["ids"][1:]
+    assert arrow_bags(ids, False)[0].data_ptr() == ids.chunk(0).values.buffers()[1].address + 8
+    table = fp.EmbeddingBag.from_pretrained(powers().detach(), mode="sum")
+    with torch.no_grad():
+        assert column(table(ids)) == column(fp.quantize(table)(ids)) == [11, 200]
 
 
 def test_lists_of_a_fixed_size():
@@ -167,6 +179,7 @@ def collection():
         (np.array([3, 0], np.uint8), {"ids": T([1, 2, 2]), "offsets": T([0, 1, 3])}),
         (pa.array([3, 0]), {"ids": [[1], [2]], "weights": [[1.0], [2.0]]}),
         ({"ids": T([2, 0]), "weights": T([10.0, 1.0])}, [[1], [2, 2]]),
+        (pa.array([[3], [0]]), sliced([[1], [2, 2]])),
         (pl.Series([3, 0]), [T([1, 2, 2]), T([0, 1, 3])]),
     ],
 )

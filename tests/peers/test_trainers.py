@@ -39,7 +39,7 @@ def _fresh_accelerate(monkeypatch):
 
 
 def table_of(kind, pooled):
-    """All kinds start with the same vectors, and "torch ..." is the twin of the rest of its name."""
+    """All kinds start with the same vectors, and "torch x" is the twin of x."""
     name = "EmbeddingBag" if pooled else "Embedding"
     hashed = getattr(fp, f"Hashed{name}")(30 if kind == "evicting" else ROWS, DIM, seed=1)
     if kind.startswith(("hashed", "evicting")):

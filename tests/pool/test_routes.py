@@ -39,6 +39,8 @@ def taken(monkeypatch):
         monkeypatch.setattr(holder, name, watched)
 
     watch(direct, "direct_pool", "direct")
+    watch(direct, "direct_look_up", "direct")
+    watch(eager, "direct_accumulate", "direct accumulate")
     watch(eager, "pool", "eager")
     watch(library, "pool_lookup", "operator")
     watch(library, "accumulate_transpose", "operator")
@@ -62,6 +64,9 @@ def test_function(taken, form, dtype):
         call["per_sample_weights"] = WEIGHTS.to(dtype)
     fp.embedding_seq_pool(**call).sum().backward()
     assert taken() == ["direct", "accumulate"]
+    call["weight"].grad = None
+    fp.embedding_seq_pool(**call, sparse=True).square().sum().backward()
+    assert taken() == ["direct", "direct " * (dtype.itemsize > 2) + "accumulate"]
 
 
 @pytest.mark.parametrize("mode", MODES)
@@ -85,9 +90,17 @@ def test_serving(taken, mode):
 )
 def test_training_step(taken, make, route, rule):
     module = make()
-    module(IDS, OFFSETS).sum().backward()
+    module(IDS, OFFSETS).square().sum().backward()
     getattr(fp.optim, rule)(module.parameters()).step()
-    assert taken() == [route, "accumulate", "direct update"]
+    is_direct = module.mode != "max" and module.weight.dtype is torch.float32
+    assert taken() == [route, "direct " * is_direct + "accumulate", "direct update"]
+
+
+def test_unpooled_training_step(taken):
+    module = fp.Embedding(4, 3, padding_idx=0, sparse=True)
+    module(IDS.expand(2, 3)).square().sum().backward()
+    fp.optim.SGD(module.parameters()).step()
+    assert taken() == ["direct", "direct accumulate", "direct update"]
 
 
 @pytest.mark.parametrize("sparse", [False, True])

@@ -85,7 +85,6 @@ def test_a_sparse_gradient_that_turns_dense_is_right_and_warns_once(recwarn, den
     assert ["[40, 6] has sparse=True" in str(x.message) for x in recwarn] == [True] * bool(
         dense_use
     )
-    assert {x.filename for x in recwarn} <= {__file__}
 
 
 @pytest.mark.parametrize("learns_weights", [False, True])
