@@ -1,8 +1,10 @@
-"""Trains a recommender that describes a user by the mean of the items in their history."""
+"""Trains an ordinary two-tower recommender, beside the same model with two lines changed."""
 
 import argparse
 import copy
+import inspect
 import sys
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -10,66 +12,72 @@ import torch
 import torch.nn.functional as F
 from support import interactions, twins
 from support.files import DataError
-from support.histories import BATCH, NEGATIVES, TOP, Bags, Histories
+from support.histories import TOP, Histories
 from torch import Tensor, nn
 
 import fused_pool as fp
 
-DIM, LEARNING_RATE = 64, 0.1
+DIM, LEARNING_RATE = 32, 0.03
 
 
-class Recommender(nn.Module):
-    def __init__(self, bag: type[nn.EmbeddingBag], popularity: Tensor) -> None:
+class Tower(nn.Sequential):
+    def __init__(self) -> None:
+        super().__init__(nn.Linear(DIM, 64, bias=False), nn.GELU(), nn.Linear(64, DIM, bias=False))
+
+    def forward(self, x: Tensor) -> Tensor:
+        return x + super().forward(x)
+
+
+class TwoTowers(nn.Module):
+    """Plain torch. One table serves the histories, the targets and the negatives."""
+
+    def __init__(self, items: int) -> None:
         super().__init__()
-        torch.manual_seed(0)
-        self.history = bag(len(popularity), DIM, mode="mean", sparse=True)
-        self.item = bag(len(popularity), DIM, mode="sum", sparse=True)
-        for table in (self.history, self.item):
-            nn.init.normal_(table.weight, std=0.01)
-        self.log_popularity = popularity.log()
+        self.items = nn.Embedding(items, DIM, padding_idx=0)
+        self.user_tower, self.item_tower = Tower(), Tower()
+        nn.init.normal_(self.items.weight, std=0.1)
 
-    def users(self, bags: Bags) -> Tensor:
-        return self.history(*bags)
+    def users(self, history: Tensor, weights: Tensor) -> Tensor:
+        """The weights are 0 where the history is padding."""
+        shares = weights / weights.sum(1, keepdim=True).clamp(min=1e-30)
+        return self.user_tower((self.items(history) * shares[..., None]).sum(1))
 
-    def loss(self, bags: Bags, candidates: Tensor) -> Tensor:
+    def loss(self, history: Tensor, weights: Tensor, target: Tensor, negatives: Tensor) -> Tensor:
         """Softmax over each user's own item and the shared negatives."""
-        users = self.users(bags)
-        own, others = self.item(candidates[:, None]).split([BATCH, NEGATIVES])
+        users = self.users(history, weights)
+        own, others = self.item_tower(self.items(target)), self.item_tower(self.items(negatives))
         scores = torch.cat([(users * own).sum(1, keepdim=True), users @ others.T], dim=1)
-        return F.cross_entropy(scores, torch.zeros(BATCH, dtype=torch.long))
-
-    def scores(self, bags: Bags) -> Tensor:
-        items = self.item(torch.arange(len(self.log_popularity))[:, None])
-        # Negatives are drawn by popularity, so the model learns what popularity leaves unexplained.
-        return self.users(bags) @ items.T + self.log_popularity
+        return F.cross_entropy(scores, torch.zeros_like(target))
 
 
-class Twin(Recommender):
-    def users(self, bags: Bags) -> Tensor:
-        """torch takes weights only in a sum."""
-        ids, offsets, weights = bags
-        if weights is None:
-            return self.history(ids, offsets)
-        table = self.history.weight
-        sums = F.embedding_bag(ids, table, offsets, None, 2, False, "sum", True, weights)
-        ends = F.pad(offsets, (0, 1), value=len(ids))
-        return sums / torch.segment_reduce(weights, "sum", offsets=ends).clamp(min=1e-30)[:, None]
+def two_lines(model: TwoTowers) -> twins.Run:
+    model = fp.convert(model, embeddings=True)
+    optimizer = fp.optim.Adam(model.parameters(), lr=LEARNING_RATE, defer=True)
+    return model, optimizer
+
+
+@torch.no_grad()
+def ranker(model: Any, data: Histories) -> Callable[[Tensor, Tensor], Tensor]:
+    # Negatives are drawn by popularity, so the model learns what popularity leaves unexplained.
+    items, prior = model.item_tower(model.items(data.known)), data.popularity.log()
+    return lambda history, weights: torch.addmm(prior, model.users(history, weights), items.T)
 
 
 def compare(data: Histories, steps: int) -> None:
-    ours = Recommender(fp.EmbeddingBag, data.popularity)
-    twin = Twin(nn.EmbeddingBag, data.popularity)
+    torch.manual_seed(0)
+    twin = TwoTowers(data.items)
+    ours, optimizer = two_lines(copy.deepcopy(twin))
     twins.train(
-        (ours, fp.optim.Adagrad(ours.parameters(), LEARNING_RATE)),
-        (twin, torch.optim.Adagrad(twin.parameters(), LEARNING_RATE)),
+        (ours, optimizer),
+        (twin, torch.optim.Adam(twin.parameters(), lr=LEARNING_RATE)),
         steps,
         lambda _: (data.sample(),) * 2,
     )
-    twins.show(f"held-out recall@{TOP}", data.recall(ours.scores), data.recall(twin.scores))
+    twins.show(f"held-out recall@{TOP}", *(data.recall(ranker(x, data)) for x in (ours, twin)))
     for bits in (8, 4):
-        small: Any = fp.quantize(copy.deepcopy(ours), bits)
-        twins.show(f"  with {bits}-bit rows", data.recall(small.scores))
-    popular = data.recall(lambda bags: data.popularity.repeat(len(bags.offsets), 1))
+        small = fp.quantize(copy.deepcopy(ours), bits, embeddings=True)
+        twins.show(f"  with {bits}-bit rows", data.recall(ranker(small, data)))
+    popular = data.recall(lambda history, _: data.popularity.repeat(len(history), 1))
     twins.show("  of the most popular", popular)
 
 
@@ -79,7 +87,7 @@ def main() -> None:
     parser.add_argument("--user-column", metavar="NAME", help="if it is not found by itself")
     parser.add_argument("--item-column", metavar="NAME", help="likewise")
     parser.add_argument("--weight-column", metavar="NAME", help="weigh the mean, as by play counts")
-    parser.add_argument("--steps", type=int, default=300)
+    parser.add_argument("--steps", type=int, default=100)
     args = parser.parse_args()
     columns = {role: getattr(args, f"{role}_column") for role in ("user", "item", "weight")}
     if args.steps < 1 or (args.data is None and any(columns.values())):
@@ -92,7 +100,11 @@ def main() -> None:
             data = Histories(*interactions.read(args.data, **columns))
     except DataError as error:
         sys.exit(f"Cannot use {args.data}: {error}")
-    print(f"{len(data.lengths):,} users, {data.items:,} items, {len(data.ids):,} training pairs.")
+    print(
+        f"{len(data.lengths):,} users, {data.items - 1:,} items, {len(data.ids):,} training pairs."
+    )
+    print("The model is plain torch. Beside it trains a copy with these two lines:\n")
+    print("".join(inspect.getsourcelines(two_lines)[0][1:3]), end="")
     compare(data, args.steps)
 
 

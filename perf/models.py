@@ -62,10 +62,8 @@ class DLRM(nn.Module):
 
     def __init__(self, tables: list[Any], dim: int) -> None:
         super().__init__()
-        self.tables, self.pairs = (
-            nn.ModuleList(tables),
-            torch.triu_indices(*[len(tables) + 1] * 2, 1),
-        )
+        self.tables = nn.ModuleList(tables)
+        self.pairs = torch.triu_indices(len(tables) + 1, len(tables) + 1, 1)
         self.bottom = _network(COUNTS, 64, dim)
         self.top = _network(dim + self.pairs.shape[1], 64, 1)
         for table in tables:

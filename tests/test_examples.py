@@ -222,7 +222,7 @@ def test_recommender_beats_popularity_and_matches_torch(tmp_path, weights):
     rows = "".join(f"u{u},i{i},{(u + i) % 7 * 20_000}\n" for u, i in pairs)
     (tmp_path / "data.csv").write_text("who,what,plays\n" + rows)
     options = "--data", tmp_path / "data.csv", "--user-column", "Who", "--item-column", "what"
-    report = run_example("recommender.py", *options, *weights, "--steps", 40)
+    report = run_example("recommender.py", *options, *weights, "--steps", 80)
     ours, theirs = report["held-out recall@20"]
     assert report["largest gap in loss"][0] < 1e-4
     assert ours > 2 * report["of the most popular"][0]

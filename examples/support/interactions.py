@@ -17,7 +17,7 @@ COLUMN_NAMES = {
 }
 
 
-def make_up(users: int = 30_000, items: int = 100_000, tastes: int = 100) -> np.ndarray:
+def make_up(users: int = 30_000, items: int = 1_000_000, tastes: int = 100) -> np.ndarray:
     """Each user has two tastes, and mostly picks the popular items of those."""
     rng = np.random.default_rng(0)
     user = np.repeat(np.arange(users), rng.integers(10, 120, users))

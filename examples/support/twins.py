@@ -1,4 +1,4 @@
-"""Trains a model beside its twin on `nn.EmbeddingBag`, and compares the two."""
+"""Trains a model beside its twin on torch's tables, and compares the two."""
 
 import statistics
 import time
@@ -28,7 +28,7 @@ def train(ours: Run, twin: Run, steps: int, batches: Callable[[int], Sequence[An
             seconds[step, i], losses[step, i] = time.perf_counter() - start, loss.item()
 
     show("", "fused_pool", "torch", first=True)
-    for step in np.unique(np.linspace(0, steps - 1, 5).round().astype(int)):
+    for step in np.unique(np.linspace(0, steps - 1, 10).round().astype(int)):
         show(f"loss at step {step + 1}", *losses[step])
     medians = [statistics.median(column) for column in seconds.T]
     show("a whole step", *(f"{x * 1000:.1f} ms" for x in medians))
