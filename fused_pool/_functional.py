@@ -96,8 +96,8 @@ def embedding_bag(
     """A drop-in for `torch.nn.functional.embedding_bag`, with its arguments and defaults.
 
     ``input`` is ``[N]`` with ``offsets`` (``[B]``, or ``[B+1]`` with ``include_last_offset``),
-    or without them ``[..., L]``, jagged or CSR. The result is ``[B, D]`` or ``[..., D]``. Modes and
-    errors are those of `embedding_seq_pool`.
+    or without them ``[..., L]``, jagged, lists or CSR. The result is ``[B, D]`` or ``[..., D]``.
+    Modes and errors are those of `embedding_seq_pool`.
 
     >>> embedding_bag(torch.tensor([[0, 1]]), torch.tensor([[1.0], [3.0]])).tolist()
     [[2.0]]

@@ -188,13 +188,18 @@ def _accumulation_targets() -> list[Target]:
 
 def _model_targets() -> list[Target]:
     both, default, fused = [TOWERS, DEEP_FM], ("torch",), ("torch fused",)
-    sgd = ["sgd, bags", "sgd, embeddings"]
     return [
         _deferred("two lines, against torch's default Adam", "adam", both, default, mean={2: 10}),
         _deferred("the same against `fused=True`", "adam", both, fused, mean={2: 4}),
         _deferred("`small towers`, against the faster", "adam", [SMALL_TOWERS], default + fused),
-        Target("`dlrm` after `convert` alone", sgd, [DLRM], floor={2: 1}, ours="converted"),
-        Target("the same with both lines", sgd, [DLRM], ours="deferred"),
+        *(
+            Target(f"`dlrm` on {kind}, {how}", [f"sgd, {kind}"], [DLRM], floor=floor, ours=ours)
+            for kind in ("bags", "embeddings")
+            for how, floor, ours in (
+                ("`convert` alone", {2: 1.0}, "converted"),
+                ("both lines", None, "deferred"),
+            )
+        ),
     ]
 
 
