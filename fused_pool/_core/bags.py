@@ -67,6 +67,12 @@ class Bags(NamedTuple):
         return rows + (self.padding == rows)
 
 
+class Singles(Bags):
+    """The bags of an unpooled call. Their last axis is ours, so no message names it."""
+
+    __slots__ = ()
+
+
 class Options(NamedTuple):
     """How a call pools, and what kind of gradient it gives."""
 
@@ -89,9 +95,8 @@ class Lookup(NamedTuple):
         table, weights, bags, options = self
         if options.mode is not UNPOOLED:
             return self
-        if bags.padding != table.shape[0]:
-            bags = bags._replace(padding=NO_PADDING)
-        return Lookup(table, weights, bags, options._replace(mode=SUM))
+        padding = bags.padding if bags.padding == table.shape[0] else NO_PADDING
+        return Lookup(table, weights, Singles(*bags[:4], padding), options._replace(mode=SUM))
 
 
 class Transpose(NamedTuple):

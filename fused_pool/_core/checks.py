@@ -12,7 +12,7 @@ from torch import Tensor
 
 from .._extension import ops
 from . import errors
-from .bags import Bags
+from .bags import Bags, Singles
 from .entries import Entries, list_entries
 
 MAX_IDS = 2**31 - 1  # also of bags
@@ -111,8 +111,7 @@ def _check_ids(entries: Entries, bags: Bags, rows: int) -> None:
     bag, row, position = (int(column[i]) for column in entries)
     if bags.offsets is not None and bags.ids.dim() > 1:
         bag //= bags.ids.shape[1]
-    shape = tuple(bags.ids.shape)
-    is_alone = bags.offsets is None and bags.lengths is None and shape[-1] == 1  # as if unpooled
+    shape, is_alone = tuple(bags.ids.shape), isinstance(bags, Singles)
     where = ", ".join(map(str, np.unravel_index(position, shape[:-1] if is_alone else shape)))
     message = f"ids[{where}] = {row} is outside the table's {rows} rows"
     message += "" if is_alone else f" (bag {bag})"

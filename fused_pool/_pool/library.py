@@ -113,7 +113,7 @@ def _packed_fake(data: Tensor, bits: int, dim: int, weights: Any, bags: Bags, _:
 def _renorm(table: Tensor, max_norm: float, norm_type: float, bags: Bags, options: Options) -> None:
     # Whatever would make the pooling raise must do so before the table changes.
     choose(options.backend, table, options.mode)
-    rows = checked_entries(bags, *table.shape).row
+    rows = checked_entries(Lookup(table, None, bags, options).as_product().bags, *table.shape).row
     if not is_read_only(table):
         torch.embedding_renorm_(table, rows, max_norm, norm_type)
     elif (table[rows.unique()].norm(norm_type, 1) > max_norm).any():

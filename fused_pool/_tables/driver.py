@@ -147,8 +147,8 @@ def read(features: Sequence[Feature]) -> list[Lookup]:
 def check_values(features: Sequence[Feature], lookups: Sequence[Lookup]) -> None:
     if is_compiling() or lookups[0].table.device.type == "meta":
         return
-    for feature, (rows, _, bags, _) in zip(features, lookups, strict=True):
-        is_raw = feature.table._has_raw_ids()
+    for feature, lookup in zip(features, lookups, strict=True):
+        (rows, _, bags, _), is_raw = lookup.as_product(), feature.table._has_raw_ids()
         try:
             if not (is_raw and route.is_eager(stored(rows), bags.ids)):  # else the read has checked
                 (check_bounds if is_raw else check_bags)(bags, *rows.shape)

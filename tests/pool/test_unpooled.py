@@ -122,7 +122,8 @@ def test_the_result_may_be_changed_in_place(backend):
     [
         (T([0, 4]), {}, IndexError, "ids[1] = 4 is outside the table's 4 rows"),
         (T([[0, 1], [-1, 2]]), {}, IndexError, "ids[1, 0] = -1 is outside"),
-        (T([0, 9]), {"max_norm": 1.0}, IndexError, "= 9 is outside"),
+        (T([0, 9]), {"max_norm": 1.0}, IndexError, "ids[1] = 9 is outside"),
+        (T([[0], [4]]), {}, IndexError, "ids[1, 0] = 4 is outside"),
         (T([0.0]), {}, TypeError, "must have an integer dtype"),
         ([[0, 1], [2]], {}, TypeError, "must be a tensor or an array of numbers"),
         (T([0]), {"padding_idx": 4}, ValueError, "padding_idx = 4"),
@@ -133,6 +134,12 @@ def test_bad_input_changes_nothing(backend, ids, options, error, message):
     with pytest.raises(error, match=re.escape(message)):
         fp.embedding(ids, table := powers(), **options, backend=backend)
     assert column(table) == [1, 10, 100, 1000]
+
+
+def test_an_error_in_pooled_bags_of_one_names_both_axes_and_the_bag(backend):
+    message = "ids[1, 0] = 4 is outside the table's 4 rows (bag 1)"
+    with pytest.raises(IndexError, match=re.escape(message)):
+        fp.embedding_bag(T([[0], [4]]), powers(), backend=backend)
 
 
 def test_ids_that_change_before_backward_are_refused():
