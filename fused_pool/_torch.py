@@ -161,6 +161,8 @@ def bare(operator: Any) -> Callable[..., Any]:
 
 def reshape_own(tensor: Tensor, shape: tuple[int, ...]) -> Tensor:
     """A tensor that nothing else refers to, in another shape. Autograd takes it for no view."""
+    if isinstance(shape[-1], Tensor):  # torch.jit.trace's sizes, which torch.ops would freeze
+        return tensor.view(shape)
     return torch.ops.aten._unsafe_view.default(tensor, shape)
 
 

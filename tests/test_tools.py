@@ -175,9 +175,22 @@ def test_symbolic_trace():
         assert list(map(column, module(IDS))) == [[11, 2000], [1, 2000], [10, 1000]]
 
 
-@pytest.mark.filterwarnings(
+ignores_the_tracer = pytest.mark.filterwarnings(
     "ignore:.*might cause the trace", "ignore:.*constants in the trace", "ignore:.*torch.jit.trace"
 )
+
+
+@ignores_the_tracer
+@pytest.mark.parametrize("shape", [(2, 3), (4, 1)])
+def test_a_traced_embedding_takes_other_shapes(shape):
+    model = nn.Sequential(fp.Embedding.from_pretrained(powers()))
+    example, ids = torch.zeros(3, 2, dtype=torch.int64), torch.randint(4, shape)
+    traced = [torch.jit.trace(model, example)] if hasattr(torch.jit, "trace") else []
+    for graph in (torch.fx.symbolic_trace(model), *traced):
+        assert torch.equal(graph(ids), powers()[ids])
+
+
+@ignores_the_tracer
 def test_tracing_a_quantised_hashed_table():
     (table := fp.HashedEmbeddingBag(5, 2))(IDS)
     model = fp.quantize(nn.Sequential(table))
