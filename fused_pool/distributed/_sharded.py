@@ -18,7 +18,7 @@ from .._core.forms import Call, drop_in_offsets, shaped
 from .._core.layout import Place
 from .._core.modes import SUM
 from .._extension import ops
-from .._grad import notes
+from .._grad import norm, notes
 from .._pool import route
 from .._tables import driver, wrappers
 from .._tables.collection import weight_for_call
@@ -60,6 +60,7 @@ class Sharded(nn.Module):
         return super().__getattr__(name)
 
     def _mark_shards(self) -> None:
+        norm.guard_shards()
         for table in layout_of(next(self.children()))[0].values():
             table._is_shard, table._place = True, self._place
             notes.mark_shard(table.weight, self._group)
