@@ -74,6 +74,7 @@ has_kernel = _find(
     "torch's clipping of sparse gradients",
     lambda *_: True,
 )
+_storage_users = _find("_C._storage_Use_Count", "publishing without a comparison", lambda _: 3)
 
 _modes = _find("utils._python_dispatch._get_current_dispatch_mode_stack")
 backward_pass = _find("_C._current_graph_task_id")  # the number of this thread's, or -1
@@ -169,6 +170,11 @@ def reshape_own(tensor: Tensor, shape: tuple[int, ...]) -> Tensor:
 def version(tensor: Tensor) -> int:
     """The count of in-place changes, or -1 for an inference tensor, which keeps none."""
     return -1 if tensor.is_inference() else tensor._version
+
+
+def has_aliases(tensor: Tensor) -> bool:
+    """Whether another tensor lies on its memory. The storage's own Python object is one user."""
+    return _storage_users(tensor.untyped_storage()._cdata) > 2
 
 
 def coo_parts(sparse: Tensor) -> tuple[Tensor, Tensor]:

@@ -68,30 +68,31 @@ IdMap::Summary IdMap::find_block(Ids ids, int64_t first, Padding padding, int32_
     guesses[i] = slots_.guess(hashes[i], capacity, is_last[i]);
     __builtin_prefetch(owners + guesses[i]);
   }
-  int64_t absent = 0;
+  int64_t absent = 0, padded = 0;
   for (int64_t i = 0; i < count; ++i) {
     const int64_t id = ids[i];
     uint32_t row = guesses[i];
     const bool is_hit = (owners[row].id == id) & (row != capacity);
     row ^= (row ^ capacity) & (is_hit - 1u);
     if (__builtin_expect(is_hit + is_last[i] == 0, 0)) row = probe(id);
-    if (padding == id) row = capacity;
+    if (padding == id) row = capacity, ++padded;
     absent += row == capacity;
     rows[i] = static_cast<int32_t>(row);
   }
-  return {absent, fingerprint};
+  return {absent, padded, fingerprint};
 }
 
 IdMap::Summary IdMap::find(Ids ids, Padding padding, int32_t* rows) const {
   require(ids.size() <= kMaxIds, "too many ids");
-  std::atomic<int64_t> absent = 0;
+  std::atomic<int64_t> absent = 0, padded = 0;
   std::atomic<uint64_t> fingerprint = 0;
   for_each_block(ids.size(), kBlock, [&](int64_t first, int64_t count) {
     const Summary part = find_block(ids.subspan(first, count), first, padding, rows + first);
     absent += part.absent;
+    padded += part.padded;
     fingerprint += part.fingerprint;
   });
-  return {absent, fingerprint};
+  return {absent, padded, fingerprint};
 }
 
 IdMap::Misses IdMap::list_misses(Ids ids, Padding padding, const int32_t* rows) const {
@@ -127,18 +128,19 @@ void IdMap::check_room(Ids ids, Padding padding) const {
 
 IdMap::Summary IdMap::assign(Ids ids, Padding padding, int32_t* rows, std::vector<int64_t>& taken,
                              const std::function<void(int64_t)>& claim) {
-  require(clock_ != UINT32_MAX, "the clock has run out");
   Summary summary = find(ids, padding, rows);
   Misses misses = list_misses(ids, padding, rows);
   const size_t count = misses.ids.size();
   std::vector<uint32_t> ranks(count);  // among the admitted
   taken.reserve(count);
+  reserve(count);
   if (count) claim(count);
 
   // Nothing allocates from here on.
   ++clock_;
+  ages_.next_batch();
   counts_.hits += misses.hits;
-  if (std::min<uint64_t>(misses.hits + count, capacity_) > queue_length_ - tail_) close_holes();
+  open_queue(misses.hits + count);
   refresh(rows, ids.size());
   uint32_t admitted = 0;
   for (size_t i = 0; i < count; ++i) {
@@ -156,6 +158,78 @@ IdMap::Summary IdMap::assign(Ids ids, Padding padding, int32_t* rows, std::vecto
     }
   }
   return summary;
+}
+
+void IdMap::insert(Ids ids) {
+  const Array<int32_t> rows(ids.size());
+  find(ids, {}, rows.data());
+  const Misses misses = list_misses(ids, {}, rows.data());
+  std::vector<int64_t> taken;
+  taken.reserve(misses.ids.size());
+  reserve(ids.size());
+
+  ++clock_;
+  open_queue(ids.size());
+  refresh(rows.data(), ids.size());
+  for (const uint32_t row : std::span(rows.data(), ids.size())) {
+    if (row != capacity_) depart(owners_[row]);
+  }
+  stop_waiting(misses.ids);
+  take_rows(misses.ids, taken);
+}
+
+void IdMap::remove(Ids ids) {
+  const Array<int32_t> rows(ids.size());
+  const size_t most = ids.size() - find(ids, {}, rows.data()).absent;
+  make_room(free_, most);
+  reserve(most);
+
+  ++clock_;
+  stop_waiting(ids);
+  for (const uint32_t row : std::span(rows.data(), ids.size())) {
+    if (!is_taken(row)) continue;
+    Owner& owner = owners_[row];
+    slots_.erase(mix64(owner.id), row);
+    depart(owner);
+    queue_[std::exchange(owner.place, kNone)] = kNone;
+    free_.push_back(row);
+    std::push_heap(free_.begin(), free_.end(), std::greater());
+    ++counts_.evictions;
+  }
+  while (head_ < tail_ && queue_[head_] == kNone) ++head_;  // so that expiry scans a hole once
+}
+
+std::vector<int64_t> IdMap::older_than(int64_t batches) const {
+  std::vector<int64_t> ids;
+  for (uint32_t at = head_, end = ages_.first_younger(batches, tail_); at < end; ++at) {
+    if (queue_[at] != kNone) ids.push_back(owner(queue_[at]));
+  }
+  return ids;
+}
+
+// Every change begins here.
+void IdMap::reserve(size_t departures) {
+  require(clock_ != INT32_MAX, "the clock has run out");
+  ages_.reserve();
+  if (departures_since_ >= 0) make_room(departures_, departures);
+}
+
+// Each row is listed once at most, so the list is bounded however long nobody reads it.
+void IdMap::depart(Owner& owner) {
+  if (std::exchange(owner.birth, clock_) <= departures_since_) departures_.push_back(owner.id);
+}
+
+void IdMap::stop_waiting(Ids ids) {
+  for (size_t i = 0; threshold_ > 1 && i < ids.size(); ++i) {
+    candidates_.add(ids[i], threshold_, threshold_);
+  }
+}
+
+// Makes room to append so many rows, which will be of age 0.
+void IdMap::open_queue(uint64_t rows) {
+  const bool is_full = std::min<uint64_t>(rows, capacity_) > queue_length_ - tail_;
+  if (is_full || ages_.stamps() > capacity_ + capacity_ / 8) close_holes();
+  ages_.stamp(tail_);
 }
 
 // Moves each row to the back of the queue, at its first appearance.
@@ -191,10 +265,14 @@ void IdMap::refresh(const int32_t* rows, int64_t count) {
 void IdMap::close_holes() {
   uint32_t* queue = queue_.data();
   uint32_t kept = 0;
-  for (uint32_t at = head_; at < tail_; ++at) {
-    const uint32_t row = queue[kept] = queue[at];
-    kept += row != kNone;
-  }
+  ages_.close_up(head_, tail_, [&](uint32_t first, uint32_t end) {
+    uint32_t to = kept;
+    for (uint32_t at = first; at < end; ++at) {
+      const uint32_t row = queue[to] = queue[at];
+      to += row != kNone;
+    }
+    return to - std::exchange(kept, to);
+  });
   for (uint32_t at = 0; at < kept; ++at) {
     if (kept - at > kAhead) __builtin_prefetch(&owners_[queue[at + kAhead]], 1);
     owners_[queue[at]].place = at;
@@ -204,9 +282,15 @@ void IdMap::close_holes() {
 }
 
 void IdMap::take_rows(Ids ids, std::vector<int64_t>& taken) {
-  const size_t count = ids.size(), free = std::min<size_t>(count, capacity_ - size_);
+  const size_t count = ids.size(), free = std::min<size_t>(count, capacity_ - size());
   taken.resize(count);
-  for (size_t i = 0; i < free; ++i) taken[i] = size_++;
+  const size_t reused = std::min(count, free_.size());
+  for (size_t i = 0; i < reused; ++i) {
+    std::pop_heap(free_.begin(), free_.end(), std::greater());
+    taken[i] = free_.back();
+    free_.pop_back();
+  }
+  for (size_t i = reused; i < free; ++i) taken[i] = extent_++;
   for (size_t i = free; i < count; ++head_) {
     taken[i] = queue_[head_];
     i += queue_[head_] != kNone;
@@ -218,46 +302,16 @@ void IdMap::take_rows(Ids ids, std::vector<int64_t>& taken) {
       if (soon >= free) slots_.prefetch(mix64(owner(taken[soon])));
     }
     const auto row = static_cast<uint32_t>(taken[i]);
-    if (i >= free) slots_.erase(mix64(owner(row)), row);
+    if (i >= free) {
+      slots_.erase(mix64(owner(row)), row);
+      depart(owners_[row]);
+    }
     slots_.insert(mix64(ids[i]), row);
     owners_[row] = {ids[i], tail_, clock_};
     queue_[tail_++] = row;
   }
   counts_.insertions += count;
   counts_.evictions += count - free;
-}
-
-void IdMap::save_recency(int64_t* ranks) const {
-  int64_t rank = 0;
-  for (uint32_t at = head_; at < tail_; ++at) {
-    if (queue_[at] != kNone) ranks[queue_[at]] = rank++;
-  }
-}
-
-void IdMap::load(Ids ids, Ids ranks, Ids candidate_pairs, Counts counts) {
-  require(size_ == 0 && ids.size() == ranks.size() && ids.size() <= capacity_,
-          "the ids do not fit the table");
-  constexpr int64_t kMost = int64_t{1} << 62;
-  for (const int64_t count : {counts.hits, counts.insertions, counts.evictions}) {
-    require(count >= 0 && count < kMost, "a count is out of range");
-  }
-  std::fill_n(queue_.data(), ids.size(), kNone);
-  for (uint32_t row = 0; row < ids.size(); ++row) {
-    const int64_t id = ids[row];
-    const uint64_t rank = ranks[row];
-    require(rank < ids.size() && queue_[rank] == kNone, "the recency is not an order of the rows");
-    require(probe(id) == capacity_, "an id has two rows");
-    slots_.insert(mix64(id), row);
-    owners_[row] = {id, static_cast<uint32_t>(rank), 0};
-    queue_[rank] = row;
-  }
-  for (size_t i = 0; i + 1 < candidate_pairs.size(); i += 2) {
-    const int64_t id = candidate_pairs[i], count = candidate_pairs[i + 1];
-    require(count >= 0 && count < Candidates::kMostCount, "a candidate's count is out of range");
-    if (count && threshold_ > 1) candidates_.add(id, count, Candidates::kMostCount);
-  }
-  size_ = tail_ = static_cast<uint32_t>(ids.size());
-  counts_ = counts;
 }
 
 }  // namespace fp

@@ -5,6 +5,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <utility>
+#include <vector>
 
 namespace fp {
 
@@ -42,6 +43,12 @@ class Array {
  private:
   Buffer buffer_;
 };
+
+// After this, so many more elements can be appended without allocating.
+template <class T>
+void make_room(std::vector<T>& list, size_t more) {
+  if (list.capacity() - list.size() < more) list.reserve(list.size() + list.size() / 2 + more);
+}
 
 // The cache holds idle buffers only, and drops the longest idle to stay within its limit. It
 // drops them all before a buffer is refused.

@@ -83,9 +83,15 @@ class Job {
     u.known = u_.grad.rows;
     u.grad = slice_rows(u_.grad, u.first, std::min(task_rows_, u.known - u.first));
     apply(u);
+    if (u.rows) mark(u.rows + u.first, u.grad.rows);
   }
 
  private:
+  void mark(const int64_t* rows, int64_t count) const {
+    uint8_t* const marks = step_.marks;
+    for (int64_t i = 0; marks && i < count; ++i) marks[rows[i]] = 1;
+  }
+
   void sum_and_update(int64_t task, const Matrix& tile) {
     std::optional<Span> span = step_.deferred->span(task, reduce_);
     if (!span) return;
@@ -96,12 +102,12 @@ class Job {
     u.is_tile = true;
     u.known = r.segments.count;
     std::copy_n(span->rows, u.known, rows);
-    for (int64_t i = 0; step_.marks && i < u.known; ++i) step_.marks[rows[i]] = 1;
     for (; u.first < u.known; u.first += tile_rows_, u.is_continued = true) {
       r.segments.count = std::min(tile_rows_, u.known - u.first);
       u.grad = r.out = slice_rows(tile, 0, r.segments.count);
       reduce_(r);
       step_.rule->apply(u);
+      mark(rows + u.first, r.segments.count);
       r.segments.offsets += r.segments.count;
     }
   }

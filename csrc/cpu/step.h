@@ -15,7 +15,7 @@ struct Step {
   std::optional<Transpose> deferred;
   bool sweeps = false;       // the rows that a deferred gradient does not list take a zero one
   bool flushes = false;      // denormal numbers may count as zero
-  uint8_t* marks = nullptr;  // if set, each row that a deferred gradient lists gets a 1 here
+  uint8_t* marks = nullptr;  // if set, each row that a gradient lists gets a 1 once it is written
 };
 
 // No two may share memory. If it throws, nothing has been written.

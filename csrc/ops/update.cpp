@@ -44,6 +44,11 @@ void read_gradient(PyObject* indices, PyObject* values, Step& step, std::deque<E
   }
 }
 
+uint8_t* marks_of(const View& view, int64_t rows) {
+  require(view.type == ScalarType::Byte && view.size() == rows, "expected a byte for each row");
+  return static_cast<uint8_t*>(const_cast<void*>(flat_data(view)));
+}
+
 // From an Update of fused_pool/_backends/rules.py.
 Step read_step(PyObject* job, std::deque<Entries>& made) {
   PyObject *states = item(job, 1), *numbers = item(job, 4);
@@ -57,6 +62,9 @@ Step read_step(PyObject* job, std::deque<Entries>& made) {
             .flushes = integer(item(job, 9)) != 0};
   read_gradient(item(job, 2), item(job, 3), step, made);
   Update& u = step.update;
+  if (const OptionalView marks = optional_view(item(job, 10))) {
+    step.marks = marks_of(*marks, u.weight.rows);
+  }
   require(u.weight.stride >= u.weight.dim && u.grad.dim == u.weight.dim &&
               u.grad.dtype == sum_type(u.weight.dtype),
           "the gradient must have the table's width and its sum type");
@@ -106,16 +114,15 @@ PyObject* direct_add(PyObject*, PyObject* const* args, Py_ssize_t count) {
   try {
     if (count != 3) throw NotPlain();
     const Matrix sums = matrix_of(view_of(args[1]));
-    const View marks = view_of(args[2]);
     std::deque<Entries> made;
     std::vector<Step> steps(1);
     Step& step = steps[0];
     step.rule = &find_rule("Sgd");
     step.update = {.weight = sums, .numbers = {-1}};
-    step.marks = static_cast<uint8_t*>(const_cast<void*>(flat_data(marks)));
+    step.marks = marks_of(view_of(args[2]), sums.rows);
     read_gradient(Py_None, args[0], step, made);
     require(step.deferred && step.update.grad.dim == sums.dim && sums.stride == sums.dim &&
-                step.update.grad.dtype == sums.dtype && marks.size() == sums.rows,
+                step.update.grad.dtype == sums.dtype,
             "the sums have the wrong shape or type");
     const WithoutGil released;
     take_steps(steps);

@@ -202,3 +202,4 @@ class Backend:
             parameter[rows] = round_at_random(w, parameter.dtype, generator) if generator else w
             for state, new in zip(states, own, strict=True):
                 state[rows] = new
+        update.mark()

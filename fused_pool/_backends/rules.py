@@ -96,6 +96,11 @@ class Update(NamedTuple):
     seed: int  # for rounding half types
     sweeps: bool = False  # the rows that the parts do not list take a zero gradient
     flushes: bool = False  # denormal numbers may count as zero
+    marks: Tensor | None = None  # uint8; each row that the gradient lists gets a 1
+
+    def mark(self) -> None:
+        if self.marks is not None and self.indices is not None:
+            self.marks.index_fill_(0, self.indices[0], 1)
 
 
 def round_at_random(x: Tensor, dtype: torch.dtype, generator: torch.Generator) -> Tensor:

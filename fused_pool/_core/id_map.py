@@ -2,7 +2,7 @@
 
 import pickle
 import weakref
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from multiprocessing.reduction import ForkingPickler
 from typing import Any, NamedTuple
 
@@ -11,10 +11,13 @@ from torch import Tensor
 
 from .._extension import ops
 from .changes import complete
+from .layout import Moves
 from .seal import Seal
 
-LAST_BATCH = 2**32 - 1  # the native clock has 32 bits
+LAST_TICK = 2**31 - 1  # of the native clock
 COUNTS = ("hits", "insertions", "evictions")
+# The halves of a stored recency, which csrc/cpu/id_map_state.cpp describes.
+_PLACE, _NEWEST = 2**32 - 1, 2**31 - 1
 
 
 class Mapped(NamedTuple):
@@ -22,6 +25,7 @@ class Mapped(NamedTuple):
 
     rows: Tensor  # int32; the capacity where an id has none
     absent: int
+    padded: int  # how many of the absent ids are padding
     fingerprint: int
 
 
@@ -33,8 +37,10 @@ class IdMap:
     ) -> None:
         """An empty map, or the one that `state` described. Damage raises `ValueError`."""
         self.capacity, self.threshold = capacity, threshold
-        self.clock = 0  # the batches so far
-        self.last_change = 0  # the last batch in which a row was taken
+        self.clock = 0  # the batches, insertions and removals so far
+        self.last_change = 0  # when a row was last taken or freed
+        # Until then: the capacity that it was shrunk from as it was loaded, and how rows moved.
+        self.origin: tuple[int, Moves] | None = None
         self.is_retired = False  # its table has another map now
         nothing = torch.zeros(0, dtype=torch.int64, device="cpu")
         parts = (nothing, nothing, nothing, 0, 0, 0) if state is None else _parts(state)
@@ -44,9 +50,7 @@ class IdMap:
     @classmethod
     def of(cls, ids: Tensor, capacity: int) -> "IdMap":
         """The map in which row i belongs to ``ids[i]``."""
-        state = {"ids": ids, "recency": torch.arange(len(ids), device="cpu")}
-        state |= {"candidates": ids.new_zeros(0, 2), "counts": ids.new_tensor([0, len(ids), 0])}
-        return cls(capacity, 1, state)
+        return cls(capacity, 1, state_of(ids))
 
     def __reduce__(self) -> tuple[Any, ...]:
         return IdMap, (self.capacity, self.threshold, self.state())
@@ -67,9 +71,24 @@ class IdMap:
 
     def lacks_any(self, ids: Tensor, padding: int | None) -> bool:
         """Whether an id that is not padding has no row."""
-        return self.find(ids, padding).absent > (
-            0 if padding is None else int((ids == padding).sum())
-        )
+        mapped = self.find(ids, padding)
+        return mapped.absent > mapped.padded
+
+    def rows_of(self, ids: Tensor) -> Tensor:
+        """Each id's row as int64, or the capacity."""
+        return self.find(ids, None).rows.long()
+
+    def owners(self, rows: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        """Those of the rows that are taken, or all such, and their ids."""
+        rows = torch.arange(self.capacity, device="cpu") if rows is None else rows
+        return ops._map_owners(self._handle, rows)
+
+    def older_than(self, batches: int) -> Tensor:
+        return ops._map_older_than(self._handle, batches)
+
+    def take_departures(self) -> Tensor:
+        """The ids that had a row at the last call, and have lost it since. Some may be back."""
+        return ops._map_take_departures(self._handle)
 
     def check_room(self, ids: Tensor, padding: int | None) -> None:
         ops._map_check_room(self._handle, ids, padding)
@@ -83,16 +102,32 @@ class IdMap:
         *mapped, taken, owners = ops._map_assign(self._handle, ids, padding, *claim)
         self.clock = clock
         if taken.numel():
-            self.last_change = self.clock
+            self.note_change()
         return Mapped(*mapped), taken, owners
+
+    def insert(self, ids: Tensor) -> None:
+        """Give each id a row at once: its own, or the lowest free one, or the least recent."""
+        ops._map_insert(self._handle, ids)
+        self.read_clock()
+
+    def remove(self, ids: Tensor) -> None:
+        ops._map_remove(self._handle, ids)
+        self.read_clock()
+
+    def read_clock(self) -> int:
+        self.clock = ops._map_counts(self._handle)[1]
+        return self.clock
+
+    def note_change(self) -> None:
+        self.last_change, self.origin = self.clock, None
 
     def recover(self, clock: int) -> tuple[Tensor, Tensor]:
         """What `assign` returned, or would have, if it was called at ``clock`` and cut short."""
-        size, self.clock, *_ = ops._map_counts(self._handle)
-        taken = self.taken_since(torch.arange(size, device="cpu"), clock).nonzero()[:, 0]
+        self.read_clock()
+        taken = self.taken_since(torch.arange(self.capacity, device="cpu"), clock).nonzero()[:, 0]
         if taken.numel():
-            self.last_change = self.clock
-        return taken, self.state()["ids"][taken]
+            self.note_change()
+        return self.owners(taken)
 
     def set_threshold(self, threshold: int) -> None:
         def change() -> None:
@@ -119,7 +154,36 @@ def _parts(state: Mapping[str, Tensor]) -> tuple[Any, ...]:
     size, (hits, insertions, evictions) = int((recency != -1).sum()), state["counts"].tolist()
     if insertions - evictions != size:
         raise ValueError(f"{size} rows are taken, but the counts say {insertions - evictions}")
-    return ids[:size], recency[:size], candidates, hits, insertions, evictions
+    return ids, recency, candidates, hits, insertions, evictions
+
+
+def state_of(ids: Tensor) -> dict[str, Tensor]:
+    """The state of a map in which row i belongs to ``ids[i]``."""
+    state = {"ids": ids, "recency": torch.arange(len(ids), device="cpu")}
+    return state | {"candidates": ids.new_zeros(0, 2), "counts": ids.new_tensor([0, len(ids), 0])}
+
+
+def taken_rows(recency: Tensor) -> Tensor:
+    return (recency != -1).nonzero()[:, 0]
+
+
+def extent(recency: Tensor) -> int:
+    """The row after the last that is taken."""
+    return sum((taken_rows(recency)[-1:] + 1).tolist())
+
+
+def merged_order(recencies: Sequence[Tensor], rows: Sequence[Tensor], most: int) -> Tensor:
+    """One recency for some rows of each of several maps, and -1 for all but the ``most`` recent."""
+    highs, shares = [], []
+    for recency, own in zip(recencies, rows, strict=True):
+        highs.append(recency[own] >> 32)
+        # Among ids of one age the maps had no common order, so each is spread over the same span.
+        shares.append(((recency[own] & _PLACE).double() + 0.5) / len(taken_rows(recency)))
+    high, order = torch.cat(highs), torch.cat(shares).argsort(stable=True)
+    high = high.masked_fill(high == 0, _NEWEST)
+    order = order[high[order].argsort(stable=True)]
+    places = order.argsort() - max(len(order) - most, 0)
+    return torch.where(places < 0, -1, high << 32 | places)
 
 
 def draw_rows(table: Tensor, rows: Tensor, ids: Tensor, seed: int, deviation: float) -> None:

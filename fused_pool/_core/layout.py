@@ -28,9 +28,12 @@ class Place(NamedTuple):
 
     def owned(self, ids: Tensor) -> Tensor:
         """The positions of the raw ids that belong here."""
+        return (self.owners(ids) == self.rank).nonzero()[:, 0]
+
+    def owners(self, ids: Tensor) -> Tensor:
+        """The rank of each raw id."""
         _, _, places, sizes = ops._cpu_route(ids, self.world, True, None)
-        first = sum(sizes[: self.rank])
-        return ((places >= first) & (places < first + sizes[self.rank])).nonzero()[:, 0]
+        return torch.bucketize(places, torch.tensor(sizes, device="cpu").cumsum(0), right=True)
 
     def moves(self, rows: int, old_world: int) -> Moves:
         """Where this shard's rows lay among ``old_world`` ranks, if ids are row numbers."""

@@ -1,7 +1,7 @@
 """Small collectives, and the way that ranks fail together."""
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -36,6 +36,17 @@ def gather_objects(value: Any, group: Group) -> list[Any]:
     values = [None] * dist.get_world_size(group)
     dist.all_gather_object(values, value, group)
     return values
+
+
+def deal(tensors: Sequence[Tensor], owners: Tensor, group: Group) -> Iterator[Tensor]:
+    """Send row i of each tensor to rank ``owners[i]``. Yields what arrives, by rank."""
+    device, order = device_of(group), owners.argsort(stable=True)
+    sending = owners.bincount(minlength=dist.get_world_size(group)).to(device)
+    dist.all_to_all_single(arriving := torch.empty_like(sending), sending, group=group)
+    for x in tensors:
+        own = x.new_empty((int(arriving.sum()), *x.shape[1:]), device=device)
+        dist.all_to_all_single(own, x[order].to(device), arriving.tolist(), sending.tolist(), group)
+        yield own.to(x.device)
 
 
 def raise_everywhere(error: Exception | None, group: Group) -> None:

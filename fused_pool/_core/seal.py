@@ -3,7 +3,8 @@
 Rows can be shared, by processes or by tables, but a map cannot. So three marks are shared whenever
 the rows are: an epoch, which each load of other ids negates and then raises; the number of rows
 given out in that epoch; and a checksum of the ids that were loaded. Only the map that gave out the
-last row may give out the next, which csrc/ops/id_map.cpp decides atomically.
+last row may give out the next, which csrc/ops/id_map.cpp decides atomically. Removing or importing
+ids is a cut: it starts an epoch too, and inverts the checksum so that no load's matches it.
 """
 
 import os
@@ -71,6 +72,11 @@ class Seal:
     def read(self) -> list[int]:
         return self.marks.tolist()
 
+    def has_evicted(self, capacity: int) -> bool:
+        """Whether any of the ids that were loaded may have lost its row."""
+        _, given, loaded = self.read()
+        return given > capacity or loaded < 0
+
     def open(self, size: int, ids_checksum: int) -> None:
         """Say that a load is about to write the rows. One of the same ids concerns no other map."""
         epoch, *rest = self.read()
@@ -88,19 +94,34 @@ class Seal:
             self._write([epoch := abs(epoch) + 1, size, ids_checksum])
         self.epoch, self.base = epoch, evictions
 
+    def open_cut(self) -> None:
+        """Say that the rows are about to be written, whichever ids they then have."""
+        self.open(-1, -1)
+
+    def cut(self, size: int, evictions: int) -> None:
+        """Say that the rows now belong to ids that only this map knows."""
+        self.open_cut()
+        loaded = self.read()[2]
+        self.close(size, min(loaded, ~loaded), evictions)
+
     def _write(self, marks: list[int]) -> None:
         with _torch.without_modes():
             self.marks.numpy()[:] = marks  # which an inference tensor allows too
 
 
-def is_spent(rows: Tensor, ids_checksum: int, insertions: int) -> bool:
+def is_spent(rows: Tensor, size: int, ids_checksum: int, evictions: int) -> bool:
     """Whether a table was assigned these rows with these ids, and has since evicted some."""
     if type(rows) not in _torch.PLAIN_TYPES:
         return False
     for seal in list(_seals.get(rows.untyped_storage(), ())):
-        _, given, loaded = seal.read()
-        is_same = seal._offset == rows.storage_offset() and loaded == ids_checksum
-        if is_same and len(rows) < given != insertions - seal.base:
+        epoch, given, loaded = seal.read()
+        if epoch < 0 or seal._offset != rows.storage_offset():
+            continue
+        was_cut = loaded == ~ids_checksum
+        has_evicted = len(rows) < given != size + evictions - seal.base
+        if (was_cut and evictions < seal.base) or (
+            has_evicted and (was_cut or loaded == ids_checksum)
+        ):
             return True
     return False
 

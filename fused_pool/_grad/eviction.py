@@ -59,7 +59,7 @@ def _cleared(x: Tensor, rows: Tensor, value: Any, id_map: IdMap) -> Tensor:
 
 
 def forget(table: Tensor, rows: Tensor, id_map: IdMap) -> None:
-    """Clear the gradient and the optimizers' state of the rows that the last batch took."""
+    """Clear the gradient and the optimizers' state of rows that were just taken or freed."""
     if torch.is_inference_mode_enabled():
         with torch.inference_mode(False):
             return forget(table, rows, id_map)

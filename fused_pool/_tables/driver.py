@@ -50,7 +50,9 @@ def _run(table: "Table", weight: Tensor, *call: Any) -> Tensor:
     if _torch.is_observed():
         return through_gates([table], partial(_stages, table, None, call))
     how = holding if table._calls_change_it() else reading
-    return how((gate,), partial(_confirmed, (table,), _stages, table, None, call))
+    out = how((gate,), partial(_confirmed, (table,), _stages, table, None, call))
+    table._end_call()
+    return out
 
 
 _raw_run = _torch.untraced_because(RAW_IDS, _run)
@@ -73,7 +75,10 @@ def through_gates(tables: Sequence["Table"], call: Callable[[], _T]) -> _T:
         with _torch.without_modes():  # an id map takes only eager calls
             return through_gates(tables, call)
     how: Any = holding if any(table._calls_change_it() for table in tables) else reading
-    return how([table._table_gate for table in gated], partial(_confirmed, gated, call))
+    out = how([table._table_gate for table in gated], partial(_confirmed, gated, call))
+    for table in gated:
+        table._end_call()
+    return out
 
 
 def _confirmed(tables: Sequence["Table"], call: Callable[..., _T], *arguments: Any) -> _T:

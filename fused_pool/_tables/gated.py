@@ -13,6 +13,7 @@ from torch.nn.utils import parametrize
 from .. import _torch
 from .._core.changes import Gate, holding
 from .._core.seal import Seal
+from .._core.tally import Tally
 from .._core.writable import READ_ONLY, would_crash
 from .._grad import notes
 from .protocol import Table
@@ -30,9 +31,22 @@ class Gated(Table, is_base=True):
 
     def __init__(self) -> None:
         super().__init__()
-        self._table_gate, self._table_seal = Gate(), Seal()
+        self._table_gate, self._table_seal, self._misses = Gate(), Seal(), Tally()
 
-    # These two are not pickled, and a subclass's __setstate__ may not call ours.
+    def misses(self) -> int:
+        """How many raw ids this table has left out as unknown, in ``eval()`` or while frozen.
+
+        Each repeat counts, and padding does not. It is not stored, and loading does not reset it.
+        """
+        return self._misses.total()
+
+    def __bool__(self) -> bool:
+        return True  # it has a length, and torch often asks `if module:`
+
+    def _end_call(self) -> None:
+        self._misses.confirm()
+
+    # These three are not pickled, and a subclass's __setstate__ may not call ours.
 
     @cached_property
     def _table_gate(self) -> Gate:  # type: ignore[override]
@@ -43,13 +57,19 @@ class Gated(Table, is_base=True):
         state = vars(self).pop("_seal_state", None)
         return self._first_seal() if state is None else Seal(*state)
 
+    @cached_property
+    def _misses(self) -> Tally:
+        return Tally()
+
     def _first_seal(self) -> Seal:
         """That of a table which was stored without one."""
         return Seal()
 
     def __getstate__(self) -> dict[str, Any]:
         seal, state = self._table_seal.state(), super().__getstate__()
-        kept = {k: x for k, x in state.items() if k not in ("_table_gate", "_table_seal")}
+        kept = {
+            k: x for k, x in state.items() if k not in ("_table_gate", "_table_seal", "_misses")
+        }
         return kept | {"_seal_state": seal}
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Gated":
@@ -65,7 +85,7 @@ class Gated(Table, is_base=True):
         return twin
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__({**state, "_table_gate": Gate()})
+        super().__setstate__({**state, "_table_gate": Gate(), "_misses": Tally()})
 
     def _entry_names(self) -> Sequence[str]:
         raise NotImplementedError

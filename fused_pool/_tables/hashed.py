@@ -1,10 +1,10 @@
 """A table for raw ids, which gives each a row of its own and evicts the least recently used."""
 
 import math
-import operator
+import warnings
+from functools import partial
 from typing import Any
 
-import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -15,33 +15,28 @@ from .._core.batch import Batch, with_sorted_ids
 from .._core.changes import holding
 from .._core.checks import MAX_IDS, check_bounds
 from .._core.forms import Call, check_dtype, read_call
-from .._core.id_map import COUNTS, LAST_BATCH, Mapped, draw_rows
+from .._core.id_map import COUNTS, Mapped, draw_rows
+from .._core.journal import write_rows
 from .._core.layout import Place
 from .._core.modes import SUM, mode_named
+from .._core.raw_ids import INT64, asked_id, integer
 from .._core.writable import is_read_only
 from .._grad import eviction, notes
 from .._pool import eager, route
 from . import wrappers
 from .attributes import Scalar, shaped
+from .hashed_edits import HashedEdits
 from .hashed_format import resharded
-from .hashed_state import HashedState
 from .protocol import Trainable, Unpooled
 from .recompute import is_recomputing
 
-_SETTINGS = "padding_idx", "sparse", "admit_after", "init_std"
-_INT64 = -(2**63), 2**63 - 1
+_SETTINGS = "padding_idx", "sparse", "admit_after", "init_std", "shrink_on_load"
 
 
-def _integer(name: str, value: Any, least: int, most: int) -> int:
-    if isinstance(value, bool) or not hasattr(value, "__index__"):
-        raise TypeError(f"{name} must be an integer, not {value!r}")
-    if not least <= (number := operator.index(value)) <= most:
-        raise ValueError(f"{name} = {number}; expected {least} to {most}")
-    return number
-
-
-class _Hashed(HashedState, is_base=True):
+class _Hashed(HashedEdits, is_base=True):
     """All of a hashed table but whether it pools."""
+
+    _has_warned = False
 
     def __init__(
         self,
@@ -52,22 +47,23 @@ class _Hashed(HashedState, is_base=True):
         admit_after: int,
         init_std: float,
         seed: int | None,
+        shrink_on_load: bool,
         device: torch.device | str | int | None,
         dtype: torch.dtype | None,
     ) -> None:
         super().__init__()
-        self.init_std = init_std
+        self.init_std, self.shrink_on_load = init_std, shrink_on_load
         check_dtype(torch.float32 if dtype is None else dtype)
-        self.capacity = _integer("capacity", capacity, 1, MAX_IDS)
-        self.embedding_dim = _integer("embedding_dim", embedding_dim, 1, MAX_IDS)
-        self.admit_after = _integer("admit_after", admit_after, 1, 255)
+        self.capacity = integer("capacity", capacity, 1, MAX_IDS)
+        self.embedding_dim = integer("embedding_dim", embedding_dim, 1, MAX_IDS)
+        self.admit_after = integer("admit_after", admit_after, 1, 255)
         self.padding_idx = padding_idx
         if padding_idx is not None:
-            self.padding_idx = _integer("padding_idx", padding_idx, *_INT64)
+            self.padding_idx = integer("padding_idx", padding_idx, *INT64)
         if seed is None:
             with _torch.without_modes():  # such as FakeTensorMode
                 seed = int(torch.randint(2**62, (), device="cpu"))
-        self.seed = _integer("seed", seed, *_INT64)
+        self.seed = integer("seed", seed, *INT64)
         self.sparse = sparse
         shape = self.capacity, self.embedding_dim
         self.weight = nn.Parameter(torch.empty(shape, device=device, dtype=dtype))
@@ -80,8 +76,8 @@ class _Hashed(HashedState, is_base=True):
         """The ids that have a row, ``[n]``, and a copy of their vectors, ``[n, embedding_dim]``."""
 
         def read() -> tuple[Tensor, Tensor]:
-            ids, vectors = self._map().state()["ids"][: len(self)], self.weight.detach()
-            result = ids.to(vectors.device), vectors[: len(ids)].clone()
+            (rows, ids), vectors = self._map().owners(), self.weight.detach()
+            result = ids.to(vectors.device), vectors.index_select(0, rows.to(vectors.device))
             self._confirm_rows()
             return result
 
@@ -95,43 +91,36 @@ class _Hashed(HashedState, is_base=True):
     def __len__(self) -> int:
         return 0 if self._id_map is None else len(self._id_map)
 
-    def __bool__(self) -> bool:
-        return True  # torch often asks `if module:`
-
     def __contains__(self, raw_id: Any) -> bool:
-        if str(getattr(raw_id, "dtype", "")).endswith("uint64"):  # NumPy's or torch's
-            raw_id = np.uint64(raw_id.item()).view(np.int64)
-        if not _INT64[0] <= (number := operator.index(raw_id)) <= _INT64[1]:
-            return False
-        return not self._map().find(torch.tensor([number], device="cpu"), None).absent
+        ids = asked_id(raw_id)
+        return self._map().find(ids, None).absent < len(ids)
 
     def extra_repr(self) -> str:
         mode = f", mode={self.mode!r}" if self._is_pooled else ""
-        return f"{self.capacity}, {self.embedding_dim}{mode}"
+        return f"{self.capacity}, {self.embedding_dim}{mode}" + ", frozen=True" * self._is_frozen
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "admit_after":
-            value = _integer(name, value, 1, 255)
+            value = integer(name, value, 1, 255)
             if (id_map := vars(self).get("_id_map")) is not None:
                 id_map.set_threshold(value)
         elif name == "init_std":
             if not 0 <= value < math.inf:
                 raise ValueError(f"init_std = {value}; expected a finite number of at least 0")
             value = float(value)
+        elif name == "shrink_on_load" and not isinstance(value, bool):
+            raise TypeError(f"shrink_on_load must be True or False, not {value!r}")
         super().__setattr__(name, value)
 
     def _has_raw_ids(self) -> bool:
         return True
-
-    def _calls_change_it(self) -> bool:
-        return self.training
 
     def _is_traceable(self, weight: Tensor) -> bool:
         return False
 
     def _read_call(self, call: Call, rows: Matrix) -> Lookup:
         lookup = read_call(call, rows, self._call_options(self.sparse), None, raw=True)
-        if torch.compiler.is_exporting() and not self.training:
+        if torch.compiler.is_exporting() and not self._calls_change_it():
             return lookup._replace(bags=self._exported(lookup.bags, rows.device))
         if not (table := stored(rows)).is_meta:
             if not (route.is_eager(table, lookup.bags.ids) and "weight" in _torch.parameters(self)):
@@ -139,12 +128,8 @@ class _Hashed(HashedState, is_base=True):
                     "a hashed table needs real tensors and its own weight: it cannot be traced, "
                     "pruned, parametrized or used under torch.func, and is exported only in eval()"
                 )
-            if not table.shape[0] == self.capacity == self._map().capacity:
-                raise ValueError(
-                    "capacity or the weight's rows have been changed; to grow a hashed table, "
-                    "build a larger one and load this one's state"
-                )
-            if self.training:
+            self._check_capacity(table)
+            if self._calls_change_it():
                 wrappers.refuse_ddp(self, table)
             self._follow_rows(table)
             check_bounds(lookup.bags, self.capacity, self.embedding_dim)
@@ -167,7 +152,7 @@ class _Hashed(HashedState, is_base=True):
         id_map, ids = self._map(), batch.ids()
         if is_recomputing():
             self._calls.check(id_map.find(ids, self.padding_idx), id_map)
-        elif self.training:
+        elif self._calls_change_it():
             if ids.numel() > self.capacity:
                 id_map.check_room(ids, self.padding_idx)
             if (refusal := self._refusal()) and id_map.lacks_any(ids, self.padding_idx):
@@ -176,7 +161,7 @@ class _Hashed(HashedState, is_base=True):
     def _commit_batch(self, batch: Batch) -> list[Lookup]:
         if not _needs_mapping(batch):
             return batch.lookups
-        (rows, absent, _), table = self._rows(batch.ids()), batch.lookups[0].table
+        (rows, absent, *_), table = self._rows(batch.ids()), batch.lookups[0].table
         lookups = batch.with_rows(table, rows, absent > 0)
         return [x if eager.is_plain(table, rows, x.weights) else _on_a_copy(x) for x in lookups]
 
@@ -184,30 +169,33 @@ class _Hashed(HashedState, is_base=True):
         id_map, table, calls = self._map(), _torch.parameters(self)["weight"], self._calls
         notes.mark_hashed(table, id_map)  # the Parameter may have been replaced
         if is_recomputing():
+            self._misses.propose(0)
             calls.repeat(mapped := id_map.find(ids, self.padding_idx), id_map)
             return mapped
         if (version := _torch.version(table)) < 0 or version != calls.weight_version:
             calls.step()
-        if self.training:
-            mapped = self._assign(table, ids)
+        if self._calls_change_it():
+            self._misses.propose(0)
+            mapped = self._admit(table, ids)
             id_map, version = self._map(), _torch.version(table)
         else:
             mapped = id_map.find(ids, self.padding_idx)
+            self._misses.propose(mapped.absent - mapped.padded)
         calls.weight_version = version
         calls.note(mapped, id_map.clock)
         return mapped
 
-    def _assign(self, table: Tensor, ids: Tensor) -> Mapped:
+    def _admit(self, table: Tensor, ids: Tensor) -> Mapped:
         if self._intact_at is not None or self._arrived:
             self._confirm_rows()
-        if self._map().clock == LAST_BATCH:
-            self._restart_clock()
         may_take = not (wrappers.is_under_fsdp(self) or is_read_only(table))
-        clock = (id_map := self._map()).clock
+        clock = (id_map := self._ready_map(1)).clock
+        evictions = None if table.requires_grad or self._has_warned else id_map.counts()[2]
 
         def renew(taken: Tensor, owners: Tensor) -> None:
             if taken.numel():
-                draw_rows(table, taken, owners, self.seed, self.init_std)
+                draw = partial(draw_rows, table, taken, owners, self.seed, self.init_std)
+                write_rows(table, taken, draw)
                 eviction.forget(table, taken, id_map)
 
         def change() -> Mapped:
@@ -220,17 +208,26 @@ class _Hashed(HashedState, is_base=True):
                 renew(*id_map.recover(clock))
 
         try:
-            return self._table_gate.change(change, redo)
+            mapped = self._table_gate.change(change, redo)
         except ValueError as error:
             if "another map" not in str(error):
                 raise
             raise self._refusal() or error from None
+        if evictions is not None and id_map.counts()[2] > evictions:
+            self._has_warned = True
+            warnings.warn(
+                "a hashed table that needs no gradient has evicted an id, whose vector cannot be "
+                "learnt again. Call freeze() or eval() on it to keep its ids",
+                stacklevel=2,
+            )
+        return mapped
 
     def _repeats_counted(self) -> int:
         return self.admit_after
 
     def _shard_settings(self) -> list[Any]:
-        return [*self._pooling_settings().values(), *(getattr(self, name) for name in _SETTINGS)]
+        own = (getattr(self, name) for name in _SETTINGS)
+        return [*self._pooling_settings().values(), *own, self._is_frozen]
 
     def _shard_seed(self) -> int:
         return self.seed
@@ -246,14 +243,14 @@ class _Hashed(HashedState, is_base=True):
             _, state = resharded(lambda name, _: whole[name].detach(), 1, place, shard.capacity)
             shard.load_state_dict(state)
             shard.seed = seed
-        return shard
+        return shard.freeze(self._is_frozen)
 
 
 class HashedEmbeddingBag(_Hashed):
     """An `EmbeddingBag` for any 64-bit ids, in which no two ever share a row.
 
     In training, a new id takes a free row or that of the least recently used id, and the row starts
-    afresh. In ``eval()`` nothing changes, and an unknown id is left out like padding.
+    afresh. In ``eval()`` or once frozen nothing changes, and unknown ids are left out.
 
     Args:
         capacity: the number of rows. A training batch with more distinct ids raises `ValueError`.
@@ -262,6 +259,7 @@ class HashedEmbeddingBag(_Hashed):
             is left out.
         init_std: new rows are normal with this deviation.
         seed: a new row depends only on this and its id. By default it is drawn from torch.
+        shrink_on_load: take the state of a larger table, and keep its most recent ids.
 
     Attributes:
         weight: the ``[capacity, embedding_dim]`` rows.
@@ -287,11 +285,12 @@ class HashedEmbeddingBag(_Hashed):
         admit_after: int = 1,
         init_std: float = 1.0,
         seed: int | None = None,
+        shrink_on_load: bool = False,
         device: torch.device | str | int | None = None,
         dtype: torch.dtype | None = None,
     ) -> None:
         mode_named(mode)
-        how = padding_idx, sparse, admit_after, init_std, seed, device, dtype
+        how = padding_idx, sparse, admit_after, init_std, seed, shrink_on_load, device, dtype
         super().__init__(capacity, embedding_dim, *how)
         self.mode, self.include_last_offset = mode, include_last_offset
 
@@ -316,10 +315,11 @@ class HashedEmbedding(Unpooled, _Hashed):
         admit_after: int = 1,
         init_std: float = 1.0,
         seed: int | None = None,
+        shrink_on_load: bool = False,
         device: torch.device | str | int | None = None,
         dtype: torch.dtype | None = None,
     ) -> None:
-        how = padding_idx, sparse, admit_after, init_std, seed, device, dtype
+        how = padding_idx, sparse, admit_after, init_std, seed, shrink_on_load, device, dtype
         super().__init__(capacity, embedding_dim, *how)
 
 

@@ -10,8 +10,8 @@ from torch import Tensor, nn
 
 from .. import _torch
 from .._core.changes import holding
-from .._core.id_map import IdMap
-from .._core.layout import Moves, Place
+from .._core.id_map import LAST_TICK, IdMap, extent
+from .._core.layout import WHOLE, Moves, Place
 from .._core.ranks import is_spread
 from .._core.seal import Seal, checksum, is_spent
 from .._core.writable import READ_ONLY, check_writable, is_read_only
@@ -29,18 +29,19 @@ _PARTED = (
     "sharing it, or use fused_pool.distributed.shard. (Pickling it during another thread's call "
     "does the same; save its state_dict())"
 )
-_UNDER_FSDP = (
-    "FSDP would mix the rows of different ids, so under it a hashed table cannot take new ones. "
+UNDER_FSDP = (
+    "FSDP would mix the rows of different ids, so under it a hashed table cannot change its ids. "
     "Spread it with fused_pool.distributed.shard, and pass it to fully_shard as ignored_params"
 )
 
 
 class HashedState(Gated, Trainable, is_base=True):
-    """All of a hashed table but its calls."""
+    """A hashed table's rows and map."""
 
     capacity: int
     admit_after: int
     seed: int
+    shrink_on_load = False
     _id_map: IdMap | None = None  # made on first use, so a table on meta costs nothing
     _calls = cached_property(lambda _: _Calls())
     _described_as = "hashed table"
@@ -125,7 +126,7 @@ class HashedState(Gated, Trainable, is_base=True):
     def _first_seal(self) -> Seal:
         seal = Seal()
         if (id_map := self._id_map) is not None:
-            seal.close(*_summary(id_map, id_map.state()["ids"]))
+            seal.close(*_summary(id_map, id_map.state()))
         return seal
 
     def _sealed_rows(self) -> Tensor:
@@ -148,14 +149,23 @@ class HashedState(Gated, Trainable, is_base=True):
     def _refusal(self) -> Exception | None:
         """Why no id may take a row now, if so."""
         if wrappers.is_under_fsdp(self):
-            return ValueError(_UNDER_FSDP)
+            return ValueError(UNDER_FSDP)
         if is_read_only(_torch.parameters(self)["weight"]):
             return ValueError(READ_ONLY)
         is_current = self._table_seal.read()[:2] == [self._table_seal.epoch, self._given()]
         return None if is_current else RuntimeError(_PARTED)
 
-    def _restart_clock(self) -> None:
-        old = self._map()
+    def _check_capacity(self, table: Tensor) -> None:
+        if not table.shape[0] == self.capacity == self._map().capacity:
+            raise ValueError(
+                "capacity or the weight's rows have been changed; to grow a hashed table, "
+                "build a larger one and load this one's state"
+            )
+
+    def _ready_map(self, changes: int) -> IdMap:
+        """The map, or a copy in its place if its clock would run out within so many changes."""
+        if (old := self._map()).clock + changes <= LAST_TICK:
+            return old
         new = IdMap(self.capacity, self.admit_after, old.state())
 
         def change() -> None:
@@ -164,17 +174,20 @@ class HashedState(Gated, Trainable, is_base=True):
             self._prepare_table()
 
         self._table_gate.change(change, change)
+        return new
 
     def _sorted_ids(self, device: torch.device | str) -> SortedIds:
         ids, rows = torch.zeros(2, self.capacity, dtype=torch.int64, device=device)
         if size := len(self._id_map or ()):
-            ids[:size], rows[:size] = self._map().state()["ids"][:size].sort()
+            taken, owners = self._map().owners()
+            ids[:size], order = owners.sort()
+            rows[:size] = taken[order]
         return SortedIds(ids.clone(), rows.clone(), size)
 
     def _resharded_state(
         self, read: Callable[[str, int], Tensor], old_world: int, place: Place
     ) -> tuple[Moves, dict[str, Tensor]]:
-        moves, state = resharded(read, old_world, place, self.capacity)
+        moves, state = resharded(read, old_world, place, self.capacity, self.shrink_on_load)
         self._check_state(state)
         return moves, state
 
@@ -199,18 +212,31 @@ class HashedState(Gated, Trainable, is_base=True):
     def _load_entries(
         self, state: dict[str, Any], assign: bool, tensors: Sequence[str] = ("weight",)
     ) -> None:
-        id_map = checked_map(state, self.capacity, self.embedding_dim, self.admit_after)
-        if len(weight := state["weight"]) < self.capacity:
-            weight = F.pad(weight.detach(), (0, 0, 0, self.capacity - len(weight)))
-        ids = _summary(id_map, state["ids"])
-        if is_spent(state["weight"], ids[1], ids[0] + ids[2]):
+        self._prepare_load(state, assign, tensors)()
+
+    def _prepare_load(
+        self, state: dict[str, Any], assign: bool, tensors: Sequence[str] = ("weight",)
+    ) -> Callable[[], None]:
+        """Check and allocate all that a load needs, and return the rest of it."""
+        ids = state.get("ids")
+        room = ids.numel() if self.shrink_on_load and isinstance(ids, Tensor) else 0
+        id_map = checked_map(state, max(room, self.capacity), self.embedding_dim, self.admit_after)
+        if is_spent(state["weight"], *(summary := _summary(id_map, state))):
             raise ValueError(
                 "a table was assigned this state's weight, and has given its rows to other ids; "
                 "load without assign=True to keep a state true"
             )
+        if room > self.capacity:
+            moves, small = resharded(lambda x, _: state[x].detach(), 1, WHOLE, self.capacity, True)
+            id_map = IdMap(self.capacity, self.admit_after, state := small)
+            id_map.origin, summary = (room, moves), _summary(id_map, small)
+        if len(weight := state["weight"]) < self.capacity:
+            weight = F.pad(weight.detach(), (0, 0, 0, self.capacity - len(weight)))
         adopt = partial(self._adopt, id_map, int(state["seed"]))
-        self._replace_state(dict.fromkeys(tensors, weight), assign, ids, adopt)
+        return partial(self._replace_state, dict.fromkeys(tensors, weight), assign, summary, adopt)
 
 
-def _summary(id_map: IdMap, ids: Tensor) -> IdSummary:
-    return len(id_map), checksum(ids[: len(id_map)]), id_map.counts()[2]
+def _summary(id_map: IdMap, state: dict[str, Tensor]) -> IdSummary:
+    is_free = state["recency"][: extent(state["recency"])].cpu() == -1
+    ids = torch.cat([state["ids"][: len(is_free)].cpu()[~is_free], is_free.nonzero()[:, 0]])
+    return len(id_map), checksum(ids), id_map.counts()[2]

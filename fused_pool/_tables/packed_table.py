@@ -12,11 +12,12 @@ from .._core import forms
 from .._core.arrays import Array, as_table
 from .._core.bags import Lookup, Matrix, Options
 from .._core.batch import Batch, with_sorted_ids
-from .._core.changes import holding
+from .._core.changes import holding, reading
 from .._core.checks import check_bounds
 from .._core.forms import Call, padding_row
 from .._core.id_map import IdMap
 from .._core.packed import TRAILERS, Packed, check_packed
+from .._core.raw_ids import asked_id
 from .._core.seal import checksum
 from .._extension import use_huge_pages
 from .._pool import route
@@ -71,7 +72,31 @@ class PackedTable(Gated, is_base=True):
 
     def extra_repr(self) -> str:
         mode = f", mode={self.mode!r}" if self._is_pooled else ""
-        return f"{self.num_embeddings}, {self.embedding_dim}, bits={self.bits}{mode}"
+        kind = ", hashed=True" if self._has_raw_ids() else ""
+        return f"{self.num_embeddings}, {self.embedding_dim}, bits={self.bits}{mode}{kind}"
+
+    def resident(self) -> tuple[Tensor, Tensor]:
+        """The ids that have a row, ``[n]``, and their vectors, ``[n, embedding_dim]``."""
+
+        def read() -> tuple[Tensor, Tensor]:
+            rows = torch.arange(len(self), device=self.weight.device)
+            vectors = Packed(self.weight, self.bits, self.embedding_dim).index_select(0, rows)
+            return rows if self.ids is None else self.ids[rows], vectors.to(self._like.dtype)
+
+        return reading([self._table_gate], read)
+
+    def __len__(self) -> int:
+        return self.num_embeddings if self.size is None else int(self.size)
+
+    def __contains__(self, raw_id: Any) -> bool:
+        ids = asked_id(raw_id)
+
+        def has_row() -> bool:
+            if self.ids is None:
+                return any(0 <= x < self.num_embeddings for x in ids.tolist())
+            return self._map(self.ids).find(ids, None).absent < len(ids)
+
+        return reading([self._table_gate], has_row)
 
     def _has_raw_ids(self) -> bool:
         return self.ids is not None
@@ -107,6 +132,7 @@ class PackedTable(Gated, is_base=True):
             known = ids, self.size, padding
             return [x._replace(bags=with_sorted_ids(x.bags, *known)) for x in lookups]
         mapped = self._map(ids).find(batch.ids(), padding)
+        self._misses.propose(mapped.absent - mapped.padded)
         return batch.with_rows(lookups[0].table, mapped.rows, mapped.absent > 0)
 
     def _map(self, ids: Tensor) -> IdMap:

@@ -112,6 +112,9 @@ class Table(nn.Module):
     def _confirm_rows(self) -> None:
         """Raise if the rows have been parted from their ids, also during the call just made."""
 
+    def _end_call(self) -> None:
+        """A call through the gate has succeeded, and will not be repeated."""
+
     def _check_state(self, state: dict[str, Any]) -> None:
         """Raise `ValueError` if loading would refuse these entries, whose keys have no prefix."""
 
@@ -149,6 +152,7 @@ class Trainable(Table, is_base=True):
     sparse: bool
     num_embeddings: int
     _place = WHOLE  # of a shard
+    _shard_group: Any = None
     # Its count of changes, if another rank's rows may be copied over these.
     _intact_at: int | None = None
 

@@ -30,7 +30,7 @@ class _Calls(OrderedDict[int, tuple[int, int, int]]):
         self.update(overdue[-_MOST_OVERDUE:])
 
     def note(self, mapped: Mapped, clock: int) -> None:
-        _, absent, key = mapped
+        absent, key = mapped.absent, mapped.fingerprint
         if (old := self.get(key)) is not None and old[2] > 0:
             self[key] = old[0], old[1], old[2] + _torch.may_be_recomputed()
         else:

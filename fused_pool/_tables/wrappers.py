@@ -81,8 +81,8 @@ def _on_registration(ddp: nn.Module, name: str, model: nn.Module | None) -> None
 def _meet(table: Trainable, caller: str) -> bool:
     """Note a call that trains. Whether both the table and the DDP that holds it have had one."""
     ddp, callers = _ddp[table]
-    is_training = table.training and table.weight.requires_grad and torch.is_grad_enabled()
-    if ddp() is None or not is_training:
+    is_learning = table.weight.requires_grad and torch.is_grad_enabled()
+    if ddp() is None or not (is_learning and table._calls_change_it()):
         return False
     callers.add(caller)
     return len(callers) > 1

@@ -22,6 +22,7 @@ from .._grad import norm, notes
 from .._pool import route
 from .._tables import driver, wrappers
 from .._tables.collection import weight_for_call
+from .._tables.hashed_edits import HashedEdits
 from .._tables.hooks import carry_over
 from .._tables.protocol import Trainable
 from ._exchange import Exchange, Served, fetch
@@ -29,7 +30,7 @@ from ._split import describe, layout_of, split
 
 _SIGNATURE = inspect.signature(Trainable.forward)
 _SETTINGS = {"mode", "include_last_offset", "padding_idx", "sparse", "max_norm", "norm_type"}
-_SETTINGS |= {"admit_after", "init_std", "seed", "columns"}
+_SETTINGS |= {"admit_after", "init_std", "seed", "shrink_on_load", "columns"}
 
 
 class _Request(NamedTuple):
@@ -62,7 +63,7 @@ class Sharded(nn.Module):
     def _mark_shards(self) -> None:
         norm.guard_shards()
         for table in layout_of(next(self.children()))[0].values():
-            table._is_shard, table._place = True, self._place
+            table._is_shard, table._place, table._shard_group = True, self._place, self._group
             notes.mark_shard(table.weight, self._group)
             wrappers.watch(table)
 
@@ -80,6 +81,36 @@ class Sharded(nn.Module):
     def forward(self, *arguments: Any, **keywords: Any) -> Tensor:
         forward = _untraced_forward if torch.compiler.is_compiling() else _forward
         return forward(self, arguments, keywords)
+
+    # A hashed table's methods. In a collection, `table` names it.
+
+    def remove(self, ids: Any, *, table: str | None = None) -> int:
+        """Erase the ids that any rank gives, and return how many of them had a row."""
+        return self._hashed(table).remove(ids)
+
+    def expire(self, older_than: int, *, table: str | None = None) -> int:
+        """Remove the ids that no rank has used in its last batches, and return their number."""
+        return self._hashed(table).expire(older_than)
+
+    def assign(self, ids: Any, vectors: Any, *, table: str | None = None) -> None:
+        """Import every rank's ids and vectors. The ranks may give the same ones."""
+        self._hashed(table).assign(ids, vectors)
+
+    def freeze(self, mode: bool = True, *, table: str | None = None) -> "Sharded":
+        """Stop admission and eviction, which all the ranks must do alike."""
+        self._hashed(table).freeze(mode)
+        return self
+
+    def misses(self, *, table: str | None = None) -> int:
+        """How often the ranks have asked this one for an id that it does not know."""
+        return self._hashed(table).misses()
+
+    def _hashed(self, name: str | None) -> HashedEdits:
+        tables = layout_of(next(self.children()))[0]
+        if not isinstance(table := tables.get(name or ""), HashedEdits):
+            names = [key or None for key, x in tables.items() if isinstance(x, HashedEdits)]
+            raise ValueError(f"table={name!r} is no hashed table of this module, which has {names}")
+        return table
 
 
 def _whole(table: Trainable) -> Matrix:
@@ -114,7 +145,8 @@ def _agree(
 ) -> Exchange:
     """Tell each rank how many ids to expect, or that this rank's input was bad."""
     group, world = module._group, module._place.world
-    states = [(x.training, x.weight.requires_grad and torch.is_grad_enabled()) for x in tables]
+    learns = torch.is_grad_enabled()
+    states = [(x.training, x._calls_change_it(), learns and x.weight.requires_grad) for x in tables]
     call = zlib.crc32(f"{module._token} {states}".encode())
     asking = [x.sizes for x in requests] if error is None else [[0] * world] * len(tables)
     header = torch.tensor([[error is not None] * world, [call] * world, *asking], device="cpu")

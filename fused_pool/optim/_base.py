@@ -12,6 +12,7 @@ from .. import _torch
 from .._backends import default
 from .._backends.rules import Rule, Update
 from .._core.bags import HALF_DTYPES, TABLE_DTYPES, sum_dtype
+from .._core.journal import journal_of, journals
 from .._core.ranks import is_spread
 from .._core.writable import check_writable
 from .._grad import notes
@@ -132,6 +133,8 @@ class RowOptimizer(StatefulOptimizer):
                     if is_dense and self._watches:
                         self._warn_of_density(parameter)
                 is_whole = is_dense and type(values) is not tuple
+                sweeps = is_dense and not is_whole and self._moves_idle_rows(group)
+                marks = _marks(parameter, is_whole or sweeps) if journals else None
                 if is_whole and self._is_for_torch(group, parameter, values):
                     dense.append((parameter, values.to(parameter.dtype), states, step))
                     continue
@@ -141,9 +144,8 @@ class RowOptimizer(StatefulOptimizer):
                     values = values.to(sum_dtype(parameter.dtype)).resolve_neg()
                     if is_spread(parameter):
                         parameter, states, values = _own_pieces(parameter, states, values)
-                sweeps = is_dense and not is_whole and self._moves_idle_rows(group)
                 flushes = is_dense and defers and self._may_flush(group)
-                how = rule, sign, decay, seed, sweeps, flushes
+                how = rule, sign, decay, seed, sweeps, flushes, marks
                 updates.append(_new(Update, (parameter, states, indices, values, *how)))
             if dense:
                 parameters, grads, own, steps = map(list, zip(*dense, strict=True))
@@ -178,6 +180,9 @@ class RowOptimizer(StatefulOptimizer):
                 updates, for_torch = self._sort_out(plan, trusting=False)
                 for update in updates:
                     default(update.parameter).update(update)
+            for update in updates if journals else ():
+                if update.marks is not None and (journal := journal_of(update.parameter)):
+                    journal.close()
             for group, dense in for_torch:
                 self._torch_step(group, dense)
             self._record(plan, everything=True)
@@ -217,6 +222,16 @@ def _gradient(parameter: Tensor, trusting: bool, defers: bool) -> tuple[Tensor |
         return *_torch.coo_parts(grad), False
     checked = checked_gradient(parameter)
     return (*checked, False) if isinstance(checked, Rows) else (None, checked, True)
+
+
+def _marks(parameter: Tensor, may_move_all: bool) -> Tensor | None:
+    """Where the step is to mark its rows, if the parameter is a table that is published."""
+    if (journal := journal_of(parameter)) is None:
+        return None
+    if may_move_all:
+        journal.expose()
+        return None
+    return journal.open()
 
 
 def _suits_our_kernel(parameter: Tensor, grad: Tensor) -> bool:

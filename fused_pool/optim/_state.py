@@ -12,6 +12,7 @@ from torch.optim.optimizer import ParamsT
 
 from .. import _torch
 from .._core.bags import HALF_DTYPES
+from .._core.layout import moved
 from .._core.ranks import is_spread
 from .._extension import use_huge_pages, with_room
 from .._grad import notes
@@ -180,9 +181,7 @@ class StatefulOptimizer(torch.optim.Optimizer):
         check_number("step", state["step"])
         for name, tensor in tensors.items():
             if notes.read(parameter).is_hashed and isinstance(tensor, Tensor) and tensor.dim():
-                # A hashed table may have been loaded into a larger capacity; rows keep their place.
-                growth = max(len(parameter) - len(tensor), 0), *tensor.shape[1:]
-                tensor = torch.cat([tensor, tensor.new_zeros(growth)]) if growth[0] else tensor
+                tensor = _resized(tensor, parameter)
             self._check_state(parameter, name, tensor)
             state[name] = _Loaded(self._new_state(parameter).copy_(tensor.detach().to_dense()))
         return state
@@ -194,6 +193,15 @@ class StatefulOptimizer(torch.optim.Optimizer):
         super().__setstate__(state | own)
         self._claim()
         notes.optimizers.add(self)
+
+
+def _resized(state: Tensor, table: Tensor) -> Tensor:
+    """A state by row, for a hashed table that may have been loaded from another capacity."""
+    id_map = notes.read(table).id_map()
+    if id_map is not None and id_map.origin and id_map.origin[0] == len(state):
+        return moved(lambda _: state.detach(), id_map.origin[1], len(table))
+    growth = max(len(table) - len(state), 0), *state.shape[1:]
+    return torch.cat([state, state.new_zeros(growth)]) if growth[0] else state
 
 
 def _may_be_table(parameter: Tensor) -> bool:

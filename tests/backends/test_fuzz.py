@@ -32,6 +32,7 @@ def valid_calls(handle):
     packed, argmax = torch.zeros(4, 6, dtype=torch.uint8), grad.int()
     use, how = (ids.float(), *bags, 1, 4, 3, 0), (Adagrad(0.1, 1.0), 1.0, 0.0, 0)
     parts = *direct_capture(grad, (use,)), (rows, None), (rows, grad + 1)
+    marks = packed[:, 0].clone()
     return {
         "_cpu_pool": [table, ids.float(), *bags, 1, True, False],
         "_cpu_pool_packed": [packed, 4, 3, ids.float(), *bags, 2],
@@ -50,17 +51,23 @@ def valid_calls(handle):
         "_map_set_threshold": [handle, 3],
         "_map_find": [handle, ids, 1],
         "_map_taken_since": [handle, ids, 0],
+        "_map_insert": [handle, ids],
+        "_map_remove": [handle, ids],
+        "_map_older_than": [handle, 1],
+        "_map_owners": [handle, ids],
+        "_cpu_take_marks": [marks.repeat(20)],
+        "_cpu_hash_rows": [packed.repeat(1, 3)],
         "pool": [table, ids.float(), *bags, 1],
         "pool packed": [packed, None, *bags, 3, 4, table],
         "look_up": [table, ids],
         "look_up packed": [packed, rows, 4, table],
         "accumulate": [grad, ids.float(), *bags, 1, 4],
-        "update": [table, (table + 1,), rows, grad + 1, *how, False, False],
-        "update deferred": [table, (table + 1,), None, parts, *how, False, False],
-        "update sweeping": [table, (table + 1,), None, parts, *how, True, True],
+        "update": [table, (table + 1,), rows, grad + 1, *how, False, False, marks],
+        "update deferred": [table, (table + 1,), None, parts, *how, False, False, marks],
+        "update sweeping": [table, (table + 1,), None, parts, *how, True, True, None],
         "capture": [grad, use],
         "multiply": [parts, 4, 3],
-        "add": [parts, table + 1, packed[:, 0].clone()],
+        "add": [parts, table + 1, marks],
     }
 
 
@@ -128,7 +135,7 @@ def test_damaged_arguments(name):
     call(name, valid)
     for _ in range(8 * settings().max_examples):
         arguments = list(valid)
-        for i in rng.sample(range(len(valid)), rng.randint(1, 2)):
+        for i in rng.sample(range(len(valid)), rng.randint(1, min(2, len(valid)))):
             arguments[i] = damaged(valid[i], rng)
         if name == "_cpu_accumulate" and (arguments[9], arguments[11]) == (2**31, False):
             continue  # a valid request for a dense gradient of 24 GiB, on which ASan aborts
@@ -141,6 +148,7 @@ def test_damaged_arguments(name):
         if name == "_map_create":
             marks = torch.tensor([0, ops._map_counts(result)[3], 0])
             ops._map_assign(result, torch.tensor([7]), None, marks, 0, 0)
+            ops._map_remove(result, ops._map_older_than(result, 1))
             ops._map_save(result)
             ops._map_destroy(result)
     ops._map_destroy(handle)

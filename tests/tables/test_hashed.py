@@ -182,6 +182,7 @@ def test_bad_input_changes_nothing(call, error):
         {"embedding_dim": 0},
         {"padding_idx": 2**63},
         {"init_std": -1},
+        {"shrink_on_load": 1},
         {"mode": "min"},
         {"dtype": torch.int8},
     ],
@@ -256,6 +257,30 @@ def test_resumes_bit_for_bit(dtype):
     assert first[0].counts()["evictions"] > 0
 
 
+def test_format_version_1_has_no_free_row_before_a_taken_one():
+    state = filled().state_dict() | {"format_version": T(1), "recency": T([0, -1, 1, 2])}
+    with pytest.raises(RuntimeError, match="not an order"):
+        filled().load_state_dict(state)
+
+
+def test_format_version_2_loads():
+    newest = 2**31 - 1
+    state = {
+        "weight": T([[1.0], [0.0], [2.0], [0.0]]),
+        "format_version": T(2),
+        "seed": T(5),
+        "ids": T([-7, 0, 8, 0]),
+        "recency": T([(newest - 1 << 32) + 1, -1, newest - 4 << 32, -1]),
+        "candidates": torch.zeros(0, 2, dtype=torch.long),
+        "counts": T([4, 3, 1]),
+    }
+    (table := fp.HashedEmbeddingBag(4, 1)).load_state_dict(state)
+    assert_same(table, state)
+    table(T([[3, 4]]))
+    assert table.resident()[0].tolist() == [-7, 3, 8, 4]
+    assert [table.expire(batches) for batches in (6, 5, 3, 2, 1)] == [0, 1, 0, 1, 0]
+
+
 def test_format_version_1_loads():
     state = {
         "weight": T([[1.0], [2.0], [0.0]]),
@@ -269,6 +294,7 @@ def test_format_version_1_loads():
     table = fp.HashedEmbeddingBag(3, 1, mode="sum", admit_after=2)
     table.load_state_dict(state)
     assert table.counts() == {"hits": 4, "insertions": 3, "evictions": 1}
+    assert table.expire(1) == 0  # its ids count as those of the last batch
     out = table(T([[-7, 9, 3, 3]]))
     assert table.resident()[0].tolist() == [-7, 3, 9]
     # Recorded: a stored table must go on drawing the same rows in every release.
@@ -278,13 +304,14 @@ def test_format_version_1_loads():
 @pytest.mark.parametrize(
     ("name", "value", "message"),
     [
-        ("format_version", T(2), "upgrade"),
+        ("format_version", T(3), "upgrade"),
         ("ids", T([1, 2, 1, 0]), "two rows"),
         ("ids", T([1.0, 2, 3, 0]), "ids is torch.float32"),
         ("ids", T(1), "do not fit"),
         ("recency", T([0, 0, 1, -1]), "not an order"),
         ("recency", T([0, 1, 2**40, -1]), "not an order"),
-        ("recency", T([0, -1, 1, 2]), "not an order"),
+        ("recency", T([0, -2, 1, -1]), "not an order"),
+        ("recency", T([0, 1, 2 + 2**40, -1]), "not an order"),  # the newest is the oldest
         ("recency", T([0, 1, -1, -1]), "the counts say 3"),
         ("counts", T([-1, 3, 0]), "out of range"),
         ("candidates", T([[1, 999]]), "out of range"),

@@ -68,6 +68,19 @@ def test_loading(assign, error):
     )
 
 
+EDITS = {
+    "remove": lambda x: x.table.remove([1, 4, 99]),
+    "expire": lambda x: x.table.expire(1),
+    "assign": lambda x: x.table.assign([7, 2, 8], torch.arange(6.0).view(3, 2)),
+}
+
+
+@ERRORS
+@pytest.mark.parametrize("edit", EDITS)
+def test_editing(edit, error):
+    assert_whole(lambda: training(sparse=error is MemoryError), EDITS[edit], error)
+
+
 def test_resetting():
     assert_whole(training, lambda x: x.table.reset_parameters(), KeyboardInterrupt)
 
@@ -138,12 +151,13 @@ def test_a_real_signal():
     assert table.weight.grad.to_dense().sum() == 8
 
 
-@pytest.mark.parametrize("action", ["call", "load"])
+@pytest.mark.parametrize("action", ["call", "load", "remove"])
 def test_a_signal_handler_may_take_a_state_dict_and_return(action):
     state = training().table.state_dict()
     act = {
         "call": lambda x: x.table(T([[7, 3, 8]])),
         "load": lambda x: x.table.load_state_dict(state),
+        **EDITS,
     }[action]
     act(after := training())
     outcomes = at_each_place(training, act, lambda x: x.table.state_dict())

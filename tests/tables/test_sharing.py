@@ -114,6 +114,41 @@ def test_a_state_whose_weight_was_assigned_is_spent_by_eviction():
     hashed().load_state_dict(table.state_dict(keep_vars=True))
 
 
+@pytest.mark.parametrize("then", [[], [6], [7]])
+def test_a_state_whose_weight_was_assigned_is_spent_by_removal(then):
+    state, table = hashed(5, 6).state_dict(), hashed()
+    table.load_state_dict(state, assign=True)
+    table.remove([6])
+    table(T([then], dtype=torch.long))
+    with pytest.raises(RuntimeError, match="without assign=True"):
+        table.load_state_dict(state)
+    hashed().load_state_dict(table.state_dict(keep_vars=True))
+
+
+def _remove(table, ids):
+    torch.set_num_threads(1)
+    table.remove(ids)
+
+
+def test_forked_removal_ends_the_other_maps():
+    table = hashed(5, 6, capacity=9).share_memory()
+    in_child(_remove, table, [99])
+    assert torch.equal(table(T([[5]])), row(5))
+    in_child(_remove, table, [5])
+    for use in (lambda: table(T([[5]])), lambda: table.remove([6])):
+        with pytest.raises(RuntimeError, match=PARTED):
+            use()
+
+
+@pytest.mark.parametrize("change", [lambda x: x(T([[7]])), lambda x: x.remove([5])])
+def test_one_checkpoint_loads_again_after_evictions(tmp_path, change):
+    fp.distributed.save(tmp_path, table := hashed(5, 6))
+    for _ in range(3):
+        change(table)
+        fp.distributed.load(tmp_path, table)
+        assert torch.equal(table(T([[5], [6]])), torch.cat([row(5), row(6)]))
+
+
 def test_forked_eviction_stops_the_other_processs_step():
     table = hashed(5, 6).share_memory()
     table(T([[5]])).sum().backward()

@@ -158,5 +158,6 @@ class Triton(Backend):
             return False
         for update in updates:
             kernels.update(update)
+            update.mark()
         torch.autograd.graph.increment_version([update.parameter for update in updates])
         return True

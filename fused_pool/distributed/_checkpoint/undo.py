@@ -160,6 +160,8 @@ class Undo:
                 if isinstance(kept, _Exchange):
                     kept.finish()  # the table is shared, or is repeating a load that was cut short
                 elif kept is None and id(new) in ours and _can_exchange(live, new):
+                    if isinstance(table, Gated) and table._table_seal.has_evicted(len(live)):
+                        table._table_seal.open_cut()  # or the new rows would pass for spent ones
                     self._tensors[id(live)] = kept = _Exchange(live, new)
                     kept.finish()
                     state[prefix + name] = live.detach()

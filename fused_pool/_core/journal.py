@@ -1,0 +1,160 @@
+"""Which of a table's rows have changed, for as long as a publisher wants to know.
+
+Our own writers mark their rows. Any other write shows in torch's version counter, and then every
+row counts as changed. Where a write may not even show there, the rows' hashes are compared.
+"""
+
+import threading
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .. import _torch
+from .._extension import ops
+from .id_map import IdMap
+from .writable import is_read_only
+
+# By id() of the table. A WeakValueDictionary runs in Python, which a small step would notice.
+journals: dict[int, Callable[[], "Journal | None"]] = {}
+
+
+class Backlog:
+    """What one publisher has yet to send of one table. It keeps the table's journal alive."""
+
+    def __init__(self, table: Tensor, compares: bool) -> None:
+        self.rows: Tensor | None = None  # sorted and distinct; None for all
+        self.departures = _nothing()  # raw ids that have lost their rows, and may have others now
+        self.compares = compares  # always, whatever has been seen
+        self.journal = journal_of(table) or Journal(table)
+        self.journal.backlogs.add(self)
+
+    def clear(self) -> None:
+        self.departures = self.rows = _nothing()
+
+
+class Journal:
+    """The changes of one tensor since they were last handed to its backlogs."""
+
+    def __init__(self, table: Tensor) -> None:
+        self.table, self.backlogs = table, weakref.WeakSet[Backlog]()
+        self.lock = threading.RLock()  # publishers take turns
+        self._id_map: Callable[[], IdMap | None] = lambda: None
+        self._restart()
+        key = id(table)
+        journals[key] = weakref.ref(self, lambda _: journals.pop(key, None))
+
+    def _restart(self) -> None:
+        with torch.inference_mode(False):
+            self._marks = self.table.new_zeros(len(self.table), dtype=torch.uint8)
+        self._layout, self._version = _layout(self.table), _torch.version(self.table)
+        self._hashes: Tensor | None = None
+        self._is_lost = True  # rows may have changed that neither marks nor hashes will show
+        self._has_other_writer = False  # who may well write again
+
+    def open(self) -> Tensor | None:
+        """Begin a write. It must set a 1 in the result for each of its rows, and then `close`."""
+        table, marks = self.table, self._marks
+        if _torch.version(table) != self._version:
+            self._lose()
+        return marks if (len(marks), marks.device) == (len(table), table.device) else None
+
+    def close(self) -> None:
+        self._version = _torch.version(self.table)
+
+    def expose(self) -> None:
+        """Say that something may be about to write the table, and will not tell which rows."""
+        if self._hashes is None and not self._has_other_writer:
+            self.open()
+            with _torch.without_modes(), _torch.without_functions():
+                self._hashes = _hashes(self.table)
+        self._lose()
+
+    def _lose(self) -> None:
+        self._is_lost |= self._hashes is None
+        self._has_other_writer = True
+
+    def drain(self, id_map: IdMap | None) -> None:
+        """Add the changes to every backlog. ``id_map`` has the rows' owners, if ids are raw."""
+        waiting = [(x, x.rows) for x in self.backlogs]
+        for backlog, _ in waiting:
+            backlog.rows = None  # in case this is cut short
+        if id_map is not self._id_map():
+            self._is_lost = True
+            self._id_map = (lambda: None) if id_map is None else weakref.ref(id_map)
+        departures = _nothing() if id_map is None else id_map.take_departures()
+        if (rows := self._take_rows()) is None:
+            return
+        for backlog, older in waiting:
+            if older is not None:
+                backlog.departures = _union(backlog.departures, departures)
+                if len(backlog.departures) <= len(self.table):
+                    backlog.rows = _union(older, rows)
+
+    def _take_rows(self) -> Tensor | None:
+        if _layout(self.table) != self._layout:
+            self._restart()
+        self.open()
+        self.close()
+        if _is_exposed(self.table) or any(x.compares for x in self.backlogs):
+            self._lose()
+        old, is_lost, has_other_writer = self._hashes, self._is_lost, self._has_other_writer
+        rows = _take_marks(self._marks)
+        new = _hashes(self.table) if has_other_writer or old is not None else None
+        self._hashes = new if has_other_writer else None
+        self._is_lost = self._has_other_writer = False
+        if is_lost:
+            return None
+        return rows if old is None or new is None else _union(rows, (old != new).nonzero()[:, 0])
+
+
+def journal_of(table: Tensor) -> Journal | None:
+    return held() if (held := journals.get(id(table))) else None
+
+
+def write_rows(table: Tensor, rows: Tensor, write: Callable[[], Any]) -> None:
+    """Make a write that changes these rows of the table and no others."""
+    journal = journal_of(table)
+    marks = journal.open() if journal else None
+    write()
+    if journal and marks is not None:
+        marks.index_fill_(0, rows.to(marks.device, torch.int64), 1)
+        journal.close()
+
+
+def _nothing() -> Tensor:
+    return torch.zeros(0, dtype=torch.int64, device="cpu")
+
+
+def _union(a: Tensor, b: Tensor) -> Tensor:
+    return torch.cat([a, b]).unique() if len(a) and len(b) else a if len(a) else b
+
+
+def _layout(table: Tensor) -> tuple[Any, ...]:
+    memory = weakref.ref(table.untyped_storage()), table.storage_offset()
+    return *memory, table.shape, table.stride(), table.dtype
+
+
+def _is_exposed(table: Tensor) -> bool:
+    """Whether a write could pass the version counter by: from NumPy, a process or an alias."""
+    if is_read_only(table):
+        return False
+    storage = table.untyped_storage()
+    is_private = not table.is_cpu or (storage.resizable() and not storage.is_shared())
+    return not is_private or table.is_inference() or _torch.has_aliases(table)
+
+
+def _take_marks(marks: Tensor) -> Tensor:
+    if marks.is_cpu:
+        return ops._cpu_take_marks(marks)
+    marks.index_fill_(0, rows := marks.nonzero()[:, 0], 0)
+    return rows.cpu()
+
+
+def _hashes(table: Tensor) -> Tensor | None:
+    if not table.is_cpu:
+        return None
+    flat = table.detach().contiguous().view(-1).view(torch.uint8)
+    return ops._cpu_hash_rows(flat.view(len(table), table.shape[1] * table.element_size()))
