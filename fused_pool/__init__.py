@@ -2,7 +2,7 @@
 
 import sys as _sys
 
-from . import _old_names, distributed, optim
+from . import _old_names, distributed, optim, sync
 from ._backends import available_backends
 from ._backends.faults import deferred_checks
 from ._extension import empty_cache
@@ -34,6 +34,7 @@ __all__ = [
     "empty_cache",
     "optim",
     "quantize",
+    "sync",
 ]
 
-_old_names.install(_sys.modules[__name__], optim, distributed)
+_old_names.install(_sys.modules[__name__], optim, distributed, sync)

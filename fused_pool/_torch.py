@@ -16,6 +16,7 @@ from torch.compiler import is_compiling
 
 PLAIN_TYPES = (Tensor, nn.Parameter)  # of tensors that no subclass intercepts
 
+hooks_for_others = set[int]()  # our global step hooks that our own optimizers can do without
 turned_off: dict[str, list[str]] = {}  # each shortcut that is off, and the names that it lacks
 
 
@@ -133,7 +134,9 @@ def is_profiling() -> bool:
 def is_watched(optimizer: torch.optim.Optimizer) -> bool:
     """Whether the compiler, the profiler or a hook may need to see a step."""
     # Spelt out, since dynamo skips a frame that has no tensor and does not name torch.
-    if torch.compiler.is_compiling() or is_profiling() or _PRE_HOOKS or _POST_HOOKS:
+    if torch.compiler.is_compiling() or is_profiling() or _POST_HOOKS:
+        return True
+    if _PRE_HOOKS and (_PRE_HOOKS is True or not hooks_for_others.issuperset(_PRE_HOOKS)):
         return True
     pre = getattr(optimizer, "_optimizer_step_pre_hooks", True)
     return bool(pre or getattr(optimizer, "_optimizer_step_post_hooks", True))
@@ -192,6 +195,17 @@ def parameters(module: nn.Module) -> dict[str, Any]:
 
 def buffers(module: nn.Module) -> dict[str, Any]:
     return module._buffers
+
+
+def stored_tensors(module: nn.Module) -> dict[str, Any]:
+    """Its own parameters, and the buffers that its state dict has."""
+    own = (*module._parameters.items(), *module._buffers.items())
+    return {k: x for k, x in own if x is not None and k not in module._non_persistent_buffers_set}
+
+
+def without_compile_prefix(key: str) -> str:
+    """A key of a state dict, as it is without torch.compile's wrappers."""
+    return ".".join(part for part in key.split(".") if part != "_orig_mod")
 
 
 class Hooks(NamedTuple):

@@ -18,7 +18,7 @@ from .workloads import Batch, Workload
 GROUP = 10  # batches in a timed call, so that occasional work counts too
 
 
-def _table(workload: Workload, dim: int) -> fp.HashedEmbeddingBag:
+def full_table(workload: Workload, dim: int) -> fp.HashedEmbeddingBag:
     """A full table, with a row for a quarter of the workload's ids."""
     capacity = workload.rows // 4
     table = fp.HashedEmbeddingBag(capacity, dim, mode="sum", include_last_offset=True)
@@ -26,7 +26,7 @@ def _table(workload: Workload, dim: int) -> fp.HashedEmbeddingBag:
     return table
 
 
-def _stream(workload: Workload) -> list[list[Batch]]:
+def long_stream(workload: Workload) -> list[list[Batch]]:
     """So long that most ids have been evicted before their batch comes round again."""
     batches: list[Batch] = []
     while len(batches) < 300:
@@ -72,16 +72,16 @@ def _check_one_to_one(what: str, ids: Tensor, rows: Tensor) -> None:
 
 
 def benchmarks(workload: Workload) -> Iterator[Benchmark]:
-    stream, capacity = _stream(workload), workload.rows // 4
+    stream, capacity = long_stream(workload), workload.rows // 4
     groups = [[batch.ids for batch in group] for group in stream]
     first = groups[0][0]
-    maps = {"fused_pool": _ours(_table(workload, 1)), "torchrec": _torchrec(capacity, 1)}
+    maps = {"fused_pool": _ours(full_table(workload, 1)), "torchrec": _torchrec(capacity, 1)}
     for name, call in maps.items():
         _check_one_to_one(name, first, call(first))
     maps["torchrec, every 10"] = _torchrec(capacity, GROUP)
     yield Benchmark("map", {name: _warmed(call, groups) for name, call in maps.items()}, groups)
 
-    table = _table(workload, workload.dim)
+    table = full_table(workload, workload.dim)
     optimizer = fp.optim.RowwiseAdagrad(table.parameters(), trainers.LR)
     hashed = trainers.Ordinary(table, optimizer, trainers.upstream(workload))
     out, (ids, vectors) = hashed.forward(stream[0][0]), table.resident()
@@ -101,7 +101,7 @@ def benchmarks(workload: Workload) -> Iterator[Benchmark]:
     spellings = {"random": scattered, "sequential": ranks, "multiples of 2³²": ranks << 32}
     streams = [[[ids[x] for x in group] for group in groups] for ids in spellings.values()]
     calls = {
-        name: on_part(_warmed(_ours(_table(workload, 1)), streams[i]), i)
+        name: on_part(_warmed(_ours(full_table(workload, 1)), streams[i]), i)
         for i, name in enumerate(spellings)
     }
     yield Benchmark("patterns", calls, list(zip(*streams, strict=True)))
@@ -116,7 +116,7 @@ def eviction(workload: Workload) -> Iterator[Benchmark]:
 
     count = workload.rows // 400
     sizes = {"1×": workload, "10×": replace(workload, rows=10 * workload.rows)}
-    calls = {name: functools.partial(evict, _table(size, 1)) for name, size in sizes.items()}
+    calls = {name: functools.partial(evict, full_table(size, 1)) for name, size in sizes.items()}
     yield Benchmark("capacity", calls, [None])
 
 

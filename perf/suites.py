@@ -15,6 +15,7 @@ from . import (
     pooling,
     serving,
     sweep,
+    sync,
     training,
 )
 from .timing import Benchmark
@@ -203,6 +204,24 @@ def _model_targets() -> list[Target]:
     ]
 
 
+def _sync_targets() -> list[Target]:
+    def both(title: str, name: str, floor: float | None, peer: str, ours: str) -> list[Target]:
+        return [
+            Target(f"{kind}: {title}", [f"{kind} {name}"], [HISTORY], None, floor, (peer,), ours)
+            for kind in sync.KINDS
+        ]
+
+    steps = [f"{kind} {name}" for kind in sync.KINDS for name in ("step", "deferred step")]
+    return [
+        *both("publishing and applying, against all rows", "refresh", 30, "all", "float"),
+        *both("the same with `bits=8`", "refresh", 30, "all", "packed"),
+        *both("10× the capacity, against 1×", "capacity", 0.5, "1×", "10×"),
+        *both("the first call, against the usual", "call", 1 / 3, "usual", "first"),
+        *both("the same with 8 bags", "small call", 1 / 3, "usual", "first"),
+        Target("the slowest tracked step", steps, [HISTORY], None, 1 / 1.05, ("bare",), "tracked"),
+    ]
+
+
 def _gpu_targets(dtype: str) -> list[Target]:
     forward, step, backward = ([f"{name} {dtype}"] for name in ("forward", "step", "backward"))
     wide, both = [GPU_WIDE], [GPU_WIDE, GPU_HISTORY]
@@ -336,6 +355,12 @@ SUITES = {
             ),
             Target("4-bit, against the faster peer", ["4-bit"], LARGE, 1.5, None, _QUANTISED),
         ],
+    ),
+    "sync": Suite(
+        benchmarks=[(x, [HISTORY]) for x in (sync.refresh, sync.capacity, sync.step)],
+        memory=[(sync.bytes_sent, HISTORY)],
+        targets=_sync_targets(),
+        pace=5,
     ),
     "sweep": Suite(
         benchmarks=[(sweep.benchmarks, sweep.CELLS)],

@@ -8,7 +8,7 @@ import subprocess
 import sys
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -29,6 +29,7 @@ class Benchmark:
     bytes_gathered: float | None = None
     measured: Spreads | None = None  # if other processes have run it
     calls: int | None = None  # time exactly so many of each, with no warm-up
+    setups: Mapping[str, Call] = field(default_factory=dict)  # not timed, before each of those
     beside: Callable[[], contextlib.AbstractContextManager[Any]] = contextlib.nullcontext
 
 
@@ -43,7 +44,8 @@ def run(benchmark: Benchmark, seconds: float, threads: Sequence[int]) -> dict[in
                 torch.set_num_threads(count)
                 for name, call in benchmark.contenders.items():
                     if benchmark.calls:
-                        times[name].append(_timed(call, next(batches)))
+                        benchmark.setups.get(name, id)(batch := next(batches))
+                        times[name].append(_timed(call, batch))
                     else:
                         times[name] += _turn(call, batches, min(seconds / 4, 0.03))
     return {count: percentiles(times) for count, times in samples.items()}

@@ -19,8 +19,8 @@ PACKAGE = Path(fp.__file__).parent
 SOURCES = {path: ast.parse(path.read_text()) for path in PACKAGE.rglob("*.py")}
 # A part may import only from those before it.
 ORDER = """
-    _C _torch _extension _core _backends _grad _pool _functional _tables optim distributed testing
-    _old_names __init__ __main__
+    _C _torch _extension _core _backends _grad _pool _functional _tables optim distributed sync
+    testing _old_names __init__ __main__
 """
 
 
@@ -40,7 +40,7 @@ def test_imports_run_one_way():
 
 def own_names():
     """What the package defines, and what Python and the extension do."""
-    names = {"_replace", *(path.stem for path in SOURCES)}
+    names = {"_replace", "_asdict", *(path.stem for path in SOURCES)}
     for node in (node for tree in SOURCES.values() for node in ast.walk(tree)):
         if isinstance(node, ast.FunctionDef | ast.ClassDef):
             names.add(node.name)
@@ -92,7 +92,7 @@ def test_private_names_are_found(code):
 
 
 def test_public_names_are_listed_and_documented():
-    for module in (fp, fp.optim, fp.distributed):
+    for module in (fp, fp.optim, fp.distributed, fp.sync):
         public = {name for name in vars(module) if not name.startswith("_")} - {"testing"}
         assert public == set(module.__all__)
         for value in (getattr(module, name) for name in public):

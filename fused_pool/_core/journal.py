@@ -7,7 +7,7 @@ row counts as changed. Where a write may not even show there, the rows' hashes a
 import threading
 import weakref
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -21,18 +21,32 @@ from .writable import is_read_only
 journals: dict[int, Callable[[], "Journal | None"]] = {}
 
 
+class _Changed(NamedTuple):
+    rows: Tensor  # sorted and distinct
+    departures: Tensor  # raw ids that have lost their rows, and may have others now
+
+
 class Backlog:
     """What one publisher has yet to send of one table. It keeps the table's journal alive."""
 
     def __init__(self, table: Tensor, compares: bool) -> None:
-        self.rows: Tensor | None = None  # sorted and distinct; None for all
-        self.departures = _nothing()  # raw ids that have lost their rows, and may have others now
+        self.added: _Changed | None = None  # by the journal; None for every row
+        self._collected: _Changed | None = None
         self.compares = compares  # always, whatever has been seen
         self.journal = journal_of(table) or Journal(table)
         self.journal.backlogs.add(self)
 
+    def collect(self, id_map: IdMap | None) -> _Changed | None:
+        """All since `clear`, or None for every row. ``id_map`` has the owners of raw ids' rows."""
+        with self.journal.lock:
+            self.journal.drain(id_map)
+            self._collected = _joined(self._collected, self.added, len(self.journal.table))
+            self.added = _Changed(_nothing(), _nothing())
+        return self._collected
+
     def clear(self) -> None:
-        self.departures = self.rows = _nothing()
+        """What was collected has been sent."""
+        self._collected = _Changed(_nothing(), _nothing())
 
 
 class Journal:
@@ -49,7 +63,7 @@ class Journal:
     def _restart(self) -> None:
         with torch.inference_mode(False):
             self._marks = self.table.new_zeros(len(self.table), dtype=torch.uint8)
-        self._layout, self._version = _layout(self.table), _torch.version(self.table)
+        self._layout, self._seen = _layout(self.table), _torch.version(self.table)
         self._hashes: Tensor | None = None
         self._is_lost = True  # rows may have changed that neither marks nor hashes will show
         self._has_other_writer = False  # who may well write again
@@ -57,12 +71,12 @@ class Journal:
     def open(self) -> Tensor | None:
         """Begin a write. It must set a 1 in the result for each of its rows, and then `close`."""
         table, marks = self.table, self._marks
-        if _torch.version(table) != self._version:
+        if _torch.version(table) != self._seen:
             self._lose()
         return marks if (len(marks), marks.device) == (len(table), table.device) else None
 
     def close(self) -> None:
-        self._version = _torch.version(self.table)
+        self._seen = _torch.version(self.table)
 
     def expose(self) -> None:
         """Say that something may be about to write the table, and will not tell which rows."""
@@ -77,21 +91,17 @@ class Journal:
         self._has_other_writer = True
 
     def drain(self, id_map: IdMap | None) -> None:
-        """Add the changes to every backlog. ``id_map`` has the rows' owners, if ids are raw."""
-        waiting = [(x, x.rows) for x in self.backlogs]
+        """Add the changes to every backlog."""
+        waiting = [(x, x.added) for x in self.backlogs]
         for backlog, _ in waiting:
-            backlog.rows = None  # in case this is cut short
+            backlog.added = None  # in case this is cut short
         if id_map is not self._id_map():
             self._is_lost = True
             self._id_map = (lambda: None) if id_map is None else weakref.ref(id_map)
         departures = _nothing() if id_map is None else id_map.take_departures()
-        if (rows := self._take_rows()) is None:
-            return
-        for backlog, older in waiting:
-            if older is not None:
-                backlog.departures = _union(backlog.departures, departures)
-                if len(backlog.departures) <= len(self.table):
-                    backlog.rows = _union(older, rows)
+        if (rows := self._take_rows()) is not None:
+            for backlog, older in waiting:
+                backlog.added = _joined(older, _Changed(rows, departures), len(self.table))
 
     def _take_rows(self) -> Tensor | None:
         if _layout(self.table) != self._layout:
@@ -114,12 +124,15 @@ def journal_of(table: Tensor) -> Journal | None:
     return held() if (held := journals.get(id(table))) else None
 
 
-def write_rows(table: Tensor, rows: Tensor, write: Callable[[], Any]) -> None:
-    """Make a write that changes these rows of the table and no others."""
+def write_rows(
+    table: Tensor, rows: Tensor | Callable[[], Tensor], write: Callable[[], Any]
+) -> None:
+    """Make a write that changes these rows and no others. A function lists them afterwards."""
     journal = journal_of(table)
     marks = journal.open() if journal else None
     write()
     if journal and marks is not None:
+        rows = rows if isinstance(rows, Tensor) else rows()
         marks.index_fill_(0, rows.to(marks.device, torch.int64), 1)
         journal.close()
 
@@ -130,6 +143,13 @@ def _nothing() -> Tensor:
 
 def _union(a: Tensor, b: Tensor) -> Tensor:
     return torch.cat([a, b]).unique() if len(a) and len(b) else a if len(a) else b
+
+
+def _joined(a: _Changed | None, b: _Changed | None, most: int) -> _Changed | None:
+    if a is None or b is None:
+        return None
+    both = _Changed(*map(_union, a, b))
+    return both if len(both.departures) <= most else None
 
 
 def _layout(table: Tensor) -> tuple[Any, ...]:

@@ -4,12 +4,16 @@ A row is its levels, then its scale, then its minimum. With 8 bits those two are
 they are float16, the first level of a byte is its low half, and an odd width gets one spare level.
 """
 
+from collections.abc import Callable, Sequence
 from typing import Literal, NamedTuple
 
 import torch
 from torch import Tensor
 
+from .._extension import use_huge_pages
+
 TRAILERS = {8: torch.float32, 4: torch.float16}
+_CHUNK = 1 << 20  # elements quantised at once
 
 
 class Packed(NamedTuple):
@@ -56,7 +60,7 @@ def check_packed(table: Packed) -> None:
         raise ValueError(f"shape {list(data.shape)} is not that of {dim} columns of {bits} bits")
 
 
-def pack(rows: Tensor, bits: int) -> tuple[Tensor, Tensor]:
+def _pack(rows: Tensor, bits: int) -> tuple[Tensor, Tensor]:
     """The packed float32 rows, and which of them could not be represented."""
     if bits == 4 and rows.shape[1] % 2:
         rows = torch.cat([rows, rows[:, -1:]], 1)
@@ -69,6 +73,37 @@ def pack(rows: Tensor, bits: int) -> tuple[Tensor, Tensor]:
     if bits == 4:
         levels = levels[:, ::2] | levels[:, 1::2] << 4
     return torch.cat([levels, torch.cat([scale, minimum], 1).view(torch.uint8)], 1), is_bad[:, 0]
+
+
+def pack_table(
+    table: Tensor,
+    bits: int,
+    renorm: Sequence[float] | None,
+    rows: Tensor | None,
+    unread: Tensor | None,
+    name: Callable[[int], str],
+) -> Tensor:
+    """The listed rows of a float table, or all, packed. Those marked ``unread`` become zeros.
+
+    ``renorm`` is ``max_norm`` and ``norm_type``, which every lookup would have applied. ``name``
+    says what an error calls a row of the result.
+    """
+    count, dim = len(table if rows is None else rows), table.shape[1]
+    use_huge_pages(packed := table.new_empty((count, row_bytes(dim, bits)), dtype=torch.uint8))
+    step = max(_CHUNK // dim, 1)
+    for start in range(0, 0 if table.is_meta else count, step):
+        part = slice(start, start + step)
+        chunk = table[part] if rows is None else table.index_select(0, rows[part])
+        chunk = chunk.to(torch.float32, copy=rows is None, memory_format=torch.contiguous_format)
+        if renorm is not None:
+            torch.embedding_renorm_(chunk, torch.arange(len(chunk), device=table.device), *renorm)
+        if unread is not None:
+            chunk[unread[part].to(table.device)] = 0
+        packed[part], is_bad = _pack(chunk, bits)
+        if is_bad.any():
+            row, limit = start + int(is_bad.nonzero()[0]), "float16" if bits == 4 else "float32"
+            raise ValueError(f"{name(row)} has NaN or infinity, or lies outside {limit}'s range")
+    return packed
 
 
 def _number(data: Tensor, exponent_bits: int) -> Tensor:

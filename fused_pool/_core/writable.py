@@ -57,6 +57,11 @@ def would_crash(table: Tensor, new: Any) -> bool:
     return not (is_alike and new.is_set_to(table))
 
 
+def writing(table: Tensor) -> torch.inference_mode:
+    """The mode in which torch lets it be written in place."""
+    return torch.inference_mode(table.is_inference())
+
+
 def check_writable(table: Tensor) -> None:
     if is_read_only(table):
         raise ValueError(READ_ONLY)

@@ -10,8 +10,7 @@ from torch import Tensor, nn
 
 from .. import _torch
 from .._core.bags import Matrix
-from .._pool.route import SPARSE
-from .driver import RAW_IDS, Feature, pool_features, through_gates
+from .driver import Feature, pool_features, through_gates, untraced, why_untraced
 from .hooks import current_weight, has_own_steps
 from .inputs import constructor, read_feature, read_features
 from .protocol import Table, check_member, has_own_forward
@@ -144,8 +143,8 @@ class EmbeddingBagCollection(nn.Module):
         """
         if torch.compiler.is_compiling():
             for table in self._tables().values():
-                if not table._is_traceable(table.weight):
-                    return (_raw_forward if table._has_raw_ids() else _sparse_forward)(self, inputs)
+                if why := why_untraced(table, table.weight):
+                    return _untraced_forwards[why](self, inputs)
         return _forward(self, inputs)
 
     def extra_repr(self) -> str:
@@ -228,5 +227,4 @@ def _stages(collection: EmbeddingBagCollection, inputs: Any) -> Tensor:
     return pool_features(collection._read_inputs(inputs, rows), dtype)
 
 
-_raw_forward = _torch.untraced_because(RAW_IDS, _forward)
-_sparse_forward = _torch.untraced_because(SPARSE, _forward)
+_untraced_forwards = untraced(_forward)

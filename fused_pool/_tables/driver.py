@@ -20,7 +20,10 @@ if TYPE_CHECKING:
     from .protocol import Table
 
 _T = TypeVar("_T")
-RAW_IDS = "a hashed table maps its ids outside torch.compile's graph; drop fullgraph=True"
+_RAW_IDS = "a hashed table maps its ids outside torch.compile's graph; drop fullgraph=True"
+_LIVE = (
+    "a table that a Subscriber refreshes runs outside torch.compile's graph; drop fullgraph=True"
+)
 
 
 def _forward(
@@ -39,8 +42,8 @@ def _forward(
         if out is not None and (gate is None or (version is not None and version is gate.version)):
             return out
     call = ids, drop_in_offsets(ids, offsets), lengths, weights, open_end
-    if is_compiling() and not table._is_traceable(weight):
-        return (_raw_run if table._has_raw_ids() else _sparse_run)(table, weight, *call)
+    if is_compiling() and (why := why_untraced(table, weight)):
+        return _untraced_runs[why](table, weight, *call)
     return _run(table, weight, *call)
 
 
@@ -55,8 +58,19 @@ def _run(table: "Table", weight: Tensor, *call: Any) -> Tensor:
     return out
 
 
-_raw_run = _torch.untraced_because(RAW_IDS, _run)
-_sparse_run = _torch.untraced_because(route.SPARSE, _run)
+def why_untraced(table: "Table", weight: Tensor) -> str | None:
+    """Why a call runs outside torch.compile's graph, if it does."""
+    if table._is_traceable(weight):
+        return _LIVE if table._is_live else None
+    return _RAW_IDS if table._has_raw_ids() else route.SPARSE
+
+
+def untraced(call: Callable[..., Tensor]) -> dict[str, Callable[..., Tensor]]:
+    """The call outside the graph, by the reason."""
+    return {why: _torch.untraced_because(why, call) for why in (_RAW_IDS, _LIVE, route.SPARSE)}
+
+
+_untraced_runs = untraced(_run)
 
 
 def _stages(table: "Table", weight: Tensor | None, call: tuple[Any, ...]) -> Tensor:

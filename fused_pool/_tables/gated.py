@@ -67,9 +67,7 @@ class Gated(Table, is_base=True):
 
     def __getstate__(self) -> dict[str, Any]:
         seal, state = self._table_seal.state(), super().__getstate__()
-        kept = {
-            k: x for k, x in state.items() if k not in ("_table_gate", "_table_seal", "_misses")
-        }
+        kept = {k: x for k, x in state.items() if k not in ("_table_seal", "_misses")}
         return kept | {"_seal_state": seal}
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Gated":

@@ -15,7 +15,7 @@ from .._core.changes import holding
 from .._core.id_map import IdMap
 from .._core.journal import write_rows
 from .._core.raw_ids import INT64, integer, read_raw_ids
-from .._core.writable import check_writable
+from .._core.writable import check_writable, writing
 from .._grad import eviction, notes
 from . import wrappers
 from .hashed_state import UNDER_FSDP, HashedState
@@ -187,7 +187,7 @@ def _renew(table: Tensor, rows: Tensor, vectors: Tensor | None, id_map: IdMap) -
     """Overwrite the rows that the map's last change took or freed."""
 
     def write() -> None:
-        with torch.inference_mode(table.is_inference()):
+        with writing(table):
             own, where = table.detach(), rows.to(table.device)
             own.index_fill_(0, where, 0) if vectors is None else own.index_copy_(0, where, vectors)
 

@@ -29,6 +29,10 @@ _BEING_LOADED = (
     "another process is loading other ids into this table's shared memory. Call again when it has "
     "finished, or give each process its own copy"
 )
+_UNSORTED = (
+    "a quantised hashed table that a Subscriber refreshes cannot be exported, traced or "
+    "transformed; use a copy.deepcopy of it"
+)
 
 
 def check_bits(bits: Any) -> None:
@@ -39,11 +43,12 @@ def check_bits(bits: Any) -> None:
 class PackedTable(Gated, is_base=True):
     """All of a quantised table but whether it pools."""
 
-    ids: Tensor | None  # of a hashed table's rows, sorted
+    ids: Tensor | None  # of a hashed table's rows
     size: Tensor | None  # how many of those are real
     _like: Tensor
     _described_as = "quantised table"
     _mapped: tuple[Any, Tensor, IdMap] | None = None  # the map of `ids`, and when it was made
+    _is_sorted = True  # as `ids` are when stored; see live_rows.py
 
     format = Entry(lambda self: torch.tensor(self._format(), device="cpu"))
 
@@ -129,6 +134,8 @@ class PackedTable(Gated, is_base=True):
         if (ids := self.ids) is None:
             return lookups
         if not all(route.is_eager(self.weight, x.bags.ids) for x in lookups):
+            if not self._is_sorted:
+                raise NotImplementedError(_UNSORTED)
             known = ids, self.size, padding
             return [x._replace(bags=with_sorted_ids(x.bags, *known)) for x in lookups]
         mapped = self._map(ids).find(batch.ids(), padding)
@@ -149,7 +156,7 @@ class PackedTable(Gated, is_base=True):
     def _ids_version(self) -> tuple[Any, ...]:
         ids, size = (buffers := _torch.buffers(self))["ids"], buffers["size"]
         epoch = self._table_seal.read()[0]
-        return epoch, self._table_gate.version, _torch.version(ids), _torch.version(size)
+        return epoch, _torch.version(ids), _torch.version(size)
 
     def _make_map(self) -> IdMap:
         when, own = self._ids_version(), self._own_buffers()
@@ -160,6 +167,13 @@ class PackedTable(Gated, is_base=True):
             self._table_seal.epoch = when[0]
             self._mapped = mapped = when, ids, IdMap.of(ids[: int(own["size"])], len(ids))
         return mapped[2]
+
+    def _forget_map(self, is_sorted: bool = True) -> None:
+        self._mapped, self._is_sorted = None, is_sorted
+
+    def _keep_map(self, id_map: IdMap) -> None:
+        """Take the map of ids that have just been written, so that no call has to make one."""
+        self._mapped = self._ids_version(), self._own_buffers()["ids"], id_map
 
     def _confirm_rows(self) -> None:
         if (
@@ -177,7 +191,13 @@ class PackedTable(Gated, is_base=True):
         return self
 
     def __getstate__(self) -> dict[str, Any]:
-        return holding([self._table_gate], super().__getstate__) | {"_mapped": None}
+        read = super().__getstate__
+        state, buffers = holding([self._table_gate], lambda: (read(), self._sorted_buffers()))
+        if buffers:
+            own = _torch.buffers(self)
+            state = {name: own | buffers if x is own else x for name, x in state.items()}
+            del state["_is_sorted"], state["_seal_state"]  # the copy shares no memory
+        return state | {"_mapped": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__({name: x for name, x in state.items() if name != "_id_map"})
@@ -196,6 +216,15 @@ class PackedTable(Gated, is_base=True):
         buffers = _torch.buffers(self)
         return {x: buffers[x] for x in ("weight", "ids", "size") if buffers.get(x) is not None}
 
+    def _sorted_buffers(self) -> dict[str, Tensor]:
+        """Copies in the order of the ids, if that is not the buffers' own."""
+        if self._is_sorted:
+            return {}
+        own = self._own_buffers()
+        order = torch.arange(len(own["ids"]), device=self.weight.device)
+        order[: len(self)] = own["ids"][: len(self)].argsort()
+        return {name: x[order] if x.dim() else x.clone() for name, x in own.items()}
+
     def _entry_names(self) -> Sequence[str]:
         return *self._own_buffers(), "format"
 
@@ -203,16 +232,20 @@ class PackedTable(Gated, is_base=True):
         return self.weight if self.ids is None else self.ids
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
-        holding(
-            [self._table_gate], partial(super()._save_to_state_dict, destination, prefix, keep_vars)
-        )
+        save_as_they_lie = partial(super()._save_to_state_dict, destination, prefix, keep_vars)
+
+        def save() -> None:
+            save_as_they_lie()
+            destination.update({prefix + name: x for name, x in self._sorted_buffers().items()})
+
+        holding([self._table_gate], save)
         destination[prefix + "format"] = torch.tensor(self._format(), device="cpu")
 
     def _load_entries(self, state: dict[str, Any], assign: bool) -> None:
         self._check_state(state)
         tensors = {name: state[name] for name in self._own_buffers()}
         ids = (int(state["size"]), checksum(state["ids"]), 0) if "ids" in tensors else (0, 0, 0)
-        self._replace_state(tensors, assign, ids, lambda: None)
+        self._replace_state(tensors, assign, ids, self._forget_map)
         use_huge_pages(self.weight)
 
     def _check_format(self, entry: Any) -> None:

@@ -1,6 +1,7 @@
 """The drop-ins for `torch.nn.EmbeddingBag` and `torch.nn.Embedding`."""
 
 import copy
+from functools import partial
 from itertools import starmap
 from typing import Any
 
@@ -10,10 +11,11 @@ from torch import Tensor, nn
 
 from .. import _torch
 from .._core.arrays import Array, as_table
-from .._core.bags import Lookup, Matrix, Options
+from .._core.bags import Lookup, Matrix, Options, stored
 from .._core.batch import Batch
 from .._core.forms import Call, check_renorm, padding_row, read_call
 from .._core.id_map import draw_rows
+from .._core.journal import write_rows
 from .._core.layout import Place
 from .._core.modes import mode_named
 from .._core.writable import READ_ONLY, check_writable, guard_if_read_only, would_crash
@@ -105,7 +107,11 @@ class _Plain(Trainable, is_base=True):
     def _commit_batch(self, batch: Batch) -> list[Lookup]:
         if self.max_norm is not None:
             for lookup in batch.lookups:
-                route.renormalise(lookup, self.max_norm, self.norm_type)
+                renormalise = partial(route.renormalise, lookup, self.max_norm, self.norm_type)
+                if route.is_eager(table := stored(lookup.table), lookup.bags.ids):
+                    write_rows(table, Batch([lookup]).ids, renormalise)
+                else:
+                    renormalise()
         return batch.lookups
 
     def _shard_settings(self) -> list[Any]:

@@ -40,6 +40,7 @@ class Table(nn.Module):
     _is_pooled = True  # else it has no mode and no offsets
     _is_shard = False  # it is one rank's part of a table, and only its `Sharded` may call it
     _table_gate: Gate | None = None  # if other threads must not see a change half made
+    _is_live = False  # a subscriber writes it while it serves, so every call must pass its gate
     _table_kind: Any = None  # the class that a user's subclass derives from
 
     def __init_subclass__(cls, is_base: bool = False, **options: Any) -> None:
@@ -62,6 +63,10 @@ class Table(nn.Module):
         The result is ``[B, D]``, or ``[..., D]``.
         """
         return _forward(self, self.weight, input, offsets, lengths, per_sample_weights)
+
+    def __getstate__(self) -> dict[str, Any]:
+        state = super().__getstate__()
+        return {name: x for name, x in state.items() if name not in ("_table_gate", "_is_live")}
 
     def _has_raw_ids(self) -> bool:
         """Whether any int64 is an id, which the commit turns into a row number."""

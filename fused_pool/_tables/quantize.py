@@ -12,7 +12,7 @@ from .._core.changes import complete
 from .convert import is_pooled, tables_of, unusable_weight, warn_of_no_change
 from .packed_table import PackedTable, check_bits
 from .protocol import Table, Trainable
-from .quantized import QuantizedEmbedding, QuantizedEmbeddingBag
+from .quantized import QuantizedEmbedding, QuantizedEmbeddingBag, renorm_of
 
 Tie = dict[str, Any]  # the modules that share a parameter, by its name in each
 
@@ -37,10 +37,28 @@ def quantize(model: nn.Module, bits: int = 8, *, embeddings: bool = False) -> nn
     QuantizedEmbeddingBag(10, 4, bits=8, mode='mean')
     """
     check_bits(bits)
-    chosen, notices = {}, []
     for name, table in tables_of(model, embeddings).items():
         if isinstance(table, Table) and table._is_shard:
             raise ValueError(f"{name} is sharded; load it into whole tables first")
+    chosen, shared, notices = choose_tables(model, embeddings)
+    new = {table: _quantized(name, table, bits) for table, name in chosen.items()}
+    for first, *others in shared:
+        for table in others:
+            new[table].weight = new[first].weight
+    for notice in notices:
+        warnings.warn(notice, stacklevel=2)
+    if not (new or notices):
+        warn_of_no_change("quantize", model, embeddings, "its tables are quantised already")
+    _replace(model, new)
+    return new.get(model, model)
+
+
+def choose_tables(
+    model: nn.Module, embeddings: bool
+) -> tuple[dict[Any, str], list[list[Any]], list[str]]:
+    """The tables to pack with their names, those that are to share their rows, and warnings."""
+    chosen, notices = {}, []
+    for name, table in tables_of(model, embeddings).items():
         if why := _refusal(table):
             notices.append(f"{name} {why}, and was not quantised")
         elif not isinstance(table, PackedTable):
@@ -57,17 +75,7 @@ def quantize(model: nn.Module, bits: int = 8, *, embeddings: bool = False) -> nn
         else:
             notices.append(f"{names} are tied, and were not quantised so that they stay so")
             chosen = {table: name for table, name in chosen.items() if table not in tables}
-
-    new = {table: _quantized(name, table, bits) for table, name in chosen.items()}
-    for first, *others in shared:
-        for table in others:
-            new[table].weight = new[first].weight
-    for notice in notices:
-        warnings.warn(notice, stacklevel=2)
-    if not (new or notices):
-        warn_of_no_change("quantize", model, embeddings, "its tables are quantised already")
-    _replace(model, new)
-    return new.get(model, model)
+    return chosen, shared, notices
 
 
 def _refusal(table: nn.Module) -> str | None:
@@ -91,8 +99,7 @@ def _what_is_packed(table: Any) -> Any:
     weight = _torch.parameters(table).get("weight")
     if weight is None or (isinstance(table, Table) and table._has_raw_ids()):
         return id(table)  # it prunes or sorts the rows in its own way
-    renorm = getattr(table, "max_norm", None) is not None and (table.max_norm, table.norm_type)
-    return weight.shape, weight.stride(), renorm
+    return weight.shape, weight.stride(), renorm_of(table)
 
 
 def _ties(model: nn.Module) -> list[Tie]:

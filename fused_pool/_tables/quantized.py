@@ -10,9 +10,8 @@ from .._core.arrays import Array
 from .._core.changes import holding
 from .._core.forms import Ids
 from .._core.modes import mode_named
-from .._core.packed import pack, row_bytes
+from .._core.packed import pack_table
 from .._core.seal import checksum
-from .._extension import use_huge_pages
 from .driver import _forward
 from .gated import Gated
 from .hooks import carry_over, current_weight
@@ -21,7 +20,6 @@ from .protocol import SortedIds, Table, Trainable, Unpooled
 
 torch.fx.wrap("_forward")
 
-_CHUNK = 1 << 20  # elements quantised at once
 _Quantized = TypeVar("_Quantized", bound=PackedTable)
 
 
@@ -149,22 +147,13 @@ def _packed_rows(
     module: Any, table: Tensor, bits: int, padding: int | None, known: SortedIds | None
 ) -> Tensor:
     """The module's rows, in the order of its raw ids if it has any. Unused ones are zeros."""
-    rows, dim = table.shape
-    packed = table.new_empty((rows, row_bytes(dim, bits)), dtype=torch.uint8)
-    use_huge_pages(packed)
-    step = max(_CHUNK // dim, 1)
-    for start in range(0, 0 if table.is_meta else rows, step):
-        numbers = torch.arange(start, min(start + step, rows), device=table.device)
-        sources = numbers if known is None else known.rows[numbers]
-        chunk = table[sources].float()
-        if getattr(module, "max_norm", None) is not None:  # which every lookup would have applied
-            torch.embedding_renorm_(chunk, numbers - start, module.max_norm, module.norm_type)
-        if known is not None:
-            chunk[numbers >= known.size] = 0
-        elif padding is not None:
-            chunk[numbers == padding % rows] = 0
-        packed[start : start + step], is_bad = pack(chunk, bits)
-        if is_bad.any():
-            row, limit = int(sources[is_bad][0]), "float16" if bits == 4 else "float32"
-            raise ValueError(f"row {row} has NaN or infinity, or lies outside {limit}'s range")
-    return packed
+    numbers, renorm = torch.arange(len(table), device=table.device), renorm_of(module)
+    rows = numbers if known is None else known.rows
+    unread = None if padding is None else numbers == padding % len(table)
+    how = (None, unread) if known is None else (rows, numbers >= known.size)
+    return pack_table(table, bits, renorm, *how, lambda i: f"row {rows[i]}")
+
+
+def renorm_of(table: Any) -> tuple[float, float] | None:
+    max_norm = getattr(table, "max_norm", None)
+    return None if max_norm is None else (float(max_norm), float(table.norm_type))

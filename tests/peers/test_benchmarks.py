@@ -28,6 +28,12 @@ def test_benchmarks_run(tmp_path, suite):
     assert any(name.startswith(peers) for name, _ in times)
 
 
+def test_the_sync_benchmarks_run(tmp_path):
+    results, tables = run_quickly("sync", tmp_path, "--threads", 1)
+    assert all(x["p50"] > 0 for record in results["times"] for x in record["us"].values())
+    assert "hashed: 10× the capacity" in tables and "bytes sent" in tables
+
+
 def test_a_part_of_a_suite_runs_alone(tmp_path):
     results, tables = run_quickly("training", tmp_path, "--only", "four", "--workload", "cached")
     measured = [(r["workload"], r["benchmark"], r["threads"]) for r in results["times"]]

@@ -98,7 +98,7 @@ def run_graph(name, graph):
 
 
 def public_values():
-    modules = fp, fp.optim, fp.distributed, fused_pool.testing
+    modules = fp, fp.optim, fp.distributed, fp.sync, fused_pool.testing
     values = {f"{m.__name__}.{name}": getattr(m, name) for m in modules for name in m.__all__}
     return {name: value for name, value in values.items() if not inspect.ismodule(value)}
 

@@ -10,6 +10,7 @@ from helpers import T
 from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
+from mirrors import Mirror, fresh_copy
 from torch.testing import assert_close
 
 import fused_pool as fp
@@ -50,7 +51,7 @@ class Machine(RuleBasedStateMachine):
         options = {"padding_idx": PADDING, "seed": seed, "dtype": torch.float64, **self.options}
         self.table = fp.HashedEmbeddingBag(capacity, DIM, shrink_on_load=True, **options)
         self.table.freeze(self.is_frozen)
-        self.misses = 0
+        self.misses, self.mirrors = 0, {}
         self.optimizer = (fp.optim if self.ours else torch.optim).Adagrad(
             self.table.parameters(), LR, initial_accumulator_value=START, eps=0, **self.settings
         )
@@ -184,9 +185,17 @@ class Machine(RuleBasedStateMachine):
     def deep_copy(self):
         self.optimizer.zero_grad()
         self.table, self.optimizer = copy.deepcopy((self.table, self.optimizer))
-        self.misses = 0
+        self.misses, self.mirrors = 0, {}
         self.pending.clear()
         self.drop_gradients()
+
+    @rule(bits=st.sampled_from([None, 8]))
+    def publish(self, bits):
+        if bits not in self.mirrors:
+            self.mirrors[bits] = Mirror(self.table, bits)
+        self.mirrors[bits].refresh()
+        ids = T([[x] for x in (*self.residents, 5, 6)])
+        assert torch.equal(self.mirrors[bits].served(ids), fresh_copy(self.table, bits)(ids))
 
     @invariant()
     def agrees(self):

@@ -1,0 +1,368 @@
+"""A served model becomes a copy of the trained one, or stays as it was."""
+
+import copy
+import pickle
+import sys
+import threading
+import zlib
+from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+from faults import cut_short
+from helpers import T
+from mirrors import Mirror, assert_same, contents, fresh_copy, shipped
+from torch import nn
+from torch.testing import assert_close
+
+import fused_pool as fp
+from fused_pool._core.id_map import IdMap
+from fused_pool.sync import _format
+
+
+class Model(nn.Module):
+    """Every kind of table, with ties and a buffer."""
+
+    def __init__(self, capacity=30):
+        super().__init__()
+        tables = {
+            "items": fp.EmbeddingBag(60, 3, sparse=True, padding_idx=-1),
+            "raw": fp.HashedEmbeddingBag(capacity, 2, mode="max", padding_idx=0),
+        }
+        self.bags = fp.EmbeddingBagCollection(tables, {"a": "items", "b": "raw", "c": "raw"})
+        self.users = fp.HashedEmbedding(capacity, 5, admit_after=2)
+        self.words, self.pooled = fp.Embedding(60, 4, sparse=True), nn.EmbeddingBag(60, 4)
+        self.pooled.weight, self.pooled.sparse = self.words.weight, True
+        self.theirs, self.output = nn.Embedding(60, 20), nn.Linear(20, 60)
+        self.output.weight = self.theirs.weight
+        self.norm = nn.BatchNorm1d(20)
+
+    def forward(self, ids):
+        first, raw = ids[:, 0], ids * 10**15
+        parts = self.bags({"a": ids, "b": raw, "c": -raw}), self.users(first), self.words(first)
+        return self.output(self.norm(torch.cat([*parts, self.pooled(ids)], 1)) + self.theirs(first))
+
+
+def train(model, optimizer):
+    optimizer.zero_grad()
+    model(torch.randint(60, (3, 2))).sin().sum().backward()
+    optimizer.step()
+
+
+@pytest.mark.parametrize("start", ["other", "meta", "shared", "inference"])
+@pytest.mark.parametrize(("bits", "packs"), [(None, False), (8, False), (4, False), (4, True)])
+@pytest.mark.filterwarnings("ignore:.*are tied")
+def test_a_whole_model(bits, packs, start):
+    model, everything = Model(), torch.arange(60)[:, None].repeat(1, 2)
+    with (
+        torch.device("meta" if start == "meta" else "cpu"),
+        torch.inference_mode(start == "inference"),
+    ):
+        served = fp.quantize(Model(), bits, embeddings=True) if bits else Model()
+    served = served.share_memory() if start == "shared" else served
+    mirror = Mirror(model, bits, packs, served.eval())
+    optimizer = fp.optim.Adagrad(model.parameters(), 0.1, defer=True)
+    for step in range(30):
+        train(model, optimizer)
+        if step % 7 == 6:
+            model.bags.embedding_bags.raw.expire(2)
+        changes = mirror.refresh(full=step == 20)
+        with torch.no_grad():
+            assert torch.equal(served(everything), fresh_copy(model, bits)(everything))
+    assert len(changes["words.weight"]) <= 6 and "pooled.weight" not in changes
+    assert served.output.weight is served.theirs.weight
+    assert served.pooled.weight is served.words.weight
+
+
+@pytest.mark.filterwarnings("ignore:.*are tied")
+@pytest.mark.parametrize("packs", [False, True])
+def test_a_bag_that_quantising_unties(packs):
+    model = nn.Sequential(fp.EmbeddingBag(50, 4, padding_idx=1), nn.Linear(4, 50))
+    model[1].weight = model[0].weight
+    mirror = Mirror(model, 8, packs)
+    model[0](T([[3, 4]])).sum().backward()
+    fp.optim.SGD(model.parameters(), 1).step()
+    assert all(len(x) == 2 for key, x in mirror.refresh().items() if "weight" in key)
+
+
+def test_a_server_may_publish_in_turn():
+    first = Mirror(table := fp.HashedEmbeddingBag(40, 2), 8)
+    second = Mirror(first.served)
+    for ids in torch.randint(60, (20, 1, 4)):
+        table(ids), table.remove(ids[0, 0] - 1)
+        first.refresh()
+        assert len(second.refresh()["weight"]) <= 5
+
+
+def test_another_capacity_and_dtype():
+    table, served = fp.HashedEmbeddingBag(9, 2), fp.HashedEmbeddingBag(3, 2, dtype=torch.half)
+    publisher, subscriber = fp.sync.Publisher(table), fp.sync.Subscriber(served)
+    for ids in (T([[1], [2]]), T([[3]])):
+        vectors = table(ids)
+        subscriber.apply(publisher.changes())
+        assert torch.equal(served(ids), vectors.half())
+    assert not served.train()(T([[99]])).any()
+    table(T([[4]]))
+    for full in (False, True):
+        with pytest.raises(ValueError, match=r"4 ids, but .* room for 3"):
+            subscriber.apply(publisher.changes(full))
+
+
+def test_a_read_only_map_is_left_alone(tmp_path):
+    np.save(tmp_path / "table.npy", np.ones((50, 3), np.float32))
+    served = fp.EmbeddingBag.from_pretrained(np.load(tmp_path / "table.npy", mmap_mode="r"))
+    Mirror(fp.EmbeddingBag(50, 3), served=served).refresh()
+
+
+@pytest.fixture
+def stream():
+    """A subscriber that has had the first of some changes, and the rest of them."""
+    model = nn.Sequential(fp.HashedEmbeddingBag(30, 2), nn.Linear(2, 1))
+    mirror, changes = Mirror(model, 8), []
+    for i in range(4):
+        train(model, fp.optim.SGD(model.parameters(), 1))
+        changes.append(shipped(mirror.publisher.changes(full=i == 2)))
+
+    def refuses(bad, message, error=ValueError):
+        before = contents(mirror.served)
+        with pytest.raises(error, match=message):
+            mirror.subscriber.apply(bad)
+        assert_close(contents(mirror.served), before, rtol=0, atol=0)
+
+    return SimpleNamespace(**vars(mirror), changes=changes, refuses=refuses)
+
+
+def test_order(stream):
+    first, second, full, last = stream.changes
+    stream.refuses(second, "gap")
+    stream.subscriber.apply(first)
+    stream.refuses(first, "repeated")
+    stream.refuses(last, "gap")
+    stream.subscriber.apply(full)
+    stream.refuses(second, "out of order")
+    stream.refuses(full, "repeated")
+    stream.refuses(fp.sync.Publisher(stream.model).changes(), "another publisher")
+    stream.subscriber.apply(last)
+    late = fp.sync.Subscriber(served := fresh_copy(stream.model, 4))
+    with pytest.raises(ValueError, match="not full"):
+        late.apply(first)
+    late.apply(full), late.apply(last)
+    assert_same(stream.served, fresh_copy(stream.model, 8))
+    assert_same(served, fresh_copy(stream.model, 4))
+
+
+def test_damage(stream):
+    good = stream.changes[0]
+    for key, x in good.items():
+        stream.refuses({k: x for k, x in good.items() if k != key}, "missing")
+        stream.refuses(good | {key: x[None].repeat_interleave(2, 0)}, "damaged")
+        stream.refuses(good | {key: x.to("meta")}, "damaged")
+        for at in range(0, x.nbytes, 1 + x.nbytes // 50):
+            flipped = x.clone()
+            flipped.view(-1).view(torch.uint8)[at] ^= 1 << at % 8
+            stream.refuses(good | {key: flipped}, "damaged")
+    stream.refuses(good | {"1.bias": stream.changes[1]["1.bias"]}, "'1.bias'")
+    stream.refuses(good | {"1.bias": good["1.bias"].view(torch.int32)}, "'1.bias'")
+    stream.refuses(good | {"more": T(1)}, "'more'")
+    stream.refuses(list(good.values()), "dict of tensors", TypeError)
+    assert stream.subscriber.apply(good)
+
+
+def test_a_later_format_is_refused(stream, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(_format, "FORMAT_VERSION", 2)
+        later = stream.publisher.changes(full=True)
+    stream.refuses(later, "upgrade")
+
+
+def test_format_version_1_applies():
+    rows, ids = T([[1.0, 2.0]]), T([-5])
+    sums = [zlib.crc32(x.numpy().tobytes()) for x in (rows, ids)]
+    text = (
+        '{"version": 1, "publisher": "a", "number": 3, "is_full": true, "rank": 0, "world": 1, '
+        '"entries": {"weight": {"source": "weight", "shape": [2], "is_whole": true, '
+        '"is_raw": true, "is_sharded": false, "bits": null, "renorm": null}}, "tensors": {'
+        f'"weight": ["torch.float32", [1, 2], {sums[0]}], '
+        f'"weight:ids": ["torch.int64", [1], {sums[1]}]}}}}'
+    ).encode()
+    header = T([*zlib.crc32(text).to_bytes(4, "big"), *text], dtype=torch.uint8)
+    served = fp.HashedEmbeddingBag(4, 2)
+    fp.sync.Subscriber(served).apply({":header": header, "weight": rows, "weight:ids": ids})
+    assert torch.equal(served(ids[None]), rows)
+
+
+def test_a_row_that_cannot_be_quantised(stream):
+    stream.subscriber.apply(stream.publisher.changes(full=True))
+    stream.model[0].assign([77], T([[1, torch.nan]]))
+    stream.model[1].reset_parameters()
+    stream.refuses(stream.publisher.changes(), r"0\.weight: id 77 has NaN")
+    stream.model[0].remove([77])
+    assert stream.subscriber.apply(stream.publisher.changes(full=True))
+
+
+@pytest.mark.parametrize("bits", [None, 8])
+@pytest.mark.parametrize("kind", [fp.EmbeddingBag, fp.HashedEmbeddingBag, nn.EmbeddingBag])
+def test_a_served_table_that_something_else_has_changed(kind, bits):
+    mirror = Mirror(kind(9, 2), bits)
+    other = kind(9, 2)
+    other(T([[1]]))
+    mirror.served.load_state_dict(fresh_copy(other, bits).state_dict())
+    with pytest.raises(ValueError, match="something else"):
+        mirror.refresh()
+    mirror.refresh(full=True), mirror.refresh()
+
+
+def tied():
+    model = nn.Sequential(fp.Embedding(4, 2), fp.Embedding(4, 2))
+    model[1].weight = model[0].weight
+    return model
+
+
+@pytest.mark.parametrize(
+    ("served", "bits", "message"),
+    [
+        (lambda: nn.Sequential(fp.Embedding(4, 2)), None, r"lacks \['1.weight'\]"),
+        (lambda: nn.Sequential(fp.Embedding(4, 2), fp.Embedding(5, 2)), None, r"\[5, 2\]"),
+        (lambda: nn.Sequential(fp.Embedding(4, 2), fp.HashedEmbedding(4, 2)), None, "hashed"),
+        (lambda: nn.Sequential(fp.Embedding(4, 2), fp.Embedding(4, 2)), 8, "bits=8"),
+        (tied, None, "tied"),
+    ],
+)
+def test_a_model_that_does_not_fit(served, bits, message):
+    model, served = nn.Sequential(fp.Embedding(4, 2), fp.Embedding(4, 2)), served()
+    before = copy.deepcopy(served)
+    changes = fp.sync.Publisher(model, bits=bits, embeddings=True).changes()
+    with pytest.raises(ValueError, match=message):
+        fp.sync.Subscriber(served).apply(changes)
+    assert_same(served, before)
+
+
+def test_extra_state_is_refused():
+    class Extra(nn.Module):
+        def get_extra_state(self):
+            return 1
+
+    for side in (fp.sync.Publisher, fp.sync.Subscriber):
+        with pytest.raises(TypeError, match="extra state"):
+            side(nn.Sequential(Extra()))
+
+
+def test_a_refreshed_quantised_table_is_stored_compiled_and_exported(monkeypatch):
+    (table := fp.HashedEmbeddingBag(20, 2))(T([[9, 4, 7]]))
+    mirror, ids = Mirror(table, 8), torch.arange(12)[:, None]
+    served, compiled = mirror.served, torch.compile(mirror.served, backend="eager")
+    compiled(ids)
+    table.remove([9]), table(T([[8, 1]]))
+    with monkeypatch.context() as patch:
+        patch.setattr(IdMap, "of", lambda *_: pytest.fail("it has made the whole map again"))
+        mirror.subscriber.apply(mirror.publisher.changes())
+        answers = served(ids)
+    assert torch.equal(answers, fp.quantize(table)(ids)) and torch.equal(compiled(ids), answers)
+    with pytest.raises(NotImplementedError, match="deepcopy"):
+        torch.export.export(served, (ids,))
+    for twin in (copy.deepcopy(served), pickle.loads(pickle.dumps(served))):
+        assert torch.equal(torch.export.export(twin, (ids,)).module()(ids), answers)
+        assert torch.equal(torch.compile(twin, backend="eager", fullgraph=True)(ids), answers)
+    torch.compiler.reset()
+
+
+def test_compiled_calls_pass_the_gate():
+    compiled = torch.compile(served := fp.Embedding(4, 2), backend="eager", fullgraph=True)
+    compiled(T([1]))
+    fp.sync.Subscriber(served)
+    with pytest.raises(Exception, match="Subscriber refreshes"):
+        compiled(T([1]))
+    torch.compiler.reset()
+
+
+KINDS = {
+    "plain": (lambda: fp.EmbeddingBag(3000, 64, mode="sum"), None),
+    "torch's": (lambda: nn.EmbeddingBag(3000, 64, mode="sum"), None),
+    "packed": (lambda: fp.EmbeddingBag(3000, 64, mode="sum"), 8),
+    "hashed": (lambda: fp.HashedEmbeddingBag(3000, 64, mode="sum"), None),
+    "packed, hashed": (lambda: fp.HashedEmbeddingBag(3000, 64, mode="sum"), 8),
+}
+
+
+@pytest.mark.parametrize(
+    ("kind", "in_collection"),
+    [*((x, False) for x in KINDS), ("plain", True), ("packed, hashed", True)],
+)
+def test_other_threads_see_a_table_before_or_after(kind, in_collection):
+    """In version v, 1000 of the ids have a row of v's, and those of a hashed table move on."""
+    make, bits = KINDS[kind]
+    table, ids = make(), torch.arange(1200)[None]
+    model = fp.EmbeddingBagCollection({"a": table}) if in_collection else table
+    served, publisher, stream = fresh_copy(model, bits), fp.sync.Publisher(model), []
+    table.weight.data.zero_()
+    for version in range(1, 61):
+        if "hashed" in kind:
+            table.expire(0)
+            table.assign(torch.randperm(1200)[:1000], torch.full((1000, 64), float(version)))
+        else:
+            table.weight.data[:1000] = version
+        stream.append(publisher.changes(full=version % 10 == 0))
+    subscriber, done = fp.sync.Subscriber(served), threading.Event()
+    subscriber.apply(stream[0])
+
+    def serve():
+        seen = []
+        while not done.is_set():
+            seen += served({"a": ids} if in_collection else ids).unique().tolist()
+        return seen
+
+    before = sys.getswitchinterval()
+    with ThreadPoolExecutor(2) as threads:
+        calls = [threads.submit(serve) for _ in range(2)]
+        try:
+            sys.setswitchinterval(1e-5)
+            assert all(map(subscriber.apply, stream[1:]))
+        finally:
+            done.set()
+            sys.setswitchinterval(before)
+    for seen in (call.result() for call in calls):
+        assert seen == sorted(seen) and set(seen) <= set(range(1000, 61_000, 1000))
+        assert len(set(seen)) > 1
+
+
+def _changed(bits):
+    torch.manual_seed(0)
+    model = nn.Sequential(fp.HashedEmbeddingBag(20, 2), nn.Linear(2, 1))
+    model(T([[1, 2, 3, 4, 5]]))
+    mirror = Mirror(model, bits)
+    model(T([[4, 6]])).sum().backward()
+    fp.optim.SGD(model.parameters(), 1).step()
+    model[0].remove([1, 2])
+    return mirror
+
+
+@pytest.mark.parametrize("full", [False, True])
+@pytest.mark.parametrize("bits", [None, 8])
+def test_an_interrupted_apply_changes_all_or_nothing(bits, full):
+    def make():
+        mirror = _changed(bits)
+        mirror.changes = mirror.publisher.changes(full)
+        return mirror
+
+    def answers(model):
+        return str(model(torch.arange(8)[:, None]).tolist())
+
+    old, new, seen = answers(make().served), answers(fresh_copy(make().model, bits)), set()
+    for x in cut_short(make, lambda x: x.subscriber.apply(x.changes), KeyboardInterrupt):
+        seen.add(now := answers(x.served))
+        if now == old:
+            x.subscriber.apply(x.changes)
+        x.model(T([[7]]))
+        x.refresh()
+    assert seen == {old, new}
+
+
+def test_an_interrupted_publisher_loses_nothing_in_silence():
+    for x in cut_short(lambda: _changed(8), lambda x: x.publisher.changes(), KeyboardInterrupt):
+        try:
+            x.refresh()
+        except ValueError as error:
+            assert "gap" in str(error)
+            x.refresh(full=True)
