@@ -218,6 +218,7 @@ def _sync_targets() -> list[Target]:
         *both("10× the capacity, against 1×", "capacity", 0.5, "1×", "10×"),
         *both("the first call, against the usual", "call", 1 / 3, "usual", "first"),
         *both("the same with 8 bags", "small call", 1 / 3, "usual", "first"),
+        *both("the same against an idle server's", "small call", None, "after 3 ms idle", "first"),
         Target("the slowest tracked step", steps, [HISTORY], None, 1 / 1.05, ("bare",), "tracked"),
     ]
 
@@ -360,7 +361,7 @@ SUITES = {
         benchmarks=[(x, [HISTORY]) for x in (sync.refresh, sync.capacity, sync.step)],
         memory=[(sync.bytes_sent, HISTORY)],
         targets=_sync_targets(),
-        pace=5,
+        pace=20,
     ),
     "sweep": Suite(
         benchmarks=[(sweep.benchmarks, sweep.CELLS)],

@@ -1,6 +1,8 @@
 """Refreshing a quantised server with 1 % of a table's rows, beside quantising and loading all."""
 
+import time
 from collections.abc import Iterator
+from contextlib import nullcontext
 from dataclasses import replace
 from typing import Any
 
@@ -11,7 +13,7 @@ from torch import Tensor
 import fused_pool as fp
 
 from . import hashed, trainers
-from .timing import Benchmark
+from .timing import Benchmark, Call
 from .workloads import ONLINE, Batch, Workload, fill
 
 KINDS = "plain", "hashed"
@@ -86,8 +88,9 @@ def _calls(link: _Link, name: str, batches: list[Batch]) -> Benchmark:
         warm(batch)  # a server has no trainer to empty its caches
         link.subscriber.apply(changes)
 
-    calls = dict.fromkeys(("usual", "first"), lambda batch: link.served(*batch))
-    return Benchmark(name, calls, batches[3:], calls=41, setups={"usual": warm, "first": refreshed})
+    setups = {"usual": warm, "first": refreshed, "after 3 ms idle": lambda _: time.sleep(0.003)}
+    calls = dict.fromkeys(setups, lambda batch: link.served(*batch))
+    return Benchmark(name, calls, batches[3:], calls=41, setups=setups)
 
 
 def _refresh(workload: Workload, kind: str) -> Iterator[Benchmark]:
@@ -96,7 +99,7 @@ def _refresh(workload: Workload, kind: str) -> Iterator[Benchmark]:
         {"float": _Link(trainer, None), "packed": _Link(trainer, 8)},
         fp.quantize(trainer.table),
     )
-    calls = {name: link.refresh for name, link in links.items()}
+    calls: dict[str, Call] = {name: link.refresh for name, link in links.items()}
     calls["all"] = lambda _: other.load_state_dict(fp.quantize(trainer.table).state_dict())
     setups = {name: link.step for name, link in links.items()}
     yield Benchmark(f"{kind} refresh", calls, [None], calls=11, setups=setups)
@@ -134,8 +137,9 @@ def _step(workload: Workload, kind: str, defer: bool) -> Benchmark:
         first, second = (trainers.Ordinary(*pair, upstream) for pair in optimizers)
         both, batches = (first, second), [x for group in hashed.long_stream(raw) for x in group]
     (publisher := fp.sync.Publisher(both[1].model)).changes()
-    calls = {"bare": both[0].step, "tracked": lambda batch: (both[1].step(batch), publisher)}
-    return Benchmark(f"{kind} {'deferred ' * defer}step", calls, batches)
+    calls = {"bare": both[0].step, "tracked": both[1].step}
+    name = f"{kind} {'deferred ' * defer}step"
+    return Benchmark(name, calls, batches, beside=lambda: nullcontext(publisher))  # keeps it alive
 
 
 def step(workload: Workload) -> Iterator[Benchmark]:

@@ -10,13 +10,13 @@ from torch.testing import assert_close
 import fused_pool as fp
 
 
-def fresh_copy(model, bits=None, embeddings=True):
-    """Without reading ``.data``, after which a publisher would compare rows and not rely on marks."""
+def fresh_copy(model, bits=None):
+    """It reads no ``.data``, after which a publisher would stop relying on its marks."""
     memo = {id(x): torch.nn.Parameter(x.detach().clone(), False) for x in model.parameters()}
     twin = copy.deepcopy(model, memo).eval()
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        return fp.quantize(twin, bits, embeddings=embeddings) if bits else twin
+        return fp.quantize(twin, bits, embeddings=True) if bits else twin
 
 
 def shipped(changes):
@@ -49,6 +49,7 @@ class Mirror:
 
     def refresh(self, full=False):
         """Returns the changes."""
-        assert self.subscriber.apply(changes := shipped(self.publisher.changes(full)))
+        changes = shipped(self.publisher.changes(full))
+        assert self.subscriber.apply(changes)
         assert_same(self.served, fresh_copy(self.model, self.bits))
         return changes

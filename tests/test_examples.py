@@ -250,3 +250,10 @@ def test_click_model_runs_on_a_file(tmp_path):
     report = run_example("clicks.py", "--data", tmp_path / "data", "--capacity", 8, "--batch", 4)
     assert report["largest gap in loss"][0] < 1e-4
     assert report["evictions"] == [8]
+
+
+def test_a_trainer_refreshes_a_server_in_another_process():
+    output = run_python(ROOT / "examples" / "live.py", "--updates", 3).stdout
+    updates = [tuple(map(int, x)) for x in re.findall(r"(\d+) kB, (\d+)% right", output)]
+    assert len(updates) == 3 and all(right > 85 for _, right in updates)
+    assert updates[2][0] < updates[0][0] / 10

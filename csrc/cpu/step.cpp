@@ -82,11 +82,17 @@ class Job {
     u.first = task * task_rows_;
     u.known = u_.grad.rows;
     u.grad = slice_rows(u_.grad, u.first, std::min(task_rows_, u.known - u.first));
+    if (u.rows) prefetch_marks(u.rows + u.first, u.grad.rows);
     apply(u);
     if (u.rows) mark(u.rows + u.first, u.grad.rows);
   }
 
  private:
+  void prefetch_marks(const int64_t* rows, int64_t count) const {
+    const uint8_t* const marks = step_.marks;
+    for (int64_t i = 0; marks && i < count; ++i) __builtin_prefetch(marks + rows[i], 1, 2);
+  }
+
   void mark(const int64_t* rows, int64_t count) const {
     uint8_t* const marks = step_.marks;
     for (int64_t i = 0; marks && i < count; ++i) marks[rows[i]] = 1;
@@ -105,6 +111,7 @@ class Job {
     for (; u.first < u.known; u.first += tile_rows_, u.is_continued = true) {
       r.segments.count = std::min(tile_rows_, u.known - u.first);
       u.grad = r.out = slice_rows(tile, 0, r.segments.count);
+      prefetch_marks(rows + u.first, r.segments.count);
       reduce_(r);
       step_.rule->apply(u);
       mark(rows + u.first, r.segments.count);

@@ -150,8 +150,8 @@ def _packed_rows(
     numbers, renorm = torch.arange(len(table), device=table.device), renorm_of(module)
     rows = numbers if known is None else known.rows
     unread = None if padding is None else numbers == padding % len(table)
-    how = (None, unread) if known is None else (rows, numbers >= known.size)
-    return pack_table(table, bits, renorm, *how, lambda i: f"row {rows[i]}")
+    order, unread = (None, unread) if known is None else (rows, numbers >= known.size)
+    return pack_table(table, bits, renorm, order, unread, lambda i: f"row {rows[i]}")
 
 
 def renorm_of(table: Any) -> tuple[float, float] | None:

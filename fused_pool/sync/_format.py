@@ -1,7 +1,7 @@
 """One publisher's changes as a flat dict of tensors.
 
-``:header`` is bytes: a big-endian CRC-32 of the rest, and then `Header` as JSON. A later format must
-keep that much, and ``version``. Every other tensor is named after a key of the unsharded model:
+``:header`` is bytes: a big-endian CRC-32 of the rest, and then `Header` as JSON. A later format
+must keep that much, and ``version``. The other tensors are named after the unsharded model's keys:
 
     <key>          a dense tensor; or rows of a table, which are packed if it has ``bits``
     <key>:ids      int64: whose rows those are. A whole table of row numbers has none; on rank r of

@@ -133,7 +133,12 @@ def _prepare_tensor(users: list[Slot], values: Tensor, ids: Tensor | None) -> Wr
     new = values.clone() if rows is None else old.detach().index_copy(0, rows, values)
     new = nn.Parameter(new, old.requires_grad) if isinstance(old, nn.Parameter) else new
     use_huge_pages(new)
-    return lambda: [setattr(x.module, x.name, new) for x in users]
+    return partial(_replace, users, new)
+
+
+def _replace(users: list[Slot], new: Tensor) -> None:
+    for slot in users:
+        setattr(slot.module, slot.name, new)
 
 
 def _write_in_place(tensor: Tensor, rows: Tensor | None, values: Tensor) -> None:
