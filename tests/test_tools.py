@@ -234,6 +234,7 @@ def test_adagrad_shares_its_state(rule):
 
 
 @pytest.mark.parametrize("reentrant", [False, True])
+@pytest.mark.filterwarnings("ignore:a hashed table that needs no gradient")
 def test_a_checkpointed_batch_may_come_again(reentrant):
     table = fp.HashedEmbeddingBag(2, 1, mode="sum").requires_grad_(False)
     scale = torch.ones((), requires_grad=True)

@@ -1,7 +1,8 @@
 """Which of a table's rows have changed, for as long as a publisher wants to know.
 
 Our own writers mark their rows. Any other write shows in torch's version counter, and then every
-row counts as changed. Where a write may not even show there, the rows' hashes are compared.
+row counts as changed. Where a write may not even show there, the rows' hashes are compared. A
+sample of rows is compared always, which catches the broad writes that leave no trace at all.
 """
 
 import threading
@@ -15,7 +16,8 @@ from torch import Tensor
 from .. import _torch
 from .._extension import ops
 from .id_map import IdMap
-from .writable import is_read_only
+
+_SAMPLED_ROWS = 256
 
 # By id() of the table. A WeakValueDictionary runs in Python, which a small step would notice.
 journals: dict[int, Callable[[], "Journal | None"]] = {}
@@ -65,6 +67,7 @@ class Journal:
             self._marks = self.table.new_zeros(len(self.table), dtype=torch.uint8)
         self._layout, self._seen = _layout(self.table), _torch.version(self.table)
         self._hashes: Tensor | None = None
+        self._sample = _bytes(_sampled(self.table)).clone()
         self._is_lost = True  # rows may have changed that neither marks nor hashes will show
         self._has_other_writer = False  # who may well write again
 
@@ -80,11 +83,12 @@ class Journal:
 
     def expose(self) -> None:
         """Say that something may be about to write the table, and will not tell which rows."""
-        if self._hashes is None and not self._has_other_writer:
-            self.open()
-            with _torch.without_modes(), _torch.without_functions():
+        with self.lock:
+            is_first = self._hashes is None and not self._has_other_writer
+            if is_first and _torch.is_eager() and _layout(self.table) == self._layout:
+                self.open()
                 self._hashes = _hashes(self.table)
-        self._lose()
+            self._lose()
 
     def _lose(self) -> None:
         self._is_lost |= self._hashes is None
@@ -108,7 +112,9 @@ class Journal:
             self._restart()
         self.open()
         self.close()
-        if _is_exposed(self.table) or any(x.compares for x in self.backlogs):
+        before, self._sample = self._sample, _bytes(_sampled(self.table)).clone()
+        has_strayed = ((before != self._sample).any(1) & (_sampled(self._marks) == 0)).any()
+        if has_strayed or _is_exposed(self.table) or any(x.compares for x in self.backlogs):
             self._lose()
         old, is_lost, has_other_writer = self._hashes, self._is_lost, self._has_other_writer
         rows = _take_marks(self._marks)
@@ -122,6 +128,12 @@ class Journal:
 
 def journal_of(table: Tensor) -> Journal | None:
     return held() if (held := journals.get(id(table))) else None
+
+
+def expose(table: Any) -> None:
+    """`Journal.expose`, if it has one."""
+    if journal := journal_of(table):
+        journal.expose()
 
 
 def write_rows(
@@ -159,8 +171,6 @@ def _layout(table: Tensor) -> tuple[Any, ...]:
 
 def _is_exposed(table: Tensor) -> bool:
     """Whether a write could pass the version counter by: from NumPy, a process or an alias."""
-    if is_read_only(table):
-        return False
     storage = table.untyped_storage()
     is_private = not table.is_cpu or (storage.resizable() and not storage.is_shared())
     return not is_private or table.is_inference() or _torch.has_aliases(table)
@@ -173,8 +183,14 @@ def _take_marks(marks: Tensor) -> Tensor:
     return rows.cpu()
 
 
+def _sampled(rows: Tensor) -> Tensor:
+    return rows.detach()[:: len(rows) // _SAMPLED_ROWS + 1]
+
+
+def _bytes(rows: Tensor) -> Tensor:
+    flat = rows.detach().contiguous().view(-1).view(torch.uint8)
+    return flat.view(len(rows), rows.shape[1] * rows.element_size())
+
+
 def _hashes(table: Tensor) -> Tensor | None:
-    if not table.is_cpu:
-        return None
-    flat = table.detach().contiguous().view(-1).view(torch.uint8)
-    return ops._cpu_hash_rows(flat.view(len(table), table.shape[1] * table.element_size()))
+    return ops._cpu_hash_rows(_bytes(table)) if table.is_cpu else None

@@ -61,7 +61,7 @@ def _run(table: "Table", weight: Tensor, *call: Any) -> Tensor:
 def why_untraced(table: "Table", weight: Tensor) -> str | None:
     """Why a call runs outside torch.compile's graph, if it does."""
     if table._is_traceable(weight):
-        return _LIVE if table._is_live else None
+        return _LIVE if table._is_subscribed else None
     return _RAW_IDS if table._has_raw_ids() else route.SPARSE
 
 

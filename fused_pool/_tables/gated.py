@@ -31,20 +31,20 @@ class Gated(Table, is_base=True):
 
     def __init__(self) -> None:
         super().__init__()
-        self._table_gate, self._table_seal, self._misses = Gate(), Seal(), Tally()
+        self._table_gate, self._table_seal, self._table_misses = Gate(), Seal(), Tally()
 
     def misses(self) -> int:
         """How many raw ids this table has left out as unknown, in ``eval()`` or while frozen.
 
         Each repeat counts, and padding does not. It is not stored, and loading does not reset it.
         """
-        return self._misses.total()
+        return self._table_misses.total()
 
     def __bool__(self) -> bool:
         return True  # it has a length, and torch often asks `if module:`
 
     def _end_call(self) -> None:
-        self._misses.confirm()
+        self._table_misses.confirm()
 
     # These three are not pickled, and a subclass's __setstate__ may not call ours.
 
@@ -58,7 +58,7 @@ class Gated(Table, is_base=True):
         return self._first_seal() if state is None else Seal(*state)
 
     @cached_property
-    def _misses(self) -> Tally:
+    def _table_misses(self) -> Tally:
         return Tally()
 
     def _first_seal(self) -> Seal:
@@ -67,7 +67,7 @@ class Gated(Table, is_base=True):
 
     def __getstate__(self) -> dict[str, Any]:
         seal, state = self._table_seal.state(), super().__getstate__()
-        kept = {k: x for k, x in state.items() if k not in ("_table_seal", "_misses")}
+        kept = {k: x for k, x in state.items() if k not in ("_table_seal", "_table_misses")}
         return kept | {"_seal_state": seal}
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Gated":
@@ -83,7 +83,7 @@ class Gated(Table, is_base=True):
         return twin
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__({**state, "_table_gate": Gate(), "_misses": Tally()})
+        super().__setstate__({**state, "_table_gate": Gate(), "_table_misses": Tally()})
 
     def _entry_names(self) -> Sequence[str]:
         raise NotImplementedError

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from .. import _torch
 from .._core.bags import NO_PADDING, Bags, Lookup, Matrix, stored
 from .._core.batch import Batch, with_sorted_ids
-from .._core.changes import holding
+from .._core.changes import holding, reading
 from .._core.checks import MAX_IDS, check_bounds
 from .._core.forms import Call, check_dtype, read_call
 from .._core.id_map import COUNTS, Mapped, draw_rows
@@ -36,7 +36,7 @@ _SETTINGS = "padding_idx", "sparse", "admit_after", "init_std", "shrink_on_load"
 class _Hashed(HashedEdits, is_base=True):
     """All of a hashed table but whether it pools."""
 
-    _has_warned = False
+    _has_warned_of_eviction = False
 
     def __init__(
         self,
@@ -89,7 +89,7 @@ class _Hashed(HashedEdits, is_base=True):
         return dict(zip(COUNTS, self._map().counts(), strict=True))
 
     def __len__(self) -> int:
-        return 0 if self._id_map is None else len(self._id_map)
+        return reading([self._table_gate], lambda: len(self._id_map or ()))
 
     def __contains__(self, raw_id: Any) -> bool:
         ids = asked_id(raw_id)
@@ -97,7 +97,9 @@ class _Hashed(HashedEdits, is_base=True):
 
     def extra_repr(self) -> str:
         mode = f", mode={self.mode!r}" if self._is_pooled else ""
-        return f"{self.capacity}, {self.embedding_dim}{mode}" + ", frozen=True" * self._is_frozen
+        return (
+            f"{self.capacity}, {self.embedding_dim}{mode}" + ", frozen=True" * self._has_frozen_ids
+        )
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "admit_after":
@@ -169,28 +171,30 @@ class _Hashed(HashedEdits, is_base=True):
         id_map, table, calls = self._map(), _torch.parameters(self)["weight"], self._calls
         notes.mark_hashed(table, id_map)  # the Parameter may have been replaced
         if is_recomputing():
-            self._misses.propose(0)
+            self._table_misses.propose(0)
             calls.repeat(mapped := id_map.find(ids, self.padding_idx), id_map)
             return mapped
         if (version := _torch.version(table)) < 0 or version != calls.weight_version:
             calls.step()
         if self._calls_change_it():
-            self._misses.propose(0)
-            mapped = self._admit(table, ids)
+            self._table_misses.propose(0)
+            mapped = self._admit_batch(table, ids)
             id_map, version = self._map(), _torch.version(table)
         else:
             mapped = id_map.find(ids, self.padding_idx)
-            self._misses.propose(mapped.absent - mapped.padded)
+            self._table_misses.propose(mapped.absent - mapped.padded)
         calls.weight_version = version
         calls.note(mapped, id_map.clock)
         return mapped
 
-    def _admit(self, table: Tensor, ids: Tensor) -> Mapped:
+    def _admit_batch(self, table: Tensor, ids: Tensor) -> Mapped:
         if self._intact_at is not None or self._arrived:
             self._confirm_rows()
         may_take = not (wrappers.is_under_fsdp(self) or is_read_only(table))
         clock = (id_map := self._ready_map(1)).clock
-        evictions = None if table.requires_grad or self._has_warned else id_map.counts()[2]
+        evictions = (
+            None if table.requires_grad or self._has_warned_of_eviction else id_map.counts()[2]
+        )
 
         def renew(taken: Tensor, owners: Tensor) -> None:
             if taken.numel():
@@ -214,7 +218,7 @@ class _Hashed(HashedEdits, is_base=True):
                 raise
             raise self._refusal() or error from None
         if evictions is not None and id_map.counts()[2] > evictions:
-            self._has_warned = True
+            self._has_warned_of_eviction = True
             warnings.warn(
                 "a hashed table that needs no gradient has evicted an id, whose vector cannot be "
                 "learnt again. Call freeze() or eval() on it to keep its ids",
@@ -227,7 +231,7 @@ class _Hashed(HashedEdits, is_base=True):
 
     def _shard_settings(self) -> list[Any]:
         own = (getattr(self, name) for name in _SETTINGS)
-        return [*self._pooling_settings().values(), *own, self._is_frozen]
+        return [*self._pooling_settings().values(), *own, self._has_frozen_ids]
 
     def _shard_seed(self) -> int:
         return self.seed
@@ -243,7 +247,7 @@ class _Hashed(HashedEdits, is_base=True):
             _, state = resharded(lambda name, _: whole[name].detach(), 1, place, shard.capacity)
             shard.load_state_dict(state)
             shard.seed = seed
-        return shard.freeze(self._is_frozen)
+        return shard.freeze(self._has_frozen_ids)
 
 
 class HashedEmbeddingBag(_Hashed):

@@ -1,6 +1,7 @@
 """What a hashed table's owner may do to its ids: remove, expire, import and freeze them."""
 
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from typing import Any, TypeVar
 
@@ -26,7 +27,7 @@ _Self = TypeVar("_Self", bound="HashedEdits")
 class HashedEdits(HashedState, is_base=True):
     """On a shard the first three methods are collectives, which take the ids of all the ranks."""
 
-    _is_frozen = False
+    _has_frozen_ids = False
 
     def remove(self, ids: Any) -> int:
         """Erase these ids, and return how many of them had a row.
@@ -39,11 +40,10 @@ class HashedEdits(HashedState, is_base=True):
         >>> table.remove([7, 99]), 7 in table
         (1, False)
         """
-        with self._together():
+        with self._opening_edit("remove"):
             own = read_raw_ids(ids).flatten()
-            self._check_editable()
         (own,) = self._at_owners(own)
-        return self._total(holding([self._table_gate], partial(self._edit, own)))
+        return self._sum_over_ranks(holding([self._table_gate], partial(self._edit_ids, own)))
 
     def expire(self, older_than: int) -> int:
         """`remove` the ids that were in none of the last ``older_than`` training batches.
@@ -53,14 +53,13 @@ class HashedEdits(HashedState, is_base=True):
         >>> table.expire(older_than=2), 7 in table, 8 in table
         (1, False, True)
         """
-        with self._together():
+        with self._opening_edit(f"expire({older_than})"):
             batches = integer("older_than", older_than, 0, INT64[1])
-            self._check_editable()
 
         def expire() -> int:
-            return self._edit(self._map().older_than(batches))
+            return self._edit_ids(self._map().older_than(batches))
 
-        return self._total(holding([self._table_gate], expire))
+        return self._sum_over_ranks(holding([self._table_gate], expire))
 
     def assign(self, ids: Any, vectors: Array) -> None:
         """Give ``[n]`` ids these ``[n, embedding_dim]`` vectors, such as pretrained ones.
@@ -76,16 +75,15 @@ class HashedEdits(HashedState, is_base=True):
         >>> table(torch.tensor([[10**15]])).tolist()
         [[1.0, 2.0]]
         """
-        with self._together():
-            self._check_editable()
+        with self._opening_edit("assign"):
             pairs = self._read_pairs(ids, vectors)
         own, rows = self._at_owners(*pairs)
 
         def assign() -> None:
-            with self._together():
+            with ranks.together(self._shard_group) if self._is_shard else nullcontext():
                 distinct = _distinct(own, rows)
                 self._check_room(distinct[0])
-            self._edit(own[:0], *distinct)
+            self._edit_ids(own[:0], *distinct)
 
         holding([self._table_gate], assign)
 
@@ -100,14 +98,21 @@ class HashedEdits(HashedState, is_base=True):
         """
         if not isinstance(mode, bool):
             raise TypeError(f"mode must be True or False, not {mode!r}")
-        self._is_frozen = mode
+        self._has_frozen_ids = mode
         return self
 
     def _calls_change_it(self) -> bool:
-        return self.training and not self._is_frozen
+        return self.training and not self._has_frozen_ids
 
-    def _together(self) -> AbstractContextManager[None]:
-        return ranks.together(self._shard_group) if self._is_shard else nullcontext()
+    @contextmanager
+    def _opening_edit(self, what: str) -> Iterator[None]:
+        """Check the table, and then in the block the arguments. Ranks fail together."""
+        with ranks.together(self._shard_group) if self._is_shard else nullcontext():
+            self._check_editable()
+            yield
+        own = self._shard_name, what
+        if self._is_shard and set(ranks.gather_objects(own, self._shard_group)) != {own}:
+            raise RuntimeError("the ranks must make the same change to the same table")
 
     def _at_owners(self, *tensors: Tensor) -> tuple[Tensor, ...]:
         if not self._is_shard:
@@ -115,7 +120,7 @@ class HashedEdits(HashedState, is_base=True):
         owners = self._place.owners(tensors[0])
         return tuple(ranks.deal(tensors, owners, self._shard_group))
 
-    def _total(self, count: int) -> int:
+    def _sum_over_ranks(self, count: int) -> int:
         if not self._is_shard:
             return count
         total = torch.tensor([count], device=ranks.device_of(self._shard_group))
@@ -125,6 +130,11 @@ class HashedEdits(HashedState, is_base=True):
     def _check_editable(self) -> None:
         if wrappers.is_under_fsdp(self):
             raise ValueError(UNDER_FSDP)
+        if wrappers.is_under_ddp(self):
+            raise ValueError(
+                "DistributedDataParallel needs every rank's ids in the same rows; change them "
+                "before wrapping the table, or spread it with fused_pool.distributed.shard"
+            )
         table = _torch.parameters(self).get("weight")
         if table is None or table.is_meta or not _torch.is_eager():
             raise NotImplementedError(
@@ -153,10 +163,12 @@ class HashedEdits(HashedState, is_base=True):
         if len(ids) > self.capacity:
             raise ValueError(f"{len(ids)} ids are more than the capacity of {self.capacity}")
         new, free = self._map().find(ids, None).absent, self.capacity - len(self._map())
-        if self._is_frozen and new > free:
+        if self._has_frozen_ids and new > free:
             raise ValueError(f"{new} ids are new, but the table is frozen with {free} free rows")
 
-    def _edit(self, gone: Tensor, ids: Tensor | None = None, vectors: Tensor | None = None) -> int:
+    def _edit_ids(
+        self, gone: Tensor, ids: Tensor | None = None, vectors: Tensor | None = None
+    ) -> int:
         """Remove ids and assign other, distinct ones, as one change. Returns how many it freed."""
         id_map, table = self._ready_map(2), _torch.parameters(self)["weight"]
         notes.mark_hashed(table, id_map)

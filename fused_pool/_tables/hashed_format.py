@@ -32,11 +32,10 @@ def checked_map(state: dict[str, Any], capacity: int, dim: int, admit_after: int
         raise ValueError("the seed must be one int64, and the weight floats")
     is_alike = weight.shape == (*state["ids"].shape, dim)
     if not is_alike or len(weight) > capacity:
+        hint = "; shrink_on_load=True keeps the most recent ids" if is_alike else ""
         raise ValueError(
             f"its weight of shape {list(weight.shape)} and ids of shape "
-            f"{list(state['ids'].shape)} do not fit {[capacity, dim]}"
-            + "; shrink_on_load=True keeps the most recent ids"
-            * is_alike
+            f"{list(state['ids'].shape)} do not fit {[capacity, dim]}{hint}"
         )
     id_map = IdMap(capacity, admit_after, state)
     if state["format_version"] == 1 and extent(state["recency"]) != len(id_map):

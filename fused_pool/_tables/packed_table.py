@@ -48,7 +48,7 @@ class PackedTable(Gated, is_base=True):
     _like: Tensor
     _described_as = "quantised table"
     _mapped: tuple[Any, Tensor, IdMap] | None = None  # the map of `ids`, and when it was made
-    _is_sorted = True  # as `ids` are when stored; see live_rows.py
+    _has_sorted_ids = True  # as `ids` are when stored; see live_rows.py
 
     format = Entry(lambda self: torch.tensor(self._format(), device="cpu"))
 
@@ -91,7 +91,9 @@ class PackedTable(Gated, is_base=True):
         return reading([self._table_gate], read)
 
     def __len__(self) -> int:
-        return self.num_embeddings if self.size is None else int(self.size)
+        if (size := self.size) is None:
+            return self.num_embeddings
+        return 0 if size.is_meta else int(size)
 
     def __contains__(self, raw_id: Any) -> bool:
         ids = asked_id(raw_id)
@@ -134,12 +136,12 @@ class PackedTable(Gated, is_base=True):
         if (ids := self.ids) is None:
             return lookups
         if not all(route.is_eager(self.weight, x.bags.ids) for x in lookups):
-            if not self._is_sorted:
+            if not self._has_sorted_ids:
                 raise NotImplementedError(_UNSORTED)
             known = ids, self.size, padding
             return [x._replace(bags=with_sorted_ids(x.bags, *known)) for x in lookups]
         mapped = self._map(ids).find(batch.ids(), padding)
-        self._misses.propose(mapped.absent - mapped.padded)
+        self._table_misses.propose(mapped.absent - mapped.padded)
         return batch.with_rows(lookups[0].table, mapped.rows, mapped.absent > 0)
 
     def _map(self, ids: Tensor) -> IdMap:
@@ -169,7 +171,7 @@ class PackedTable(Gated, is_base=True):
         return mapped[2]
 
     def _forget_map(self, is_sorted: bool = True) -> None:
-        self._mapped, self._is_sorted = None, is_sorted
+        self._mapped, self._has_sorted_ids = None, is_sorted
 
     def _keep_map(self, id_map: IdMap) -> None:
         """Take the map of ids that have just been written, so that no call has to make one."""
@@ -196,7 +198,7 @@ class PackedTable(Gated, is_base=True):
         if buffers:
             own = _torch.buffers(self)
             state = {name: own | buffers if x is own else x for name, x in state.items()}
-            del state["_is_sorted"], state["_seal_state"]  # the copy shares no memory
+            del state["_has_sorted_ids"], state["_seal_state"]  # the copy shares no memory
         return state | {"_mapped": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -218,7 +220,7 @@ class PackedTable(Gated, is_base=True):
 
     def _sorted_buffers(self) -> dict[str, Tensor]:
         """Copies in the order of the ids, if that is not the buffers' own."""
-        if self._is_sorted:
+        if self._has_sorted_ids:
             return {}
         own = self._own_buffers()
         order = torch.arange(len(own["ids"]), device=self.weight.device)

@@ -15,7 +15,7 @@ from .._core.bags import Lookup, Matrix, Options, stored
 from .._core.batch import Batch
 from .._core.forms import Call, check_renorm, padding_row, read_call
 from .._core.id_map import draw_rows
-from .._core.journal import write_rows
+from .._core.journal import expose, write_rows
 from .._core.layout import Place
 from .._core.modes import mode_named
 from .._core.writable import READ_ONLY, check_writable, guard_if_read_only, would_crash
@@ -68,6 +68,8 @@ class _Plain(Trainable, is_base=True):
             super()._load_from_state_dict(state_dict, prefix, *rest)
         if loaded and len(rest[-1]) == errors and self._intact_at is not None:
             self._intact_at = None
+        if loaded and (gate := self._table_gate):  # so that its subscriber knows
+            gate.change(tuple, lambda: None)
         for parameter in self.parameters(recurse=False):
             use_huge_pages(parameter)
             guard_if_read_only(parameter)
@@ -80,6 +82,7 @@ class _Plain(Trainable, is_base=True):
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         if not keep_vars:
             self._confirm_rows()
+            expose(_torch.parameters(self).get("weight"))  # nothing sees the entry's `.data`
         super()._save_to_state_dict(destination, prefix, keep_vars)
 
     def _padding_row(self) -> int | None:

@@ -40,7 +40,9 @@ class Table(nn.Module):
     _is_pooled = True  # else it has no mode and no offsets
     _is_shard = False  # it is one rank's part of a table, and only its `Sharded` may call it
     _table_gate: Gate | None = None  # if other threads must not see a change half made
-    _is_live = False  # a subscriber writes it while it serves, so every call must pass its gate
+    _is_subscribed = (
+        False  # a subscriber writes it while it serves, so every call must pass its gate
+    )
     _table_kind: Any = None  # the class that a user's subclass derives from
 
     def __init_subclass__(cls, is_base: bool = False, **options: Any) -> None:
@@ -66,7 +68,9 @@ class Table(nn.Module):
 
     def __getstate__(self) -> dict[str, Any]:
         state = super().__getstate__()
-        return {name: x for name, x in state.items() if name not in ("_table_gate", "_is_live")}
+        return {
+            name: x for name, x in state.items() if name not in ("_table_gate", "_is_subscribed")
+        }
 
     def _has_raw_ids(self) -> bool:
         """Whether any int64 is an id, which the commit turns into a row number."""
@@ -158,6 +162,7 @@ class Trainable(Table, is_base=True):
     num_embeddings: int
     _place = WHOLE  # of a shard
     _shard_group: Any = None
+    _shard_name = ""  # the same on all ranks, and different for every table
     # Its count of changes, if another rank's rows may be copied over these.
     _intact_at: int | None = None
 
@@ -168,6 +173,7 @@ class Trainable(Table, is_base=True):
 
     def __getstate__(self) -> dict[str, Any]:
         state = super().__getstate__()
+        state.pop("_shard_group", None)  # which its `Sharded` has
         if self._intact_at is not None:  # a copy counts its changes afresh
             state["_intact_at"] = (
                 None if self._intact_at == self._count_changes() else wrappers.MIXED

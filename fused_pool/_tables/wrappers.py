@@ -128,6 +128,11 @@ def _compare(table: Trainable) -> None:
             table._intact_at = MIXED
 
 
+def is_under_ddp(table: Trainable) -> bool:
+    """Whether its gradient may be averaged with other ranks', row by row."""
+    return table in _ddp and _ddp[table][0]() is not None
+
+
 def is_under_fsdp(table: Trainable) -> bool:
     """Whether calls see a copy of the weight, in which a new row would be lost."""
     return bool(_fsdp) and table in _fsdp

@@ -62,7 +62,8 @@ class Sharded(nn.Module):
 
     def _mark_shards(self) -> None:
         norm.guard_shards()
-        for table in layout_of(next(self.children()))[0].values():
+        for name, table in layout_of(next(self.children()))[0].items():
+            table._shard_name = f"{self._token} {name}"
             table._is_shard, table._place, table._shard_group = True, self._place, self._group
             notes.mark_shard(table.weight, self._group)
             wrappers.watch(table)
@@ -86,15 +87,15 @@ class Sharded(nn.Module):
 
     def remove(self, ids: Any, *, table: str | None = None) -> int:
         """Erase the ids that any rank gives, and return how many of them had a row."""
-        return self._hashed(table).remove(ids)
+        return self._edited(table).remove(ids)
 
     def expire(self, older_than: int, *, table: str | None = None) -> int:
         """Remove the ids that no rank has used in its last batches, and return their number."""
-        return self._hashed(table).expire(older_than)
+        return self._edited(table).expire(older_than)
 
     def assign(self, ids: Any, vectors: Any, *, table: str | None = None) -> None:
         """Import every rank's ids and vectors. The ranks may give the same ones."""
-        self._hashed(table).assign(ids, vectors)
+        self._edited(table).assign(ids, vectors)
 
     def freeze(self, mode: bool = True, *, table: str | None = None) -> "Sharded":
         """Stop admission and eviction, which all the ranks must do alike."""
@@ -104,6 +105,11 @@ class Sharded(nn.Module):
     def misses(self, *, table: str | None = None) -> int:
         """How often the ranks have asked this one for an id that it does not know."""
         return self._hashed(table).misses()
+
+    def _edited(self, name: str | None) -> HashedEdits:
+        with ranks.together(self._group):
+            table = self._hashed(name)
+        return table
 
     def _hashed(self, name: str | None) -> HashedEdits:
         tables = layout_of(next(self.children()))[0]

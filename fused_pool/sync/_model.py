@@ -16,7 +16,7 @@ from .._tables.convert import is_pooled
 from .._tables.hashed_state import HashedState
 from .._tables.packed_table import PackedTable
 from .._tables.protocol import Table
-from ..distributed._checkpoint.names import TABLES, Names
+from ..distributed._names import TABLES, Names
 
 _COMPUTED_FROM = {f"weight_{x}" for x in ("orig", "mask", "g", "u", "v")}  # by pruning or a norm
 
@@ -76,8 +76,10 @@ def slots_of(model: nn.Module) -> dict[str, Slot]:
         raise TypeError(f"expected a torch.nn.Module, not {type(model).__name__}")
     names, slots, inner = Names(model), {}, set[nn.Module]()
     for path, module in names.modules.items():
-        if type(module).get_extra_state is not nn.Module.get_extra_state:
-            raise TypeError(f"{path or 'the model'!r} has extra state; keep that in buffers")
+        saver = type(module)._save_to_state_dict.__module__
+        is_usual = saver.startswith(("torch.nn.", "fused_pool."))
+        if not is_usual or type(module).get_extra_state is not nn.Module.get_extra_state:
+            raise TypeError(f"{path or 'the model'!r} saves extra state; keep that in buffers")
         own = _torch.stored_tensors(module)
         if isinstance(module, TABLES):
             parts = {"ids", "size"} if isinstance(module, PackedTable) else set()

@@ -2,8 +2,8 @@
 
 import secrets
 import threading
-from collections.abc import Iterable
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from typing import Any, NoReturn
 
@@ -18,7 +18,7 @@ from .._core.layout import WHOLE
 from .._core.packed import pack_table
 from .._tables.hooks import current_weight
 from .._tables.packed_table import check_bits
-from .._tables.protocol import Table
+from .._tables.protocol import Table, Trainable
 from .._tables.quantize import choose_tables
 from .._tables.quantized import renorm_of
 from . import _format
@@ -87,9 +87,9 @@ class Publisher:
         with self._lock, torch.no_grad():
             with self._together():
                 slots, is_full = slots_of(self._model), bool(full) or not self._number
-                entries, tensors = holding(
-                    gates_of(slots.values()), partial(self._read, slots, is_full)
-                )
+                read = partial(self._read, slots, is_full)
+                with _as_served(slots.values()):
+                    entries, tensors = holding(gates_of(slots.values()), read)
                 header = Header(self._name, self._number, is_full, *self._place, entries)
                 changes = _format.write(header, tensors)
             self._number += 1  # first, so that an interrupt leaves a gap, which subscribers notice
@@ -114,7 +114,8 @@ class Publisher:
                 backlog, before = self._backlogs.get(source, (None, None))
                 settings = list(users), kind, renorms, unread_row(users.values())
                 if backlog is None or backlog.journal.table is not tensor or before != settings:
-                    backlog = Backlog(tensor, self._compares)
+                    is_seen = isinstance(slot.module, Trainable) and type(tensor) is nn.Parameter
+                    backlog = Backlog(tensor, self._compares or (slot.is_table and not is_seen))
                 backlogs[source] = backlog, settings
                 is_whole, own = _rows(source, [*users.values()], backlog, full, bits)
                 entry = Entry(source, entry.shape, is_whole, *kind)
@@ -144,6 +145,21 @@ class Publisher:
         return sources.values()
 
 
+@contextmanager
+def _as_served(slots: Iterable[Slot]) -> Iterator[None]:
+    """Compute tables' weights as ``eval()`` would: without dropout, or a step of spectral norm."""
+    training = [
+        x for slot in slots if slot.is_computed for x in slot.module.modules() if x.training
+    ]
+    try:
+        for module in training:
+            module.training = False
+        yield
+    finally:
+        for module in training:
+            module.training = True
+
+
 def _copy(tensor: Tensor) -> Tensor:
     return tensor.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
 
@@ -169,8 +185,9 @@ def _rows(
         tensors[f"{key}:ids"], rows = ids, rows.to(table.device)
     if bits is not None:
         unread = None if (row := unread_row(users)) is None else ids == row
-        how = bits, renorm_of(slot.module), rows, unread, lambda i: f"{key}: id {int(ids[i])}"
-        tensors[key] = pack_table(table, *how).cpu()
+        renorm = renorm_of(slot.module)
+        packed = pack_table(table, bits, renorm, rows, unread, lambda i: f"{key}: id {ids[i]}")
+        tensors[key] = packed.cpu()
     elif rows is None:
         tensors[key] = _copy(table)
     else:

@@ -59,10 +59,14 @@ class Subscriber:
                 the model, or have a row that cannot be quantised. Nothing has then changed.
         """
         own = _format.read(changes)
-        with self._lock, torch.no_grad():
+        with self._lock, torch.inference_mode(False), torch.no_grad():
             self._check_order(header := own.header)
             same = {k: x for k, x in self._waiting.items() if x.header.number == header.number}
             if len(pieces := same | {header.rank: own}) < header.world:
+                # The caller may use its buffer or its mapped file again.
+                pieces[header.rank] = Changes(
+                    header, {k: x.clone() for k, x in own.tensors.items()}
+                )
                 self._publisher, self._waiting = header.publisher, pieces
                 return False
             slots, ordered = self._slots(), [pieces[rank] for rank in range(header.world)]
@@ -75,9 +79,9 @@ class Subscriber:
             if slot.is_sharded or slot.is_computed:
                 raise TypeError(f"{key} is sharded, pruned or parametrized; serve a plain table")
         for table in (x.module for x in slots.values() if isinstance(x.module, Table)):
-            table._table_gate, table._is_live = table._table_gate or Gate(), True
+            table._table_gate, table._is_subscribed = table._table_gate or Gate(), True
             if isinstance(table, HashedEdits):
-                table.freeze()
+                HashedEdits.freeze(table)  # a subclass may have its own
         return slots
 
     def _check_order(self, header: Header) -> None:
@@ -145,6 +149,5 @@ def _stamp(slot: Slot) -> tuple[Any, ...]:
     module, tensor = slot.module, slot.tensor
     renorms = slot.is_table and getattr(module, "max_norm", None) is not None  # in every call
     own = weakref.ref(tensor.untyped_storage()), None if renorms else _torch.version(tensor)
-    if not (slot.is_table and isinstance(module, Gated)):
-        return own
-    return *own, module._table_gate.version, module._table_seal.read()
+    marks = module._table_seal.read() if isinstance(module, Gated) else None
+    return *own, marks, [gate.version for gate in gates_of([slot])]

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from .. import _torch
-from .._core.journal import journal_of, journals
+from .._core.journal import expose, journals
 from ..optim._base import RowOptimizer
 
 _DATA: Any = Tensor.data
@@ -30,11 +30,11 @@ def _before_step(optimizer: torch.optim.Optimizer, *_: Any) -> None:
     if journals and not isinstance(optimizer, RowOptimizer):
         for group in optimizer.param_groups:
             for parameter in group["params"]:
-                if journal := journal_of(parameter):
-                    journal.expose()
+                expose(parameter)
 
 
 def _data(parameter: Tensor) -> Tensor:
-    if not torch.compiler.is_compiling() and (journal := journal_of(parameter)):
-        journal.expose()
+    if torch.compiler.is_dynamo_compiling():  # which, for a subclass, would come here again
+        return parameter.detach()
+    expose(parameter)
     return _DATA.__get__(parameter)

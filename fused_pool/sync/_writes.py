@@ -8,7 +8,6 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from .._core.id_map import state_of
@@ -52,19 +51,20 @@ def prepare(key: str, users: list[Slot], pieces: list[Changes]) -> Write:
         size = len(id_map) - len(removed) + id_map.find(ids, None).absent
     if size > len(old):
         raise ValueError(f"{key} has {size} ids, but the served table has room for {len(old)}")
+    if removed is not None and not _may_write(old):
+        raise ValueError(
+            f"the served {key} has been put in shared memory; apply changes(full=True)"
+        )
     if slot.bits:
         how = prepare_all if removed is None else partial(prepare_some, removed=removed)
         return how(table, ids, values)
     if removed is not None:
         table._check_editable()
-        return partial(table._edit, removed, ids, values)
+        return partial(table._edit_ids, removed, ids, values)
     scalars = {"format_version": FORMAT_VERSION, "seed": int(table.seed)}
     state = state_of(ids) | {name: ids.new_tensor(x) for name, x in scalars.items()}
     is_replaced = not _may_write(old)
-    weight = F.pad(values, (0, 0, 0, len(old) - size))  # a copy, which the table may keep
-    state["ids"] = F.pad(ids, (0, len(old) - size))
-    state["recency"] = F.pad(state["recency"], (0, len(old) - size), value=-1)
-    return table._prepare_load(state | {"weight": weight}, is_replaced)
+    return table._prepare_load(state | {"weight": values.to(values, copy=is_replaced)}, is_replaced)
 
 
 def _check_fit(key: str, slot: Slot, entry: Entry) -> None:
@@ -118,8 +118,12 @@ def _packed(key: str, users: list[Slot], entry: Entry, rows: Tensor, ids: Tensor
 
 
 def _may_write(tensor: Tensor) -> bool:
-    """Other processes' calls could not be kept from seeing half a change."""
-    return not (tensor.is_meta or is_read_only(tensor) or (tensor.is_cpu and tensor.is_shared()))
+    """Shared memory is not written, since other processes' calls would see half a change."""
+    is_expanded = any(
+        n > 1 and not step for n, step in zip(tensor.shape, tensor.stride(), strict=True)
+    )
+    is_shared = tensor.is_cpu and tensor.is_shared()
+    return not (tensor.is_meta or is_expanded or is_shared or is_read_only(tensor))
 
 
 def _prepare_tensor(users: list[Slot], values: Tensor, ids: Tensor | None) -> Write:

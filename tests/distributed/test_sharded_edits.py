@@ -1,5 +1,7 @@
 """A sharded hashed table's ids are edited as those of one table would be."""
 
+import copy
+
 import pytest
 import torch
 from helpers import T
@@ -53,13 +55,17 @@ def test_beside_one_table(world, defer):
 
 
 def _errors(rank, world):
-    tables = {"raw": build(8), "plain": fp.EmbeddingBag(4, 2)}
+    tables = {"raw": build(8), "more": build(8), "plain": fp.EmbeddingBag(4, 2)}
     sharded = fp.distributed.shard(fp.EmbeddingBagCollection(tables))
     sharded.assign([1, 2], torch.ones(2, 2), table="raw")
     before = sharded.state_dict()
     for name in (None, "plain"):
-        with pytest.raises(ValueError, match=r"which has \['raw'\]"):
-            sharded.remove([1], table=name)
+        with pytest.raises(ValueError, match=r"which has \['raw', 'more'\]"):
+            sharded.remove([1], table=name if rank else "raw")
+    with pytest.raises(RuntimeError, match="same table"):
+        sharded.assign([3], torch.ones(1, 2), table=["raw", "more"][rank])
+    with pytest.raises(RuntimeError, match="same change"):
+        sharded.expire(rank, table="raw")
     with pytest.raises(TypeError, match=r"rank 1: .*integer"):
         sharded.remove([1.5 if rank else 1], table="raw")
     with pytest.raises(ValueError, match="two different vectors"):
@@ -68,14 +74,28 @@ def _errors(rank, world):
         sharded.assign(range(9), torch.ones(9, 2), table="raw")
     sharded.freeze(rank == 0, table="raw")
     with pytest.raises(RuntimeError, match="same mode"):
-        sharded({"raw": T([[9]]), "plain": T([[1]])})
+        sharded({"raw": T([[9]]), "more": T([[9]]), "plain": T([[1]])})
     assert_close(sharded.state_dict(), before)
-    (shard,) = (x for x in sharded.modules() if isinstance(x, fp.HashedEmbeddingBag))
+    shard, _ = (x for x in sharded.modules() if isinstance(x, fp.HashedEmbeddingBag))
     assert shard.remove([1, 2][: 2 * rank]) == 2
 
 
 def test_errors_are_raised_on_all_ranks():
     on_ranks(2, _errors)
+
+
+def _in_a_group(rank, world):
+    group = torch.distributed.new_group([1, 2])
+    if rank:
+        sharded = fp.distributed.shard(build(), group)
+        sharded.load_state_dict(sharded.state_dict(), assign=True)
+        sharded.assign([rank], torch.ones(1, 2))
+        copy.deepcopy(next(sharded.children()))
+        return sharded.remove([1, 2])
+
+
+def test_a_group_of_some_ranks():
+    assert on_ranks(3, _in_a_group) == [None, 2, 2]
 
 
 def _save(rank, world, folder):
@@ -113,6 +133,8 @@ def _frozen_in_ddp(rank, world):
     table.assign([8, 9], torch.zeros(2, 2))
     model = DistributedDataParallel(table.freeze())
     model(T([[8 + rank, 77]])).sum().backward()
+    with pytest.raises(ValueError, match="same rows"):
+        table.remove([8 + rank])
     return table.weight.grad[:, 0].tolist()
 
 

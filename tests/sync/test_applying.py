@@ -214,6 +214,34 @@ def test_a_served_table_that_something_else_has_changed(kind, bits):
     mirror.refresh(full=True), mirror.refresh()
 
 
+@pytest.mark.parametrize("how", ["max_norm", "inference"])
+def test_a_load_is_noticed_where_versions_say_nothing(how):
+    with torch.inference_mode(how == "inference"):
+        served = fp.EmbeddingBag(9, 2, max_norm=1.0 if how == "max_norm" else None)
+        mirror = Mirror(fp.EmbeddingBag(9, 2), served=served)
+        served.load_state_dict({"weight": torch.ones(9, 2)})
+    with pytest.raises(ValueError, match="something else"):
+        mirror.refresh()
+
+
+@pytest.mark.parametrize("bits", [None, 8])
+def test_a_hashed_table_that_has_been_shared_since(bits):
+    mirror = Mirror(table := fp.HashedEmbeddingBag(9, 2), bits)
+    shared = mirror.served.share_memory().weight
+    table(T([[1]]))
+    with pytest.raises(ValueError, match="full=True"):
+        mirror.refresh()
+    mirror.refresh(full=True), mirror.refresh()
+    assert not shared.any()
+
+
+def test_an_expanded_buffer():
+    (model := fp.EmbeddingBag(9, 2)).register_buffer("scale", torch.ones(4).expand(3, 4))
+    mirror = Mirror(model)
+    model.scale = torch.randn(3, 4)
+    mirror.refresh()
+
+
 def tied():
     model = nn.Sequential(fp.Embedding(4, 2), fp.Embedding(4, 2))
     model[1].weight = model[0].weight
@@ -244,9 +272,14 @@ def test_extra_state_is_refused():
         def get_extra_state(self):
             return 1
 
+    class Saver(nn.Module):
+        def _save_to_state_dict(self, destination, prefix, keep_vars):
+            destination[prefix + "scale"] = T(1)
+
     for side in (fp.sync.Publisher, fp.sync.Subscriber):
-        with pytest.raises(TypeError, match="extra state"):
-            side(nn.Sequential(Extra()))
+        for kind in (Extra, Saver):
+            with pytest.raises(TypeError, match="extra state"):
+                side(nn.Sequential(kind()))
 
 
 def test_a_refreshed_quantised_table_is_stored_compiled_and_exported(monkeypatch):
@@ -311,6 +344,7 @@ def test_other_threads_see_a_table_before_or_after(kind, in_collection):
         seen = []
         while not done.is_set():
             seen += served({"a": ids} if in_collection else ids).unique().tolist()
+            assert kind != "hashed" or len(served) == 1000
         return seen
 
     before = sys.getswitchinterval()
@@ -340,6 +374,7 @@ def _changed(bits):
 
 @pytest.mark.parametrize("full", [False, True])
 @pytest.mark.parametrize("bits", [None, 8])
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")  # the old map's end
 def test_an_interrupted_apply_changes_all_or_nothing(bits, full):
     def make():
         mirror = _changed(bits)

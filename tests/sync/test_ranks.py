@@ -78,5 +78,9 @@ def _fail_on_one_rank(rank, world):
 
 def test_ranks_fail_together():
     served = fp.quantize(fp.HashedEmbeddingBag(10, 2))
-    assert [*map(fp.sync.Subscriber(served).apply, on_ranks(2, _fail_on_one_rank))] == [False, True]
+    subscriber, both = fp.sync.Subscriber(served), on_ranks(2, _fail_on_one_rank)
+    owner, other = sorted(both, key=lambda x: -len(x["weight"]))
+    assert not subscriber.apply(owner)
+    owner["weight"].zero_()  # as a buffer that is used again
+    assert subscriber.apply(other)
     assert served(T([[5]])).tolist() == [[1, 1]]

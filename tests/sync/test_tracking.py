@@ -4,6 +4,7 @@ import copy
 import gc
 import pickle
 
+import numpy as np
 import pytest
 import torch
 from helpers import DTYPES, T
@@ -98,6 +99,7 @@ WRITES = {
     "load": lambda x: x.load_state_dict({"weight": torch.ones(50, 3)}),
     "assign": lambda x: x.load_state_dict({"weight": torch.ones(50, 3)}, assign=True),
     "data": lambda x: x.weight.data[7].add_(1),
+    "entry's data": lambda x: x.state_dict()["weight"].data[7].add_(1),
     "set data": set_data,
     "numpy": lambda x: x.weight.detach().numpy()[7].__iadd__(1),
     "round trip": lambda x: x.half().float(),
@@ -113,7 +115,7 @@ def test_no_write_is_missed(name, then_step):
         if then_step:
             step(table, fp.optim.SGD(table.parameters(), 1))
         sent = rows_sent(mirror.refresh())
-        assert i or name == "data" or sent is None
+        assert i or name in ("data", "entry's data") or sent is None
     assert rows_sent(mirror.refresh()) == []
 
 
@@ -135,6 +137,49 @@ def test_an_alias_that_is_older_than_the_publisher(alias):
         assert rows_sent(mirror.refresh()) == [row]
 
 
+@pytest.mark.parametrize("kind", [nn.Embedding, lambda *x: fp.quantize(fp.EmbeddingBag(*x))])
+def test_torchs_and_quantised_tables_are_always_compared(kind):
+    mirror = Mirror(table := kind(50, 3))
+    table.state_dict()["weight"].data[4] = 0
+    assert rows_sent(mirror.refresh()) == [4]
+
+
+def test_a_read_only_map_that_another_writes(tmp_path):
+    np.save(path := tmp_path / "table.npy", np.ones((50, 3), np.float32))
+    mirror = Mirror(fp.EmbeddingBag.from_pretrained(np.load(path, mmap_mode="r")))
+    np.load(path, mmap_mode="r+")[4] = 2
+    assert rows_sent(mirror.refresh()) == [4]
+
+
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore:.*torch.jit.trace")
+def test_data_works_as_before():
+    class Bare(nn.Parameter):
+        pass
+
+    mirror = Mirror(table := fp.EmbeddingBag(50, 3))
+    doubled = torch.compile(lambda x: x.data * 2, backend="aot_eager", fullgraph=True)
+    assert doubled(Bare(torch.ones(2))).tolist() == [2, 2]
+    table.forward = lambda x: x + table.weight.data
+    assert torch.equal(torch.jit.trace(table, torch.zeros(1))(torch.zeros(1)), table.weight)
+    del table.forward
+    mirror.refresh(), mirror.refresh(), mirror.refresh()
+    kept = table.weight.detach()
+    table.weight.data = torch.ones(2)
+    assert table.weight.data.tolist() == [1, 1]
+    table.weight.data = kept
+    mirror.refresh()
+
+
+def test_a_computed_weight_is_that_of_eval():
+    table, served = fp.EmbeddingBag(50, 3), fp.EmbeddingBag(50, 3)
+    nn.utils.parametrize.register_parametrization(table, "weight", nn.Dropout())
+    before = copy.deepcopy(nn.utils.parametrizations.spectral_norm(table).state_dict())
+    fp.sync.Subscriber(served).apply(fp.sync.Publisher(table).changes())
+    torch.testing.assert_close(table.state_dict(), before, rtol=0, atol=0)
+    assert all(x.training for x in table.modules())
+    assert torch.equal(served.weight, table.eval().weight)
+
+
 def _write(table):
     torch.set_num_threads(1)
     table.weight.detach()[4] += 1
@@ -150,8 +195,14 @@ def test_forked_writer():
     assert rows_sent(mirror.refresh()) == [4]
 
 
+def test_a_sample_finds_a_broad_write_that_nothing_announces():
+    mirror = Mirror(table := fp.EmbeddingBag(5000, 3))
+    table.weight.detach().data[1000:1100] += 1
+    assert rows_sent(mirror.refresh()) is None
+
+
 def test_compare_finds_what_nothing_announces():
-    mirror = Mirror(table := fp.EmbeddingBag(50, 3), compare=True)
+    mirror = Mirror(table := fp.EmbeddingBag(5000, 3), compare=True)
     table.weight[4].data.neg_()
     torch.from_dlpack(table.weight.detach())[[6, 7]] = table.weight.detach()[[7, 6]]
     assert rows_sent(mirror.refresh()) == [4, 6, 7]

@@ -100,6 +100,7 @@ def test_loading_an_optimizer():
     assert_whole(training, lambda x: x.optimizer.load_state_dict(saved), KeyboardInterrupt)
 
 
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")  # the old map's end
 def test_loading_a_quantised_table():
     old, new = fp.HashedEmbeddingBag(3, 2), fp.HashedEmbeddingBag(3, 2)
     old(T([[5, 6]])), new(T([[4, 5, 6]]))

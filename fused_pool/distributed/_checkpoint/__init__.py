@@ -15,9 +15,9 @@ from ..._core.changes import Gate, holding
 from ..._core.layout import Place
 from ..._tables.gated import Gated
 from ..._tables.protocol import Trainable
+from .._names import Names, suffix
 from .._sharded import Sharded
 from . import replicas
-from .names import Names, suffix
 from .undo import Undo
 from .vote import Vote, place_in
 

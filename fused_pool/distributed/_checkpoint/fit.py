@@ -10,7 +10,7 @@ from torch.optim import Optimizer
 from ..._core.layout import Moves, moved
 from ..._core.writable import check_writable
 from ..._tables.protocol import Table, Trainable
-from .names import Names
+from .._names import Names
 from .stored import Stored
 
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ..._tables.protocol import Table, Trainable
-from .names import TABLES, Names
+from .._names import TABLES, Names
 
 _CHUNK = 1 << 21  # elements copied at once
 

@@ -33,7 +33,7 @@ from torch.distributed.tensor import DTensor
 
 from ..._core import ranks
 from ..._core.layout import Place
-from .names import suffix
+from .._names import suffix
 
 FORMAT_VERSION = 2
 _SEAL = b"fused_pool crc32 "

@@ -15,9 +15,10 @@ from torch import Tensor, nn
 
 from ... import _torch
 from ..._core.id_map import IdMap
+from ..._core.writable import writing
 from ..._tables.gated import Gated
 from ..._tables.protocol import Trainable
-from .names import TABLES
+from .._names import TABLES
 
 _CHUNK = 1 << 15  # elements exchanged at once: they stay in the cache, and wake no threads
 
@@ -59,7 +60,7 @@ class _Copy:
         values, is_written = self._local(), _torch.version(self._tensor) != self._changes
         # What no load has written may be read-only. Writes through `.data` count no version.
         if is_written or (values.layout is torch.strided and not values.cpu().equal(self._old)):
-            with torch.inference_mode(values.is_inference()):
+            with writing(values):
                 values.copy_(self._old)
 
 
@@ -85,12 +86,12 @@ class _Exchange:
 
     def restore(self) -> None:
         self.finish()
-        with torch.inference_mode(self._live.is_inference()):
+        with writing(self._live):
             self._live.copy_(self._other)
 
     def release(self) -> None:
         """Give the new values back to their tensor, which a load hook may have kept."""
-        with torch.inference_mode(self._other.is_inference()):
+        with writing(self._other):
             self._other.copy_(self._live)
 
 

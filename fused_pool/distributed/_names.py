@@ -1,12 +1,12 @@
-"""What a model's keys are called in a checkpoint: as in the unsharded model, without DDP."""
+"""A model's keys as checkpoints and changes have them: unsharded, and without DDP."""
 
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
-from ..._core.layout import WHOLE, Place
-from ..._tables.protocol import Table
-from .._sharded import Sharded
+from .._core.layout import WHOLE, Place
+from .._tables.protocol import Table
+from ._sharded import Sharded
 
 TABLES = Table, nn.EmbeddingBag, nn.Embedding
 
