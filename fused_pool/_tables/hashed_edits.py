@@ -173,21 +173,20 @@ class HashedEdits(HashedState, is_base=True):
         id_map, table = self._ready_map(2), _torch.parameters(self)["weight"]
         notes.mark_hashed(table, id_map)
         freed, clock = id_map.rows_of(gone).unique(), id_map.clock
-        freed, has_new = freed[freed != self.capacity], ids is not None and len(ids) > 0
+        freed, new = freed[freed != self.capacity], gone[:0] if ids is None else ids
+        moves_rows = len(freed) + len(new) > 0  # else tables that share the rows are not concerned
 
         def change() -> None:
-            if len(freed) or has_new:
+            if moves_rows:
                 self._table_seal.open_cut()
             # The clock says how far a change that was cut short has come.
             if id_map.read_clock() == clock:
                 id_map.remove(gone)
             if id_map.clock == clock + 1:
                 _renew(table, freed, None, id_map)
-                if ids is not None and has_new:
-                    id_map.insert(ids)
-            if ids is not None and has_new:
-                _renew(table, id_map.rows_of(ids), vectors, id_map)
-            if len(freed) or has_new:
+                id_map.insert(new)
+            if moves_rows:
+                _renew(table, id_map.rows_of(new), vectors, id_map)
                 id_map.note_change()
                 self._table_seal.cut(len(id_map), id_map.counts()[2])
 
