@@ -169,7 +169,8 @@ def taken_rows(recency: Tensor) -> Tensor:
 
 def extent(recency: Tensor) -> int:
     """The row after the last that is taken."""
-    return sum((taken_rows(recency)[-1:] + 1).tolist())
+    taken = taken_rows(recency)
+    return int(taken[-1]) + 1 if len(taken) else 0
 
 
 def merged_order(recencies: Sequence[Tensor], rows: Sequence[Tensor], most: int) -> Tensor:

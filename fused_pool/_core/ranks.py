@@ -38,6 +38,12 @@ def gather_objects(value: Any, group: Group) -> list[Any]:
     return values
 
 
+def total(count: int, group: Group) -> int:
+    summed = torch.tensor([count], device=device_of(group))
+    dist.all_reduce(summed, group=group)
+    return int(summed)
+
+
 def deal(tensors: Sequence[Tensor], owners: Tensor, group: Group) -> Iterator[Tensor]:
     """Send row i of each tensor to rank ``owners[i]``. Yields what arrives, by rank."""
     device, order = device_of(group), owners.argsort(stable=True)
@@ -67,7 +73,5 @@ def together(group: Group) -> Iterator[None]:
         yield
     except Exception as caught:
         error = caught
-    failures = torch.tensor([int(error is not None)], device=device_of(group))
-    dist.all_reduce(failures, group=group)
-    if failures:
+    if total(int(error is not None), group):
         raise_everywhere(error, group)

@@ -27,9 +27,10 @@ def _signed(raw_id: Any) -> Any:
 
 
 def asked_id(raw_id: Any) -> Tensor:
-    """The id that ``in`` asks about, as ``[1]``; ``[0]`` if it is no int64."""
+    """The id that ``in`` asks about, in a list that is empty if it is no int64."""
     number = operator.index(_signed(raw_id))
-    return torch.tensor([number][: INT64[0] <= number <= INT64[1]], dtype=torch.int64, device="cpu")
+    numbers = [number] if INT64[0] <= number <= INT64[1] else []
+    return torch.tensor(numbers, dtype=torch.int64, device="cpu")
 
 
 def read_raw_ids(ids: Any) -> Tensor:

@@ -115,13 +115,11 @@ def is_spent(rows: Tensor, size: int, ids_checksum: int, evictions: int) -> bool
         return False
     for seal in list(_seals.get(rows.untyped_storage(), ())):
         epoch, given, loaded = seal.read()
-        if epoch < 0 or seal._offset != rows.storage_offset():
-            continue
         was_cut = loaded == ~ids_checksum
+        is_same = seal._offset == rows.storage_offset() and (was_cut or loaded == ids_checksum)
+        has_removed = was_cut and evictions < seal.base
         has_evicted = len(rows) < given != size + evictions - seal.base
-        if (was_cut and evictions < seal.base) or (
-            has_evicted and (was_cut or loaded == ids_checksum)
-        ):
+        if epoch >= 0 and is_same and (has_removed or has_evicted):
             return True
     return False
 

@@ -1,12 +1,11 @@
 """What a hashed table's owner may do to its ids: remove, expire, import and freeze them."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from typing import Any, TypeVar
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
 from .. import _torch
@@ -80,7 +79,7 @@ class HashedEdits(HashedState, is_base=True):
         own, rows = self._at_owners(*pairs)
 
         def assign() -> None:
-            with ranks.together(self._shard_group) if self._is_shard else nullcontext():
+            with self._on_all_ranks():
                 distinct = _distinct(own, rows)
                 self._check_room(distinct[0])
             self._edit_ids(own[:0], *distinct)
@@ -104,10 +103,13 @@ class HashedEdits(HashedState, is_base=True):
     def _calls_change_it(self) -> bool:
         return self.training and not self._has_frozen_ids
 
+    def _on_all_ranks(self) -> AbstractContextManager[None]:
+        return ranks.together(self._shard_group) if self._is_shard else nullcontext()
+
     @contextmanager
     def _opening_edit(self, what: str) -> Iterator[None]:
         """Check the table, and then in the block the arguments. Ranks fail together."""
-        with ranks.together(self._shard_group) if self._is_shard else nullcontext():
+        with self._on_all_ranks():
             self._check_editable()
             yield
         own = self._shard_name, what
@@ -121,11 +123,7 @@ class HashedEdits(HashedState, is_base=True):
         return tuple(ranks.deal(tensors, owners, self._shard_group))
 
     def _sum_over_ranks(self, count: int) -> int:
-        if not self._is_shard:
-            return count
-        total = torch.tensor([count], device=ranks.device_of(self._shard_group))
-        dist.all_reduce(total, group=self._shard_group)
-        return int(total)
+        return ranks.total(count, self._shard_group) if self._is_shard else count
 
     def _check_editable(self) -> None:
         if wrappers.is_under_fsdp(self):

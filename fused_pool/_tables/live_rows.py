@@ -50,7 +50,7 @@ def prepare_some(
     # The map gives the lowest free row first.
     rows[needs_row] = torch.cat([freed[freed < size].sort().values, growth])
     leaving, arriving = torch.cat([removed, id_map.owners(tail)[1]]), ids[needs_row]
-    where, new_owners, unchanged = rows.to(device), ids.to(device), [id_map]
+    where, new_owners, is_map_intact = rows.to(device), ids.to(device), True
 
     def write_tensors() -> None:
         with writing(weight):
@@ -60,12 +60,13 @@ def prepare_some(
             count.fill_(size)
 
     def change() -> None:
+        nonlocal is_map_intact
         table._forget_map(is_sorted=False)
         table._table_seal.open_cut()
         write_rows(weight, rows, write_tensors)
         table._table_seal.cut(size, 0)
-        if unchanged:  # else this was cut short, and the next call makes a map from the ids
-            unchanged.clear()
+        if is_map_intact:  # else this was cut short, and the next call makes a map from the ids
+            is_map_intact = False
             id_map.remove(leaving)
             id_map.insert(arriving)
             table._keep_map(id_map)

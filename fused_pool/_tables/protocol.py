@@ -40,9 +40,7 @@ class Table(nn.Module):
     _is_pooled = True  # else it has no mode and no offsets
     _is_shard = False  # it is one rank's part of a table, and only its `Sharded` may call it
     _table_gate: Gate | None = None  # if other threads must not see a change half made
-    _is_subscribed = (
-        False  # a subscriber writes it while it serves, so every call must pass its gate
-    )
+    _is_subscribed = False  # it is written while it serves, so every call must pass its gate
     _table_kind: Any = None  # the class that a user's subclass derives from
 
     def __init_subclass__(cls, is_base: bool = False, **options: Any) -> None:

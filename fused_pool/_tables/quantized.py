@@ -148,10 +148,11 @@ def _packed_rows(
 ) -> Tensor:
     """The module's rows, in the order of its raw ids if it has any. Unused ones are zeros."""
     numbers, renorm = torch.arange(len(table), device=table.device), renorm_of(module)
-    rows = numbers if known is None else known.rows
-    unread = None if padding is None else numbers == padding % len(table)
-    order, unread = (None, unread) if known is None else (rows, numbers >= known.size)
-    return pack_table(table, bits, renorm, order, unread, lambda i: f"row {rows[i]}")
+    if known is not None:
+        rows, unread = known.rows, numbers >= known.size
+        return pack_table(table, bits, renorm, rows, unread, lambda i: f"row {rows[i]}")
+    is_padding = None if padding is None else numbers == padding % len(table)
+    return pack_table(table, bits, renorm, None, is_padding, lambda i: f"row {i}")
 
 
 def renorm_of(table: Any) -> tuple[float, float] | None:

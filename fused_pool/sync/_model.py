@@ -71,7 +71,7 @@ class Slot(NamedTuple):
 
 
 def slots_of(model: nn.Module) -> dict[str, Slot]:
-    """Each table's weight, and every other parameter and buffer that a state dict has."""
+    """Each table's weight, and then every other parameter and buffer that a state dict has."""
     if not isinstance(model, nn.Module):
         raise TypeError(f"expected a torch.nn.Module, not {type(model).__name__}")
     names, slots, inner = Names(model), {}, set[nn.Module]()
@@ -92,7 +92,7 @@ def slots_of(model: nn.Module) -> dict[str, Slot]:
             if tensor is not None and (is_spread(tensor) or tensor.layout is not torch.strided):
                 raise TypeError(f"{key} is sparse, or spread by FSDP, and cannot be synchronised")
             slots[_torch.without_compile_prefix(key)] = Slot(module, name, place)
-    return slots
+    return dict(sorted(slots.items(), key=lambda pair: not pair[1].is_table))
 
 
 def gates_of(slots: Iterable[Slot]) -> list[Gate]:

@@ -133,7 +133,7 @@ class Publisher:
         """Each tensor to send, the bits to pack it in, and its users. Tables come first."""
         packed = {} if self._bits is None else choose_tables(self._model, self._embeddings)[0]
         sources: dict[Any, Any] = {}
-        for key, slot in sorted(slots.items(), key=lambda pair: not pair[1].is_table):
+        for key, slot in slots.items():
             if self._place.rank and not slot.is_sharded:  # the first rank sends what all have
                 continue
             tensor = current_weight(slot.module) if slot.is_table else slot.tensor

@@ -128,7 +128,7 @@ class Subscriber:
                 f"one {sorted(slots.keys() - entries.keys())}"
             )
         ties = defaultdict[int, list[str]](list)
-        for key, slot in sorted(slots.items(), key=lambda pair: not pair[1].is_table):
+        for key, slot in slots.items():
             ties[id(slot.tensor)].append(key)
         writes = []
         for key, *others in ties.values():
