@@ -26,10 +26,8 @@ class Clicks(nn.Module):
             "history": fp.EmbeddingBag(200_000, 16, sparse=True, device="meta"),
             "user": fp.HashedEmbeddingBag(20_000, 16, init_std=0.1, device="meta"),
         }
-        self.tables = fp.distributed.shard(fp.EmbeddingBagCollection(tables))
-        self.dense = DistributedDataParallel(
-            nn.Sequential(nn.Linear(32, 32), nn.ReLU(), nn.Linear(32, 1))
-        )
+        self.tables = fp.EmbeddingBagCollection(tables)
+        self.dense = nn.Sequential(nn.Linear(32, 32), nn.ReLU(), nn.Linear(32, 1))
 
     def forward(self, features: dict[str, Tensor]) -> Tensor:
         return self.dense(self.tables(features))[:, 0]
@@ -56,7 +54,7 @@ def main() -> None:
     say = print if rank == 0 else lambda _: None
 
     torch.manual_seed(0)
-    model = Clicks()
+    model = DistributedDataParallel(fp.distributed.shard_tables(Clicks()))
     optimizer = fp.optim.RowwiseAdagrad(model.parameters(), lr=0.1)
     done = max((int(path.parent.name) for path in args.folder.glob("*/.metadata")), default=0)
     if done:

@@ -5,7 +5,9 @@ shortcut turns that shortcut off, and the others raise when they are called. Out
 tables only override the three private methods that `nn.Module` leaves to subclasses.
 """
 
+import inspect
 import pkgutil
+import traceback
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -84,6 +86,11 @@ set_forward_ad = _find("autograd.forward_ad._set_fwd_grad_enabled")
 at_one_level = _find("_functorch.utils.enable_single_level_autograd_function")  # of torch.func
 without_modes = _find("utils._python_dispatch._disable_current_modes")
 without_functions = _find("_C.DisableTorchFunction")
+without_subclasses = _find("_C.DisableTorchFunctionSubclass")
+after_backward = _find("autograd.variable:Variable._execution_engine.queue_callback")
+foreach_norm = _find("_foreach_norm")
+UNSCALE = "aten::_amp_foreach_non_finite_check_and_unscale_"  # how GradScaler finds an overflow
+DDP_IGNORES = "_ddp_params_and_buffers_to_ignore"  # an attribute of the model
 fake_mode = _find("_guards.detect_fake_mode")
 
 
@@ -278,8 +285,24 @@ def with_last_load_hook(owner: Any, hook: Any, load: Callable[[], None]) -> None
         raise
 
 
+def is_within(function: Callable[..., Any]) -> bool:
+    """Whether this thread is inside one of torch's functions, which does not otherwise show."""
+    code, frames = inspect.unwrap(function).__code__, traceback.walk_stack(inspect.currentframe())
+    return any(frame.f_code is code for frame, _ in frames)
+
+
+def timeout_of(group: Any, device: torch.device) -> Any:
+    """A process group's timeout, or None if its back end does not tell."""
+    return getattr(getattr(group._get_backend(device), "options", None), "_timeout", None)
+
+
+def active_ddp() -> Any:
+    """The DistributedDataParallel whose forward pass is running, if any."""
+    return nn.parallel.DistributedDataParallel._active_ddp_module
+
+
 def is_replicated_by_ddp(parameter: Tensor) -> bool:
     """Whether the forward pass of a DistributedDataParallel of several ranks has the parameter."""
-    ddp: Any = nn.parallel.DistributedDataParallel._active_ddp_module
+    ddp = active_ddp()
     is_spread = ddp is not None and ddp.process_group.size() > 1
     return is_spread and any(p is parameter for p in ddp._module_parameters)

@@ -203,6 +203,9 @@ void Transpose::write(int64_t task, const Output& out, Reducer reduce) {
   if (out.by_frequency) {
     for (int64_t g = 0; g < count; ++g) divisors[g] = span->offsets[g + 1] - span->offsets[g];
     r.divisors = divisors;
+  } else if (out.divisor != 1) {
+    r.divisors = divisors;
+    std::fill_n(divisors, count, out.divisor);
   }
   reduce(r);
 }
@@ -224,8 +227,8 @@ void multiply(const std::vector<Entries*>& unread, const std::vector<Transpose*>
   std::vector<Job> jobs;
   for (size_t i = 0; i < transposes.size(); ++i) {
     const Transpose::Output out = outputs(i);
-    const bool is_dense = out.values.rows > 0 && !out.rows;
-    jobs.push_back({*transposes[i], out, is_dense ? out.values.rows * row_bytes(out.values) : 0});
+    const bool has_gaps = !out.rows && out.values.rows > transposes[i]->counts().rows;
+    jobs.push_back({*transposes[i], out, has_gaps ? out.values.rows * row_bytes(out.values) : 0});
     work += jobs.back().bytes_to_clear / 4;
   }
   Stages summing(work);

@@ -42,6 +42,7 @@ class Transpose {
     Matrix values;
     int64_t* rows = nullptr;
     bool by_frequency = false;  // each sum is divided by its number of entries
+    double divisor = 1;         // or else by this
   };
   void write(int64_t task, const Output& out, Reducer reduce);
 

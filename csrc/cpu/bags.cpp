@@ -128,8 +128,7 @@ void Bags::read_ids(const T* ids, const Task& task, bool with_positions, Chunk& 
     }
   } else {
     for (int64_t s = 0; s < task.count; ++s) {
-      const int64_t bag = task.first + s, slot = step == 1 ? 0 : bag % step;
-      const int64_t start = in_.is_matrix ? bag * in_.width : offsets[s - slot] + slot;
+      const int64_t start = this->start(task.first + s);
       const int64_t from = std::max<int64_t>(task.begin, offsets[s]) - offsets[s];
       const int64_t to = std::min<int64_t>(task.end, offsets[s + 1]) - offsets[s];
       chunk.offsets[s] = static_cast<uint32_t>(n);

@@ -53,6 +53,15 @@ class Bags {
   // Bag b has offsets()[b + 1] - offsets()[b] ids, padding included.
   const uint32_t* offsets() const { return offsets_.data(); }
 
+  // The caller's ids, unchecked. If they are in order, a bag has `length` from its `start` on.
+  const Indices& ids() const { return in_.ids; }
+  int64_t length(int64_t bag) const { return offsets_[bag + 1] - offsets_[bag]; }
+  bool is_in_order() const { return slots_ == 1; }
+  int64_t start(int64_t bag) const {
+    const int64_t slot = slots_ == 1 ? 0 : bag % slots_;
+    return in_.is_matrix ? bag * in_.width : offsets_[bag - slot] + slot;
+  }
+
   void read(const Task& task, bool with_positions, Chunk& chunk) const;
 
   // Like read() without positions, but where it can it leaves the ids in place for the reducer to

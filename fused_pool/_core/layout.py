@@ -32,8 +32,7 @@ class Place(NamedTuple):
 
     def owners(self, ids: Tensor) -> Tensor:
         """The rank of each raw id."""
-        _, _, places, sizes = ops._cpu_route(ids, self.world, True, None)
-        return torch.bucketize(places, torch.tensor(sizes, device="cpu").cumsum(0), right=True)
+        return ops._cpu_owners(ids, self.world)
 
     def moves(self, rows: int, old_world: int) -> Moves:
         """Where this shard's rows lay among ``old_world`` ranks, if ids are row numbers."""

@@ -1,6 +1,7 @@
 """Small collectives, and the way that ranks fail together."""
 
 import sys
+import weakref
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -9,9 +10,11 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from .. import _torch
 from . import errors
 
 Group = Any  # a process group, or None for the default one
+_twins = weakref.WeakKeyDictionary[Group, Group]()
 
 
 def is_spread(tensor: Any) -> bool:
@@ -19,11 +22,41 @@ def is_spread(tensor: Any) -> bool:
     return isinstance(tensor, getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", ()))
 
 
+def _backends(group: Group) -> dict[str, str]:
+    """By the type of device. The group's name does not tell: it may be "undefined"."""
+    return dict(pair.split(":") for pair in dist.get_backend_config(group).split(","))
+
+
+def _current(kind: str, group: Group) -> torch.device:
+    bound = getattr(group or dist.group.WORLD, "bound_device_id", None)
+    if bound is not None and bound.type == kind:
+        return bound
+    return torch.device(kind, torch.get_device_module(kind).current_device())
+
+
 def device_of(group: Group) -> torch.device:
-    """Where the group wants its tensors."""
-    if dist.get_backend(group) == "nccl":
-        return torch.device("cuda", torch.cuda.current_device())
-    return torch.device("cpu")
+    """Where the group's small messages lie: on the host, if it can send from there."""
+    kinds = _backends(group)
+    return torch.device("cpu") if "cpu" in kinds else _current(next(iter(kinds)), group)
+
+
+def table_device(group: Group) -> torch.device:
+    """Where new shards lie: on the accelerator, if the group has a back end just for that."""
+    kinds = _backends(group)
+    own = [kind for kind, backend in kinds.items() if backend != kinds.get("cpu")]
+    return _current(own[0], group) if own else torch.device("cpu")
+
+
+def twin(group: Group) -> Group:
+    """A second group of the same ranks, whose collectives are ordered apart from the first's."""
+    if (group := group or dist.group.WORLD) not in _twins:
+        _twins[group] = dist.new_group(
+            dist.get_process_group_ranks(group),
+            _torch.timeout_of(group, device_of(group)),
+            dist.get_backend_config(group),
+            use_local_synchronization=group.size() < dist.get_world_size(),
+        )
+    return _twins[group]
 
 
 def gather(tensor: Tensor, group: Group) -> list[Tensor]:

@@ -14,7 +14,7 @@ from torch.autograd.graph import increment_version
 
 from .. import _torch
 from .._core.bags import sum_dtype
-from . import norm
+from . import norm, shares
 from .pending import Part, Pending, erases
 
 _aten, _CPU = torch.ops.aten, torch.device("cpu")
@@ -29,10 +29,15 @@ class DeferredGradient(Tensor):
 
     _pending: Pending
 
+    def _untagged(self) -> Tensor:
+        return stand_in(self._pending)
+
     @classmethod
     @_torch.untraced
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         own = args[0] if args else None
+        if func in shares.NORMS and shares.is_tagged(own):
+            return shares.NORMS[func](*args, **kwargs or {})
         if (answer := _LIGHT_CALLS.get(func)) and (pending := unmultiplied(own)):
             return answer(pending, func, *args, **kwargs or {})
         if func.__name__ == "_foreach_zero_":  # which is zero_grad, with `foreach` or `fused`
@@ -44,7 +49,7 @@ class DeferredGradient(Tensor):
             with _torch.without_functions(), torch.inference_mode(False):
                 own.data = stand_in(pending, new.device)
         is_in_place = func.__name__.endswith("_") and result is real(own)
-        return own if is_in_place else result
+        return own if is_in_place else shares.tag_alias(func, args, result)
 
     @classmethod
     def __torch_dispatch__(  # type: ignore[override]

@@ -20,6 +20,9 @@ class Notes:
     confirm: Callable[[], Callable[[], None] | None] = lambda: None  # its table's check, weakly
     is_shard: bool = False
     group: Group = None
+    has_peers: bool = False  # the shard's group has other ranks
+    is_managed: bool = False  # by `shard_tables`
+    is_hooked: bool = False  # to recognise its dense gradient
     ending: Any = None  # the finalizer that removes them
 
 
@@ -87,6 +90,12 @@ def swappable(parameter: Tensor | None) -> Iterator[None]:
         _keep(parameter, notes)
 
 
+def drop(*parameters: Tensor) -> None:
+    for parameter in parameters:
+        if notes := _notes.pop(id(parameter), None):
+            notes.ending.detach()
+
+
 def mark_hashed(parameter: Tensor, id_map: IdMap | None) -> None:
     notes = _edit(parameter)
     if (old := notes.id_map()) is not None and old is not id_map and not old.is_retired:
@@ -98,9 +107,10 @@ def confirm_with(parameter: Tensor, method: Callable[[], None]) -> None:
     _edit(parameter).confirm = weakref.WeakMethod(method)
 
 
-def mark_shard(parameter: Tensor, group: Group) -> None:
+def mark_shard(parameter: Tensor, group: Group) -> Notes:
     notes = _edit(parameter)
     notes.is_shard, notes.group = True, group
+    return notes
 
 
 def shards() -> list[Tensor]:

@@ -9,6 +9,7 @@ from .._backends import default
 from .._core.bags import TABLE_DTYPES, row_sparse, sum_dtype
 from .._torch import coo_parts
 from .deferred import real
+from .shares import plain
 
 
 class Rows(NamedTuple):
@@ -28,7 +29,7 @@ def checked_gradient(parameter: Tensor) -> Tensor | Rows:
     if not grad.is_sparse:
         if grad.layout is not torch.strided:
             raise ValueError(f"a gradient must be dense or sparse COO, not {grad.layout}")
-        return grad
+        return plain(grad)
     if parameter.dtype not in TABLE_DTYPES or parameter.layout is not torch.strided:
         raise TypeError(f"a sparse gradient needs a dense float parameter, not {parameter.dtype}")
 

@@ -1,6 +1,7 @@
 """Turns a model's own tables into ours, in place."""
 
 import warnings
+from collections import defaultdict
 from typing import Any, TypeVar
 
 import torch
@@ -12,7 +13,8 @@ from .plain import Embedding, EmbeddingBag
 from .protocol import Table, Trainable
 
 _Model = TypeVar("_Model", bound=nn.Module)
-_OURS = {nn.EmbeddingBag: EmbeddingBag, nn.Embedding: Embedding}
+OURS = {nn.EmbeddingBag: EmbeddingBag, nn.Embedding: Embedding}
+Tie = dict[str, Any]  # the modules that share a parameter, by its name in each
 
 
 def convert(model: _Model, *, embeddings: bool = False, sparse: bool | None = None) -> _Model:
@@ -40,10 +42,10 @@ def convert(model: _Model, *, embeddings: bool = False, sparse: bool | None = No
         warnings.warn(f"{name} {why}", stacklevel=2)
     has_changed = False
     for table in (table for name, table in tables.items() if name not in refusals):
-        is_new = type(table) in _OURS
+        is_new = type(table) in OURS
         switches = sparse is not None and (is_new or isinstance(table, Trainable))
         if is_new or (switches and table.sparse != sparse):
-            table.__class__ = _OURS.get(type(table), type(table))
+            table.__class__ = OURS.get(type(table), type(table))
             table.sparse = sparse if switches else table.sparse
             table._prepare_table()
             has_changed = True
@@ -61,8 +63,17 @@ def tables_of(model: nn.Module, embeddings: bool) -> dict[str, Any]:
     return {
         name or "the model": x
         for name, x in model.named_modules()
-        if isinstance(x, (Table, *_OURS)) and (embeddings or is_pooled(x))
+        if isinstance(x, (Table, *OURS)) and (embeddings or is_pooled(x))
     }
+
+
+def ties(model: nn.Module) -> list[Tie]:
+    users = defaultdict[int, Tie](dict)
+    for path, module in model.named_modules():
+        for name, parameter in module.named_parameters(path, recurse=False):
+            is_plain = type(parameter) is nn.Parameter and parameter.layout is torch.strided
+            users[(is_plain and parameter.data_ptr()) or id(parameter)][name] = module
+    return [tie for tie in users.values() if len(tie) > 1]
 
 
 def is_pooled(table: object) -> bool:
@@ -92,7 +103,7 @@ def unusable_weight(table: nn.Embedding) -> str | None:
 def _refusal(table: nn.Module) -> str | None:
     if isinstance(table, Table):
         return None
-    if type(table) not in _OURS:
+    if type(table) not in OURS:
         kind = "EmbeddingBag" if is_pooled(table) else "Embedding"
         return (
             f"is a {type(table).__name__}, a subclass of nn.{kind}, and was not converted; derive "

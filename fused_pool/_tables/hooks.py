@@ -31,7 +31,12 @@ def has_own_steps(table: nn.Module) -> bool:
 
 
 def carry_over(
-    old: nn.Module, new: nn.Module, name: str, with_backward: bool, depth: int = 0
+    old: nn.Module,
+    new: nn.Module,
+    name: str,
+    with_backward: bool,
+    depth: int = 0,
+    keeps_weights: bool = False,
 ) -> None:
     """Give a module's replacement its hooks, and warn of what cannot be moved."""
     hooks = _torch.hooks(old)
@@ -51,6 +56,7 @@ def carry_over(
         for hook in hooks.after_backward.values():
             is_full = _torch.has_full_backward_hooks(old)
             (new.register_full_backward_hook if is_full else new.register_backward_hook)(hook)
+    if with_backward and not keeps_weights:
         lost["hooks on its weight"] = any(map(_torch.has_gradient_hooks, old.parameters()))
     if what := " and ".join(key for key, is_lost in lost.items() if is_lost):
         warnings.warn(f"{name} has {what}, which its replacement lacks", stacklevel=3 + depth)

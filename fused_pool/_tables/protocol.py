@@ -160,6 +160,7 @@ class Trainable(Table, is_base=True):
     num_embeddings: int
     _place = WHOLE  # of a shard
     _shard_group: Any = None
+    _is_managed = False  # a shard that `shard_tables` keeps out of DDP
     _shard_name = ""  # the same on all ranks, and different for every table
     # Its count of changes, if another rank's rows may be copied over these.
     _intact_at: int | None = None

@@ -1,20 +1,16 @@
 """Replaces the tables of a whole model by quantised ones."""
 
 import warnings
-from collections import defaultdict
 from typing import Any
 
-import torch
 from torch import nn
 
 from .. import _torch
 from .._core.changes import complete
-from .convert import is_pooled, tables_of, unusable_weight, warn_of_no_change
+from .convert import is_pooled, tables_of, ties, unusable_weight, warn_of_no_change
 from .packed_table import PackedTable, check_bits
 from .protocol import Table, Trainable
 from .quantized import QuantizedEmbedding, QuantizedEmbeddingBag, renorm_of
-
-Tie = dict[str, Any]  # the modules that share a parameter, by its name in each
 
 
 def quantize(model: nn.Module, bits: int = 8, *, embeddings: bool = False) -> nn.Module:
@@ -64,7 +60,7 @@ def choose_tables(
         elif not isinstance(table, PackedTable):
             chosen[table] = name
     shared = []
-    for tie in _ties(model):
+    for tie in ties(model):
         names, users = " and ".join(tie), list(tie.values())
         if not (tables := [x for x in users if x in chosen]):
             continue
@@ -100,15 +96,6 @@ def _what_is_packed(table: Any) -> Any:
     if weight is None or (isinstance(table, Table) and table._has_raw_ids()):
         return id(table)  # it prunes or sorts the rows in its own way
     return weight.shape, weight.stride(), renorm_of(table)
-
-
-def _ties(model: nn.Module) -> list[Tie]:
-    users = defaultdict[int, Tie](dict)
-    for path, module in model.named_modules():
-        for name, parameter in module.named_parameters(path, recurse=False):
-            is_plain = type(parameter) is nn.Parameter and parameter.layout is torch.strided
-            users[(is_plain and parameter.data_ptr()) or id(parameter)][name] = module
-    return [tie for tie in users.values() if len(tie) > 1]
 
 
 def _replace(model: nn.Module, new: dict[nn.Module, nn.Module]) -> None:

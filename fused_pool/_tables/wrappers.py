@@ -26,8 +26,9 @@ if TYPE_CHECKING:
 
 MIXED = -(2**62)  # a count of changes that no table has
 _IN_DDP = (
-    "DistributedDataParallel would mix the rows of different ids. Wrap only the dense layers in "
-    "it, and spread this table with fused_pool.distributed.shard"
+    "DistributedDataParallel would mix the rows of different ids. Call "
+    "fused_pool.distributed.shard_tables on the model before it is wrapped, or wrap only the dense "
+    "layers and spread this table with fused_pool.distributed.shard"
 )
 
 # The DDP that holds a table, and which of the two have been called to train it.
@@ -35,11 +36,22 @@ _ddp: weakref.WeakKeyDictionary[Trainable, tuple[Any, set[str]]] = weakref.WeakK
 _fsdp: weakref.WeakKeyDictionary[Trainable, Any] = weakref.WeakKeyDictionary()
 _watched: weakref.WeakSet[Trainable] = weakref.WeakSet()
 _compared: weakref.WeakSet[Trainable] = weakref.WeakSet()
+_beside_ddp: weakref.WeakSet[Trainable] = weakref.WeakSet()  # shards in a model that DDP wraps
 
 
 def watch(table: Trainable) -> None:
     _hook_modules()
     _watched.add(table)
+
+
+def forget(table: Trainable) -> None:
+    _watched.discard(table)
+    _ddp.pop(table, None)
+
+
+def owners() -> dict[int, Trainable]:
+    """The table of each tensor, by id(). torch's `replicate` gives DDP no modules to look at."""
+    return {id(x): own for own in list(_watched) for x in (*own.parameters(), *own.buffers())}
 
 
 @functools.cache
@@ -52,14 +64,13 @@ def _on_registration(ddp: nn.Module, name: str, model: nn.Module | None) -> None
         return
     if (group := ddp.process_group).size() == 1 or hasattr(ddp, "module"):
         return
-    # By tensor, since torch's `replicate` gives DDP a bare list of parameters.
-    owners = {
-        id(x): table for table in list(_watched) for x in (*table.parameters(), *table.buffers())
-    }
-    ignored, shards, has_more = ddp.parameters_to_ignore, {}, False
-    tensors = [*model.named_parameters(), *model.named_buffers()]
-    for key, tensor in (x for x in tensors if x[0] not in ignored):
-        table = owners.get(id(tensor))
+    ignored, shards, has_more, tables = ddp.parameters_to_ignore, {}, False, owners()
+    for key, tensor in (*model.named_parameters(), *model.named_buffers()):
+        table = tables.get(id(tensor))
+        if table is not None and table._is_shard:
+            _beside_ddp.add(table)
+        if key in ignored or (table is not None and table._is_managed):
+            continue
         if table is not None and table._is_shard and _overlap(table, group):
             shards[key] = table
             continue
@@ -96,6 +107,8 @@ def _before_ddp(ddp: nn.Module, _: Any) -> None:
 
 def refuse_ddp(table: Trainable, weight: Tensor) -> None:
     """Raise if DDP would average this call's gradient with those of other ranks' ids."""
+    if table._is_managed:
+        return
     if _torch.is_replicated_by_ddp(weight) or (_ddp and table in _ddp and _meet(table, "table")):
         raise ValueError(_IN_DDP)
 
@@ -131,6 +144,10 @@ def _compare(table: Trainable) -> None:
 def is_under_ddp(table: Trainable) -> bool:
     """Whether its gradient may be averaged with other ranks', row by row."""
     return table in _ddp and _ddp[table][0]() is not None
+
+
+def is_beside_ddp(shard: Trainable) -> bool:
+    return shard in _beside_ddp
 
 
 def is_under_fsdp(table: Trainable) -> bool:

@@ -5,6 +5,7 @@ Every function here is a collective: all the ranks of the group must call it, in
 
 from ._average import average_gradients
 from ._checkpoint import load, save
+from ._model import shard_tables
 from ._sharded import shard
 
-__all__ = ["average_gradients", "load", "save", "shard"]
+__all__ = ["average_gradients", "load", "save", "shard", "shard_tables"]

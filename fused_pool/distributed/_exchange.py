@@ -1,40 +1,95 @@
-"""Fetches a batch's distinct rows from their owners, and returns those rows' gradients to them."""
+"""One call's collectives, each of which carries all its tables.
+
+What travels lies rank after rank, and within a rank table after table.
+"""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
-from .._backends import default
+from .. import _torch
 from .._core import ranks
-from .._core.bags import row_sparse, sum_dtype
 from .._extension import ops
-from .._grad.attach import attach
-from .._torch import coo_parts
 
-Sizes = Sequence[Sequence[int]]  # by table, and then by rank
+Counts = list[list[int]]  # by rank, and then by table
+
+
+class Sizes(NamedTuple):
+    """A message's requests, and the words that hold them."""
+
+    tensor: Tensor  # both, as the native operators take them
+    requests: Counts
+    words: Counts
+
+
+def _sizes(tensor: Tensor) -> Sizes:
+    return Sizes(tensor, *tensor.permute(2, 0, 1).tolist())
 
 
 class Exchange(NamedTuple):
-    """How many ids of each table this rank asks each rank for, and is asked for."""
+    """What this rank asks of each rank, and is asked. A table of width 0 takes no part."""
 
     asking: Sizes
     asked: Sizes
-    group: ranks.Group
     call: int  # tells this call from all others
+    group: ranks.Group
+    backward_group: ranks.Group
 
-    def to_owners(self, tensors: Sequence[Tensor]) -> list[Tensor]:
-        return _all_to_all(tensors, self.asking, self.asked, self.group)
+    def send(self, message: Tensor) -> Tensor:
+        widths = [1] * len(self.asking.words[0])
+        return _all_to_all(message, self.asking.words, self.asked.words, widths, self.group)
 
-    def from_owners(self, tensors: Sequence[Tensor]) -> list[Tensor]:
-        return _all_to_all(tensors, self.asked, self.asking, self.group)
+    def from_owners(self, replies: Tensor, widths: Sequence[int]) -> Tensor:
+        return _all_to_all(replies, self.asked.requests, self.asking.requests, widths, self.group)
 
-    def only(self, tables: Sequence[int]) -> "Exchange":
-        asking, asked = ([sizes[t] for t in tables] for sizes in self[:2])
-        return self._replace(asking=asking, asked=asked)
+    def to_owners(self, grads: Tensor, widths: Sequence[int]) -> Tensor:
+        """Raises if the ranks are not all in this call's backward pass."""
+        if len(self.asked.words) > 1:
+            call = torch.tensor([self.call], device=ranks.device_of(self.backward_group))
+            if set(torch.cat(ranks.gather(call, self.backward_group)).tolist()) != {self.call}:
+                raise RuntimeError(
+                    "the ranks must run sharded tables' backward passes in one order"
+                )
+        sending, receiving = self.asking.requests, self.asked.requests
+        return _all_to_all(grads, sending, receiving, widths, self.backward_group)
+
+
+def agree(sizes: Tensor, call: int, error: Exception | None, group: ranks.Group) -> Exchange:
+    """Tell each rank what to expect, or that this rank's input was bad."""
+    world = len(sizes)
+    first = torch.tensor([[[error is not None, call]]], device="cpu").expand(world, 1, 2)
+    header = answer = torch.cat([first, sizes], 1)
+    if world > 1:
+        header = header.to(ranks.device_of(group))
+        dist.all_to_all_single(answer := torch.empty_like(header), header, group=group)
+    failures, calls = (answer := answer.cpu())[:, 0].T.tolist()
+    if any(failures):
+        ranks.raise_everywhere(error, group)
+    if set(calls) != {call}:
+        raise RuntimeError("the ranks must call the same module, in the same mode and grad mode")
+    backward_group = ranks.twin(group) if world > 1 and _may_differ_in_order() else group
+    return Exchange(_sizes(sizes), _sizes(answer[:, 1:]), call, group, backward_group)
+
+
+def _may_differ_in_order() -> bool:
+    """Whether DDP allows the ranks different graphs, and so starts its collectives at any time."""
+    ddp = _torch.active_ddp() if torch.is_grad_enabled() else None
+    return ddp is not None and (ddp.find_unused_parameters or ddp.static_graph)
+
+
+def _all_to_all(
+    flat: Tensor, sending: Counts, receiving: Counts, widths: Sequence[int], group: ranks.Group
+) -> Tensor:
+    if len(sending) == 1:
+        return flat
+    incoming, outgoing = (
+        [sum(map(int.__mul__, own, widths)) for own in counts] for counts in (receiving, sending)
+    )
+    dist.all_to_all_single(result := _buffer(flat, sum(incoming)), flat, incoming, outgoing, group)
+    return result
 
 
 def _buffer(like: Tensor, size: int) -> Tensor:
@@ -45,81 +100,24 @@ def _buffer(like: Tensor, size: int) -> Tensor:
 def _joined(parts: Sequence[Tensor]) -> Tensor:
     if len(parts) == 1:
         return parts[0]
-    return torch.cat(list(parts), out=_buffer(parts[0], sum(x.shape[0] for x in parts)))
+    return torch.cat(list(parts), out=_buffer(parts[0], sum(map(Tensor.numel, parts))))
 
 
-def _gathered(table: Tensor, rows: Tensor) -> Tensor:
-    return ops._cpu_gather(table, rows[:, None]) if table.is_cpu else table.index_select(0, rows)
+def by_table(flat: Tensor, counts: Counts, widths: Sequence[int]) -> list[Tensor]:
+    """A matrix for each table, with all the ranks' rows."""
+    tables, totals = len(widths), list(map(sum, zip(*counts, strict=True)))
+    if len(counts) > 1 < tables:
+        parts = flat.split_with_sizes([n for own in counts for n in map(int.__mul__, own, widths)])
+        flat = _joined([part for t in range(tables) for part in parts[t::tables]])
+    own = flat.split_with_sizes(list(map(int.__mul__, totals, widths)))
+    return list(map(Tensor.view, own, totals, widths))
 
 
-def _every_row(grad: Tensor) -> Tensor:
-    """The fetched rows' gradient as a matrix. It nearly always lists them all already."""
-    if not grad.is_sparse:
-        return grad
-    _, values = default(grad).coalesce(*coo_parts(grad), grad.shape[0])
-    return values if values.shape == grad.shape else grad.to_dense()
-
-
-def _all_to_all(
-    tensors: Sequence[Tensor], sending: Sizes, receiving: Sizes, group: ranks.Group
-) -> list[Tensor]:
-    """One collective for all the tables. Each tensor's rows are in the order of their ranks."""
-    widths, world = [x.shape[1:].numel() for x in tensors], range(len(sending[0]))
-    outgoing, incoming = (
-        [[own[rank] * width for own, width in zip(sizes, widths, strict=True)] for rank in world]
-        for sizes in (sending, receiving)
-    )
-    if len(tensors) == 1:
-        buffer = tensors[0].contiguous().view(-1)
-    else:
-        parts = [x.split(list(sizes)) for x, sizes in zip(tensors, sending, strict=True)]
-        buffer = _joined([own[rank].reshape(-1) for rank in world for own in parts])
-    splits = list(map(sum, incoming)), list(map(sum, outgoing))
-    dist.all_to_all_single(result := _buffer(buffer, sum(splits[0])), buffer, *splits, group)
-    pieces = [result] if len(tensors) == 1 else result.split([n for own in incoming for n in own])
-    joined = (_joined(pieces[t :: len(tensors)]) for t in range(len(tensors)))
-    return [x.view(sum(receiving[t]), *tensors[t].shape[1:]) for t, x in enumerate(joined)]
-
-
-class Served(NamedTuple):
-    """What the other ranks asked of one shard."""
-
-    table: Tensor
-    rows: Tensor  # one for each id asked for
-    known: Tensor | None  # which of them get a gradient; None for all
-    sparse: bool
-
-
-def fetch(exchange: Exchange, served: list[Served]) -> list[Tensor]:
-    """Each table's fetched rows, in the sum dtype so that their gradient is rounded only once."""
-    rows = exchange.from_owners([_gathered(x.table.detach(), x.rows) for x in served])
-    fetched = [x.to(sum_dtype(x.dtype)) for x in rows]
-    learners = [t for t, x in enumerate(served) if x.table.requires_grad]
-    if not (learners and torch.is_grad_enabled()):
-        return fetched
-    tables, all_rows, known, sparse = zip(*(served[t] for t in learners), strict=True)
-
-    def backward(_: Any, edges: Any, is_plain: bool, *grads: Tensor) -> list[Tensor]:
-        sent = _to_owners(exchange.only(learners), all_rows, known, edges, *grads)
-        sent = [sent] if isinstance(sent, Tensor) else sent  # torch unwraps one
-        return [edge.send([x], is_plain) for edge, x in zip(edges, sent, strict=True)]
-
-    attached = iter(attach(tuple(fetched[t] for t in learners), tables, sparse, (), backward))
-    return [next(attached) if t in learners else x for t, x in enumerate(fetched)]
-
-
-@once_differentiable
-def _to_owners(
-    exchange: Exchange, all_rows: Any, all_known: Any, edges: Any, *grads: Tensor
-) -> Any:
-    """Each shard's gradient: the mean over ranks of its fetched rows' gradients."""
-    calls = ranks.gather(torch.tensor([exchange.call], device=grads[0].device), exchange.group)
-    if (torch.cat(calls) != exchange.call).any():
-        raise RuntimeError("the ranks must run sharded tables' backward passes in one order")
-    results, received = [], exchange.to_owners(list(map(_every_row, grads)))
-    for rows, known, edge, values in zip(all_rows, all_known, edges, received, strict=True):
-        if known is not None:
-            rows, values = rows[known], values[known]
-        indices, values = default(values).coalesce(rows[None], values, edge.shape[0])
-        results.append(row_sparse(indices, values.div_(len(calls)).to(edge.dtype), edge.shape))
-    return tuple(results)
+def by_rank(matrices: dict[int, Tensor], counts: Counts) -> Tensor:
+    """The reverse of `by_table`, for the tables of these numbers."""
+    flat = [x.reshape(-1) for x in matrices.values()]
+    if len(counts) > 1 < len(flat):
+        sizes = ([own[t] * x.shape[1] for own in counts] for t, x in matrices.items())
+        parts = map(Tensor.split_with_sizes, flat, sizes)
+        flat = [part for own in zip(*parts, strict=True) for part in own]
+    return _joined(flat)

@@ -5,7 +5,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
 from .._core.layout import WHOLE, Place
-from .._tables.protocol import Table
+from .._tables.protocol import Table, Trainable
 from ._sharded import Sharded
 
 TABLES = Table, nn.EmbeddingBag, nn.Embedding
@@ -21,7 +21,7 @@ class Names:
             parent, _, child = path.rpartition(".")
             (prefix, place), holder = self._prefixes[parent], modules[parent]
             is_wrapped = isinstance(holder, Sharded | DistributedDataParallel)
-            place = holder._place if isinstance(holder, Sharded) else place
+            place = x._place if isinstance(x := modules[path], Trainable) else place
             self._prefixes[path] = prefix if is_wrapped else f"{prefix}{child}.", place
         self.modules = modules
         self.keys = {id(parameter): key for key, parameter in model.named_parameters()}

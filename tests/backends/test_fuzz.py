@@ -33,6 +33,8 @@ def valid_calls(handle):
     use, how = (ids.float(), *bags, 1, 4, 3, 0), (Adagrad(0.1, 1.0), 1.0, 0.0, 0)
     parts = *direct_capture(grad, (use,)), (rows, None), (rows, grad + 1)
     marks = packed[:, 0].clone()
+    message, sizes = torch.tensor([0, 3, 1, 2, 3, 1, 0]), torch.tensor([[[2, 2]], [[2, 5]]])
+    features = [ids, offsets] * 2, [0, 1, 0, 0, 0, 4, 1] * 2
     return {
         "_cpu_pool": [table, ids.float(), *bags, 1, True, False],
         "_cpu_pool_packed": [packed, 4, 3, ids.float(), *bags, 2],
@@ -43,8 +45,13 @@ def valid_calls(handle):
         "_cpu_check_bounds": bags[:4],
         "_cpu_coalesce": [rows.flip(1), grad, 4],
         "_cpu_merge": [rows, grad, rows + 1, grad, 4],
-        "_cpu_route": [ids, 3, True, 1],
-        "_cpu_gather": [table, ids[:, None]],
+        "_cpu_owners": [ids, 3],
+        "_cpu_request": [[ids, offsets, rows], [*(4, 8, 1, 1, 1, 0, 2), 1, 0, 0, 0, 0, 0], 3],
+        "_cpu_request sums": [[torch.arange(40)[None]], [40, 2**14, 1, 1, 0, 1, 1, 0, 0, 0], 3],
+        "_cpu_reply": [message, sizes, [table], [1]],
+        "_cpu_collect": [message, sizes, table.flatten(), [4], [3], [1]],
+        "_cpu_combine": [table.flatten(), sizes, [3], *features],
+        "_cpu_spread": [grad.repeat(1, 2), sizes, [3], *features],
         "_cpu_draw_rows": [table, ids, ids, 1, 1.0],
         "_map_create": [4, 2, offsets, torch.tensor([2, 0, 1]), rows, 0, 3, 0],
         "_map_assign": [handle, ids, 1, torch.tensor([0, 3, 0]), 0, 0],
@@ -98,7 +105,7 @@ DIRECT = {
 
 def call(name, arguments):
     if name.startswith("_"):
-        return getattr(ops, name)(*arguments)
+        return getattr(ops, name.split()[0])(*arguments)
     result = DIRECT[name.split()[0]](*arguments)
     if result is None:
         raise ValueError("declined")
@@ -123,7 +130,7 @@ def damaged(value, rng):
     changed.view(-1)[rng.randrange(value.numel())] = torch.tensor(rng.choice(NUMBERS)).to(
         value.dtype
     )
-    shapes = value[:0], value[1:], value[..., ::2], value[None], value.t(), value.sum()
+    shapes = value[:0], value[1:], value[..., ::2], value[None], value.transpose(0, -1), value.sum()
     return rng.choice([changed, changed, changed, value.to(rng.choice(DTYPES)), rng.choice(shapes)])
 
 

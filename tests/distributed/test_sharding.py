@@ -161,10 +161,11 @@ def test_meta_tables_start_the_same_on_any_number_of_ranks():
     assert len(one[0].unique(dim=0)) == 1001 and abs(one[0].std() - 1) < 0.02
 
 
-@pytest.mark.parametrize(("spread", "raw"), [(1, False), (1, True), (2**32, True)])
-def test_low_ids_spread_evenly(spread, raw):
-    sizes = _extension.ops._cpu_route(torch.arange(4000) * spread, 4, raw, None)[3]
-    assert max(sizes) < 1100
+@pytest.mark.parametrize(("spread", "rows"), [(1, 4000), (1, -1), (2**32, -1)])
+def test_low_ids_spread_evenly(spread, rows):
+    ids = torch.arange(4000)[:, None] * spread
+    sizes = _extension.ops._cpu_request([ids], [rows, 4, 0, 0, 0, 0, 1, 0, 0, 0], 4)[1]
+    assert sizes[:, 0, 0].sum() == 4000 and sizes.max() < 1100
 
 
 def _collectives(rank, world):

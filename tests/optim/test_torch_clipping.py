@@ -13,7 +13,7 @@ from torch.testing import assert_close
 
 import fused_pool as fp
 from fused_pool._grad.deferred import unmultiplied
-from fused_pool._grad.norm import SERVED_BY_TORCH, _vector_norm
+from fused_pool._grad.norm import SERVED_BY_TORCH, of_sparse
 
 
 def after_backward(kind, sparse, defer=False, dtype=torch.float32, third=0):
@@ -78,7 +78,7 @@ def test_a_norm_that_is_not_finite_acts_as_in_torch(bad):
 @pytest.mark.parametrize("sparse_axes", [0, 1, 2])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.complex64])
 def test_the_norm_of_any_sparse_tensor(dtype, sparse_axes):
-    ours = _vector_norm if SERVED_BY_TORCH else vector_norm
+    ours = of_sparse if SERVED_BY_TORCH else vector_norm
     values = torch.randint(-3, 4, (9, *[3] * (2 - sparse_axes))).to(dtype)
     indices = torch.randint(3, (sparse_axes, 9))
     sparse = torch.sparse_coo_tensor(indices, values, (3, 3), check_invariants=True)

@@ -146,7 +146,9 @@ class _Load:
         self._new, (self.extra,) = fit.model(self._old), stored.read("extra")
         prefixes = [f"optimizer.{i}." for i in range(len(self._optimizers))]
         for prefix, optimizer in zip(prefixes, self._optimizers, strict=True):
-            self.undo.keep(optimizer)
+            for own in (optimizer, *vars(optimizer).values()):  # a trainer's wraps the real one
+                if isinstance(own, Optimizer):
+                    self.undo.keep(own)
             load_optimizer(optimizer, fit.optimizer(prefix, optimizer))
         stored.check_rest(("model.", *prefixes), self._place)
 

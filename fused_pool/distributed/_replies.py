@@ -1,0 +1,177 @@
+"""An owner's part in a call: it commits the ids that arrive, replies, and sums their gradients."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from .._backends import default
+from .._core import ranks
+from .._core.bags import NO_PADDING, Bags, Lookup, Options, Transpose, row_sparse, sum_dtype
+from .._core.batch import Batch
+from .._core.modes import SUM
+from .._extension import ops
+from .._tables import driver
+from .._tables.protocol import Trainable
+from ._exchange import Exchange, by_rank, by_table
+
+_OPTIONS = Options(SUM, sparse=True)
+
+
+class Served(NamedTuple):
+    """One shard, as it replies."""
+
+    weight: Tensor
+    unknown: int  # the row number of a raw id that has none, or NO_PADDING
+    idle: int  # the row number that gets no gradient, or NO_PADDING
+    sparse: bool
+
+
+class _Inbox:
+    """The message that has arrived. Only tables that are asked for single rows can be read."""
+
+    def __init__(self, message: Tensor, exchange: Exchange) -> None:
+        self.message, self._sizes = message, exchange.asked
+        self._parts: list[Tensor] = []
+
+    def _shares(self, t: int) -> list[tuple[Tensor, Tensor]]:
+        """Each rank's repeats, which are empty unless they are counted, and its ids."""
+        _, requests, words = self._sizes
+        if not self._parts:
+            sizes = zip(requests, words, strict=True)
+            pairs = ((w - n, n) for own in sizes for n, w in zip(*own, strict=True))
+            self._parts += self.message.split_with_sizes([n for pair in pairs for n in pair])
+        step = 2 * len(words[0])
+        return list(zip(self._parts[2 * t :: step], self._parts[2 * t + 1 :: step], strict=True))
+
+    def ids(self, t: int, most_repeats: int = 1) -> Tensor:
+        """Each request's id, and then their repeats."""
+        repeats, ids = zip(*self._shares(t), strict=True)
+        joined = torch.cat(ids)
+        if most_repeats == 1:
+            return joined
+        more = joined.repeat_interleave(torch.cat(repeats).clamp(max=most_repeats) - 1)
+        return torch.cat([joined, more])
+
+    def replace_ids(self, t: int, rows: Tensor) -> Tensor:
+        """Put row numbers in place of raw ids. Returns those that it has used."""
+        start = 0
+        for repeats, ids in self._shares(t):
+            repeats.fill_(1)  # which from here on are the requests' lengths
+            ids.copy_(rows[start : (start := start + len(ids))])
+        return rows[:start]
+
+
+def _singly(ids: Tensor, padding: int = NO_PADDING) -> Bags:
+    return Bags(ids[:, None], None, None, False, padding)
+
+
+def _is_native(tensor: Tensor) -> bool:
+    """Whether one native call serves all the tables. Otherwise their back end serves each."""
+    return tensor.is_cpu
+
+
+class Replies(NamedTuple):
+    """What has come back for this rank's requests, and what it has served itself."""
+
+    flat: Tensor  # in the sum dtype, so that their gradient is rounded only once
+    known: dict[int, Tensor]  # for each table of raw ids, which of its requests have a row
+    widths: list[int]
+    shards: list[Served]
+    inbox: _Inbox
+    exchange: Exchange
+
+    @property
+    def is_native(self) -> bool:
+        return _is_native(self.flat)
+
+    def learners(self) -> list[int]:
+        learns = torch.is_grad_enabled()
+        return [t for t, x in enumerate(self.shards) if learns and x.weight.requires_grad]
+
+    def way_back(self, learners: list[int]) -> Callable[[Tensor], list[Tensor]]:
+        """What turns the gradient of these tables' replies into that of their shards."""
+        rows, dims, idle = ([0] * len(self.shards) for _ in range(3))
+        for t in learners:
+            (rows[t], dims[t]), idle[t] = self.shards[t].weight.shape, self.shards[t].idle
+        return partial(_collect, self.exchange, self.inbox, rows, dims, idle)
+
+
+def serve(tables: list[Trainable], message: Tensor, exchange: Exchange) -> Replies:
+    """Exchange requests for replies."""
+    inbox = _Inbox(exchange.send(message), exchange)
+    served, known = _commit(tables, inbox, exchange.group)
+    if known:
+        widths = [int(t in known) for t in range(len(tables))]
+        flags = exchange.from_owners(by_rank(known, exchange.asked.requests), widths)
+        arrived = by_table(flags, exchange.asking.requests, widths)
+        known = {t: arrived[t][:, 0] for t in known}
+    widths = [x.weight.shape[1] for x in served]
+    with torch.no_grad():
+        flat = exchange.from_owners(_reply(served, inbox, exchange), widths)
+    return Replies(flat.to(sum_dtype(flat.dtype)), known, widths, served, inbox, exchange)
+
+
+def _commit(
+    tables: list[Trainable], inbox: _Inbox, group: ranks.Group
+) -> tuple[list[Served], dict[int, Tensor]]:
+    """The ids that have arrived are each shard's batch, which it checks and commits."""
+    batches, served, known = {}, [], {}
+    for t, table in enumerate(tables):
+        if table._shortcut_options() is None:
+            bags = _singly(inbox.ids(t, table._repeats_counted()))
+            batches[table] = Batch([Lookup(table.weight, None, bags, Options(SUM))])
+    if any(table._has_raw_ids() for table in batches):  # the senders have checked row numbers
+        with ranks.together(group):
+            for table, batch in batches.items():
+                table._check_batch(batch)
+    for t, table in enumerate(tables):
+        unknown = NO_PADDING
+        if table in batches:
+            bags = driver.through_gates([table], partial(table._commit_batch, batches[table]))[
+                0
+            ].bags
+            if table._has_raw_ids():
+                rows, unknown = inbox.replace_ids(t, bags.ids[:, 0]), bags.padding
+                known[t] = (rows != unknown).to(torch.uint8)[:, None]
+        padding = None if table._is_pooled else table._padding_row()
+        served.append(
+            Served(table.weight, unknown, unknown if padding is None else padding, table.sparse)
+        )
+    return served, known
+
+
+def _reply(served: list[Served], inbox: _Inbox, exchange: Exchange) -> Tensor:
+    if _is_native(inbox.message):
+        weights, unknown, _, _ = map(list, zip(*served, strict=True))
+        return ops._cpu_reply(inbox.message, exchange.asked.tensor, weights, unknown)
+    replies = {}
+    for t, (weight, padding, _, _) in enumerate(served):
+        lookup = Lookup(weight.detach(), None, _singly(inbox.ids(t), padding), _OPTIONS)
+        replies[t] = default(weight).pool(lookup, False)[0]
+    return by_rank(replies, exchange.asked.requests)
+
+
+def _collect(
+    exchange: Exchange,
+    inbox: _Inbox,
+    rows: list[int],
+    dims: list[int],
+    idle: list[int],
+    own: Tensor,
+) -> list[Tensor]:
+    """The gradient of each shard that has a dim: the mean over ranks of what its replies got."""
+    flat, asked = exchange.to_owners(own, dims), exchange.asked
+    shapes = {t: shape for t, shape in enumerate(zip(rows, dims, strict=True)) if shape[1]}
+    if _is_native(flat):
+        parts = ops._cpu_collect(inbox.message, asked.tensor, flat, rows, dims, idle)
+        return list(map(row_sparse, parts[::2], parts[1::2], shapes.values()))
+    arrived, means = by_table(flat, asked.requests, dims), []
+    for t, shape in shapes.items():
+        transpose = Transpose(
+            None, None, _singly(inbox.ids(t), idle[t]), _OPTIONS, shape, flat.dtype
+        )
+        means.append(default(flat).accumulate(arrived[t], transpose).div_(len(asked.words)))
+    return means

@@ -1,0 +1,90 @@
+"""What this rank's batch asks of the rows' owners: distinct rows, or each bag's partial sums.
+
+`csrc/cpu/requests.h` describes both, and chooses between them for each table.
+"""
+
+from collections.abc import Iterator
+from itertools import islice
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from .._core.bags import NO_PADDING, Bags, Lookup, Options
+from .._core.batch import Batch
+from .._core.modes import SUM
+from .._extension import ops
+from .._tables.protocol import Trainable
+from ._combine import Use
+from ._replies import Replies
+
+
+class Requests(NamedTuple):
+    """All the tables' requests in one message, and how each feature is pooled from the replies."""
+
+    message: Tensor
+    sizes: Tensor  # [ranks, tables, 2]: the requests, and their words in the message
+    sums: list[int]  # whether each table asks for partial sums
+    entries: list[Tensor]  # for each feature one tensor, or three for partial sums
+
+
+def _left_out(table: Trainable, lookup: Lookup) -> int | None:
+    """The id that is never asked for. An unpooled table's padding row is, if it has one."""
+    if table._has_raw_ids():
+        return table.padding_idx
+    return lookup.bags.padding if table._is_pooled and lookup.bags.padding != NO_PADDING else None
+
+
+def _may_sum(table: Trainable, lookups: list[Lookup]) -> bool:
+    """Whether owners may add up rows. They need no weights, and reply in the table's dtype."""
+    rows, _, _, options = lookups[0]
+    if not (table._is_pooled and rows.dtype.itemsize >= 4 and rows.device.type == "cpu"):
+        return False
+    is_unweighted = all(x.weights is None for x in lookups)
+    return is_unweighted and not options.mode.is_max and table._shortcut_options() is not None
+
+
+def request(batches: dict[Any, Batch], ranks: int) -> Requests:
+    """Raises, without naming the culprit, if an id or an offset is bad."""
+    # Laid out as csrc/ops/requests.cpp reads them.
+    tensors: list[Tensor | None] = []
+    integers: list[int] = []
+    for table, batch in batches.items():
+        (rows, dim), dtype = (first := batch.lookups[0]).table.shape, first.table.dtype
+        padding = _left_out(table, first)
+        integers += -1 if table._has_raw_ids() else rows, dim * dtype.itemsize
+        integers += padding is not None, padding or 0, table._repeats_counted() > 1
+        integers += _may_sum(table, batch.lookups), len(batch.lookups)
+        for _, _, (ids, offsets, lengths, open_end, _), _ in batch.lookups:
+            tensors += ids, offsets, lengths
+            integers += offsets is not None, lengths is not None, open_end
+    on_host = [x if x.is_cpu else x.cpu() for x in tensors if x is not None]
+    return Requests(*ops._cpu_request(on_host, integers, ranks))
+
+
+def uses_of(requests: Requests, batches: dict[Any, Batch], replies: Replies) -> Iterator[list[Use]]:
+    """How each table's features are pooled from its replies."""
+    entries, flat = iter(requests.entries), replies.flat
+    counts = map(sum, zip(*replies.exchange.asking.requests, strict=True))
+    for t, ((table, batch), count) in enumerate(zip(batches.items(), counts, strict=True)):
+        if requests.sums[t]:
+            yield [_of_sums(t, x, flat.dtype, *islice(entries, 3)) for x in batch.lookups]
+            continue
+        places = [
+            x if flat.is_cpu else x.to(flat.device) for x in islice(entries, len(batch.lookups))
+        ]
+        has_gaps = _left_out(table, batch.lookups[0]) is not None
+        if t in replies.known and not (known := replies.known[t]).all():
+            has_gaps, is_known = True, torch.cat([known, known.new_zeros(1)]).bool()
+            places = [x.where(is_known[x], count) for x in places]
+        padding = count if has_gaps else NO_PADDING
+        yield [
+            Use(t, weights, Bags(own, *bags[1:4], padding), Options(how.mode, True, *how[2:]))
+            for own, (_, weights, bags, how) in zip(places, batch.lookups, strict=True)
+        ]
+
+
+def _of_sums(table: int, lookup: Lookup, dtype: torch.dtype, *entries: Tensor) -> Use:
+    (places, offsets, lengths), scale = entries, lookup.options.mode.denominator
+    weights = None if scale is None else scale.inverse_root(lengths.to(dtype))
+    return Use(table, weights, Bags(places, offsets, None, False, NO_PADDING), Options(SUM, True))

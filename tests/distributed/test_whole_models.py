@@ -1,0 +1,353 @@
+"""Models whose tables `shard_tables` has spread, against one process that sees every batch."""
+
+import copy
+import cProfile
+import io
+import itertools
+import warnings
+from contextlib import nullcontext
+
+import pytest
+import torch
+import torch.distributed as dist
+from helpers import T, column, powers
+from ranks import on_ranks
+from torch import nn
+from torch.distributed._composable import replicate
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch.nn.parallel import DistributedDataParallel
+from torch.nn.utils import prune
+from torch.testing import assert_close
+
+import fused_pool as fp
+from fused_pool.distributed import load, save, shard, shard_tables
+
+ROWS, FEW = 41, 5
+
+
+class Model(nn.Module):
+    """Every kind of table, shared in every way. Only some batches use the two small ones."""
+
+    def __init__(self, sparse=True, has_layers=True, device="cpu"):
+        super().__init__()
+        torch.manual_seed(0)
+        how = {"dtype": torch.float64, "device": device}
+        self.items = nn.Embedding(ROWS, 3, padding_idx=2, sparse=sparse, **how)
+        self.history = nn.EmbeddingBag(ROWS, 3, sparse=sparse, **how)
+        self.history.weight = self.items.weight
+        self.users = fp.HashedEmbedding(4 * ROWS, 3, sparse=sparse, **how)
+        self.tags = fp.EmbeddingBag(ROWS, 3, mode="max", sparse=sparse, **how)
+        small = fp.EmbeddingBag(FEW, 3, sparse=sparse, **how)
+        self.many = fp.EmbeddingBagCollection({"small": small, "tags": self.tags})
+        self.again = nn.Sequential(self.items)
+        self.unlisted = [self.tags]
+        self.rare = nn.ModuleList(nn.Embedding(FEW, 3, sparse=x, **how) for x in (sparse, False))
+        self.head = nn.Linear(3, 3, dtype=torch.float64) if has_layers else nn.Identity()
+
+    def forward(self, ids, uses_rare):
+        x = self.items(ids[:, 0]) * self.history(ids) + self.users(ids[:, 1] * -(2**40))
+        x = x + self.again(ids[:, 2]) * self.unlisted[0](ids)
+        x = x + self.many({"small": ids % FEW, "tags": ids[:, 1:]}).view(-1, 2, 3).prod(1)
+        for table in self.rare if uses_rare else ():
+            x = x * table(ids[:, 0] % FEW)
+        return self.head(x).sin().sum()
+
+
+def batch(rank, step, micro=0):
+    """In step 0 only the first rank uses the rare tables, in step 1 the last, and then none."""
+    generator = torch.Generator().manual_seed(100 * step + 10 * micro + rank)
+    ids = torch.randint(ROWS, ((4, 0, 7)[(rank + step + micro) % 3], 3), generator=generator)
+    return ids, (rank, step, micro) in ((0, 0, 0), (1, 1, 0))
+
+
+def optimizer_of(model, sparse):
+    """Momentum tells a gradient of zeros from none."""
+    if sparse:
+        return fp.optim.Adam(model.parameters(), 0.1, eps=1e-3)
+    return fp.optim.AdamW(model.parameters(), 0.1, eps=1e-3, defer=sparse is None)
+
+
+def train(model, optimizer, ranks, clip=fp.optim.clip_grad_norm_, steps=range(3)):
+    norms = []
+    for step in steps:
+        optimizer.zero_grad()
+        for micro in range(2):
+            with getattr(model, "no_sync", nullcontext)() if micro == 0 else nullcontext():
+                (sum(model(*batch(rank, step, micro)) for rank in ranks) / len(ranks)).backward()
+        norms.append(float(clip(model.parameters(), 0.5)))
+        optimizer.step()
+    return norms
+
+
+@torch.no_grad()
+def seen(model):
+    ids = torch.arange(ROWS)
+    rows = [model.items(ids), model.history(ids[:, None]), model.users.eval()(ids * -(2**40))]
+    rows += [model.many({"small": ids % FEW, "tags": ids}), *(x(ids % FEW) for x in model.rare)]
+    model.train()
+    return torch.cat(rows, 1)
+
+
+def _in_ddp(rank, world, cases):
+    for sparse, has_layers, min_rows, options in cases:
+        whole, model = (Model(bool(sparse), has_layers) for _ in range(2))
+        whole = fp.convert(whole, embeddings=True)
+        names, optimizer = len(list(model.parameters())), optimizer_of(model, sparse)
+        assert shard_tables(model, min_rows=min_rows) is model
+        assert len(list(model.parameters())) == names
+        wrapped = DistributedDataParallel(model, **options)
+        norms = train(wrapped, optimizer, [rank], nn.utils.clip_grad_norm_)
+        assert norms == pytest.approx(train(whole, optimizer_of(whole, sparse), range(world)))
+        assert_close(seen(model), seen(whole))
+        assert_close(model.head.state_dict(), whole.head.state_dict())
+        assert len(list(model.modules())) == len(list(copy.deepcopy(model).modules()))
+        assert not [name for name, _ in model.named_modules() if "stand_in" in name]
+    return [len(x) for x in model.parameters()]
+
+
+@pytest.mark.parametrize("world", [1, 2, 3])
+def test_it_trains_in_ddp_as_one_process_does(world):
+    unused = {"find_unused_parameters": True, "gradient_as_bucket_view": True}
+    cases = list(itertools.product([True, False, None], [False, True], [FEW + 1], [{}]))
+    cases += [(True, False, FEW + 1, unused), (True, True, FEW + 1, unused)]
+    cases += [(True, False, ROWS + 1, {}), (True, True, FEW + 1, {})]
+    for rank, rows in enumerate(on_ranks(world, _in_ddp, cases)):
+        own = len(range(rank, ROWS, world))
+        assert rows == [own, -(-4 * ROWS // world), own, FEW, FEW, FEW, 3, 3]
+
+
+class Uneven(nn.Module):
+    """A layer that comes before the table, and that only one rank uses."""
+
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.early, self.table, self.head = nn.Linear(1, 2), nn.Embedding(9, 2), nn.Linear(2, 1)
+
+    def forward(self, rank):
+        shift = self.early(torch.ones(1)) if rank else 0
+        return self.head(self.table(T([rank, 5])) + shift).sum()
+
+
+def _uneven(rank, world, option):
+    wrapped = DistributedDataParallel(shard_tables(Uneven()), **{option: True})
+    for _ in range(3):
+        wrapped.zero_grad()
+        wrapped(rank).backward()
+    ((whole := Uneven())(0) + whole(1)).div(2).backward()
+    expected = [p.grad[rank::2] if len(p) == 9 else p.grad for p in whole.parameters()]
+    assert_close([p.grad for p in wrapped.parameters()], expected)
+
+
+@pytest.mark.parametrize("option", ["find_unused_parameters", "static_graph"])
+def test_ranks_whose_graphs_differ(option):
+    on_ranks(2, _uneven, option, timeout=10)
+
+
+def _other_wrappers(rank, world):
+    whole, mesh = Model(sparse=False), init_device_mesh("cpu", (2,))
+    expected = train(whole, optimizer_of(whole, False), range(world))
+    for wrapper in fully_shard, replicate, None:
+        model = shard_tables(Model(sparse=False), min_rows=FEW + 1)
+        if wrapper is fully_shard:
+            tables = nn.ModuleList([model.items, model.users, model.many, model.rare])
+            fully_shard(model, mesh=mesh, ignored_params=set(tables.parameters()))
+        elif wrapper is replicate:
+            replicate(model, ignored_modules=[model.rare])
+        else:
+            model.head = DistributedDataParallel(model.head)
+        assert train(model, optimizer_of(model, False), [rank]) == pytest.approx(expected), wrapper
+        assert_close(seen(model), seen(whole))
+    with pytest.raises(ValueError, match="ignored_params"):
+        fully_shard(shard_tables(Model()), mesh=mesh)
+
+
+def test_under_fsdp_and_beside_ddp():
+    on_ranks(2, _other_wrappers, timeout=20)
+
+
+def _resumed(rank, world, source, target, device):
+    model = shard_tables(Model(device=device), min_rows=FEW + 1 if world < 3 else 0)
+    wrapped, optimizer = DistributedDataParallel(model), optimizer_of(model, True)
+    if source:
+        load(source, wrapped, optimizer)
+    else:
+        train(wrapped, optimizer, [rank])
+        save(target, wrapped, optimizer)
+    before = seen(model)
+    optimizer.zero_grad()
+    wrapped(batch(0, 0)[0], True).backward()
+    optimizer.step()
+    return before, seen(model)
+
+
+def test_checkpoints_fit_other_ranks_and_the_unsharded_model(tmp_path):
+    first = on_ranks(2, _resumed, None, tmp_path, "cpu")[0]
+    for world in 1, 3:
+        assert_close(on_ranks(world, _resumed, tmp_path, None, "meta")[-1], first)
+    load(tmp_path, whole := Model())
+    assert torch.equal(seen(whole), first[0])
+
+
+def _from_meta(rank, world):
+    return seen(shard_tables(Model(device="meta"), min_rows=FEW + 1))
+
+
+def test_meta_tables_start_the_same_on_any_number_of_ranks():
+    (one,), two = on_ranks(1, _from_meta), on_ranks(2, _from_meta)
+    assert_close(two, [one] * 2, rtol=0, atol=0)
+    assert not one[2, :3].any() and len(one[:, -3:].unique(dim=0)) == FEW
+
+
+def bag(**options):
+    return fp.EmbeddingBag.from_pretrained(powers().detach(), False, mode="sum", **options)
+
+
+def _one_share_is_no_checkpoint(rank):
+    model = shard_tables(nn.Sequential(bag(), nn.Linear(1, 1)))
+    for write in model.state_dict, lambda: torch.save(model, io.BytesIO()):
+        with pytest.raises(RuntimeError, match=r"only this rank's rows.*distributed\.save"):
+            write()
+    assert column(copy.deepcopy(model)[0](T([[0, 1]]))) == [11]
+
+    model = nn.Sequential(shard(bag()), nn.Linear(1, 1))
+    keys = list(model.state_dict())
+    DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(model, keys[:1])
+    wrapped = DistributedDataParallel(model)
+    with pytest.warns(UserWarning, match="only this rank's rows"):
+        assert list(wrapped.module.state_dict()) == keys
+
+
+def _tables_that_shard_made(rank):
+    model = nn.Sequential(shard(bag()), nn.Linear(1, 1))
+    with pytest.raises(ValueError, match="shard_tables"):
+        DistributedDataParallel(model)(T([[0]]))
+    for _ in range(2):
+        assert shard_tables(model) is model
+    DistributedDataParallel(model)(T([[0]])).sum().backward()
+    assert column(model[0](torch.arange(4)[:, None])) == [1, 10, 100, 1000]
+
+
+def _a_model_that_is_a_table(rank):
+    calls, table = [], bag(sparse=True)
+    hook = table.register_forward_hook(lambda *_: calls.append(1))
+    wrapped = DistributedDataParallel(shard_tables(table.eval()))
+    assert not table.training
+    for _ in range(2):
+        (out := wrapped(T([[rank, 3]]))).sum().backward()
+        hook.remove()
+    assert column(out) == [1000 + 10**rank] and calls == [1]
+    assert column(next(table.parameters()).grad) == [[1, 0], [1, 2]][rank]
+    with pytest.raises(AttributeError, match="no whole weight"):
+        _ = table.weight
+
+
+def _a_half_collection_with_whole_tables(rank):
+    tables = {"a": bag().half(), "b": fp.EmbeddingBag(2, 1, max_norm=0.5, dtype=torch.half)}
+    nn.init.constant_(tables["b"].weight, 4)
+    both = shard_tables(fp.EmbeddingBagCollection(tables), min_rows=3)
+    with pytest.raises(IndexError, match="rank 1: feature 'b'"):
+        both({"a": T([0]), "b": T([2 * rank])})
+    assert column(tables["b"].weight) == [4, 4]
+    out = both({"a": T([[1, 2]]), "b": T([0])})
+    assert out.dtype is torch.half and column(out) == [110, 0.5]
+
+    both = fp.EmbeddingBagCollection({"a": bag(), "b": fp.quantize(bag())})
+    assert column(shard_tables(both)({"a": T([1]), "b": T([2])})) == [10, 100]
+
+
+def _tables_that_stay_whole(rank):
+    class Doubled(nn.Embedding):
+        def forward(self, ids):
+            return 2 * super().forward(ids)
+
+    class Own(fp.EmbeddingBagCollection):
+        pass
+
+    torch.manual_seed(0)
+    tied = nn.Sequential(nn.Embedding(4, 2), nn.Linear(2, 4, bias=False))
+    tied[1].weight = tied[0].weight
+    for model, why, ids in [
+        (tied, "is tied", T([rank])),
+        (Doubled(4, 2, sparse=True), "subclass", T([rank])),
+        (prune.identity(bag(), "weight"), "parametrized", T([[rank]])),
+        (nn.Embedding(4, 2, scale_grad_by_freq=True), "scale_grad_by_freq", T([rank])),
+        (Own({"a": bag()}), "Own", {"a": T([rank])}),
+    ]:
+        model(ids).sum().backward()
+        expected = (weight := next(model.parameters())).grad.to_dense() / 2
+        dist.all_reduce(expected)
+        weight.grad = None
+        with pytest.warns(UserWarning, match=f"{why}.* stays whole"):
+            wrapped = DistributedDataParallel(shard_tables(model))
+        wrapped(ids).sum().backward()
+        assert_close(weight.grad.to_dense(), expected)
+    with pytest.warns(UserWarning, match="changed nothing"):
+        shard_tables(nn.Linear(1, 1))
+
+
+def _bad_models_stay_as_they_are(rank):
+    class Own(fp.HashedEmbedding):
+        def forward(self, ids):
+            return super().forward(ids)
+
+    for extra, options, error, message in [
+        (nn.Embedding(3 + rank, 1), {}, ValueError, "modules differ"),
+        (
+            nn.Embedding.from_pretrained(torch.ones(2, 1) * rank),
+            {"min_rows": 3},
+            ValueError,
+            "seed",
+        ),
+        (nn.Identity(), {"min_rows": 9 * rank}, ValueError, "modules differ"),
+        (nn.Identity(), {"min_rows": -rank}, ValueError, "rank 1: min_rows"),
+        (nn.Identity(), {"min_rows": 1.5}, TypeError, "min_rows"),
+        (Own(3, 1) if rank else nn.Identity(), {}, ValueError, "rank 1: 1 has raw ids"),
+        (DistributedDataParallel(nn.Linear(1, 1)), {}, ValueError, "before"),
+    ]:
+        model = nn.Sequential(bag(), extra)
+        with pytest.raises(error, match=message):
+            shard_tables(model, **options)
+        assert column(model[0].weight) == [1, 10, 100, 1000]
+    with pytest.raises(TypeError, match="Module"):
+        shard_tables([bag()])
+    alone = shard_tables(nn.Sequential(bag(), nn.Linear(1, 1)), dist.new_subgroups(1)[0])
+    with pytest.raises(ValueError, match="same group"):
+        DistributedDataParallel(alone)
+
+
+def _all(rank, world):
+    warnings.simplefilter("error", UserWarning)
+    for case in (
+        _one_share_is_no_checkpoint,
+        _tables_that_shard_made,
+        _a_model_that_is_a_table,
+        _a_half_collection_with_whole_tables,
+        _tables_that_stay_whole,
+        _bad_models_stay_as_they_are,
+    ):
+        case(rank)
+
+
+def test_on_two_ranks():
+    on_ranks(2, _all, timeout=20)
+
+
+def _calls_to_load(rank, world, folder):
+    counts = []
+    for tables in 2, 10, 100:  # the first also imports
+        kinds = itertools.islice(itertools.cycle([fp.Embedding, fp.HashedEmbedding]), tables)
+        model = shard_tables(nn.ModuleList(kind(4, 2) for kind in kinds))
+        optimizer = fp.optim.Adam(model.parameters())
+        sum(table(T([rank])).sum() for table in model).backward()
+        optimizer.step()
+        save(folder / str(tables), model, optimizer)
+        with cProfile.Profile(builtins=False) as profile:
+            load(folder / str(tables), model, optimizer)
+        counts.append(sum(x.callcount for x in profile.getstats()))
+    return counts[2] / counts[1]
+
+
+def test_a_load_makes_as_many_calls_for_each_of_many_tables(tmp_path):
+    assert max(on_ranks(2, _calls_to_load, tmp_path)) <= 10
