@@ -36,8 +36,8 @@ struct Feature {
 };
 
 struct Call {
-  Call(Tensor& sizes, const std::vector<int64_t>& dims, Arguments in, ScalarType type)
-      : layout(sizes, dims), dtype(dtype_of(type)), uses(dims.size()) {
+  Call(Tensor& sizes, int64_t rank, const std::vector<int64_t>& dims, Arguments in, ScalarType type)
+      : layout(sizes, rank, dims), dtype(dtype_of(type)), uses(dims.size()) {
     require(dtype == sum_type(dtype), "expected float32 or float64");
     while (!in.done()) {
       Feature& x = features.emplace_back(in, layout, dtype, width);
@@ -49,18 +49,18 @@ struct Call {
   }
 
   // A table's replies as one matrix. With several ranks that is a copy, which `room` holds.
-  Matrix joined(size_t t, const void* replies, Buffer& room) const {
+  Matrix joined(size_t t, Buffer& room) const {
     const Layout::Table& table = layout.tables[t];
-    return table.shares.size() == 1 ? table.replies(table.shares[0], replies, dtype)
+    return table.shares.size() == 1 ? layout.rows_of(t, table.shares[0])
                                     : scratch_matrix(room, dtype, table.requests, table.dim);
   }
 
   // Copies between that matrix and the replies.
-  void copy(size_t t, const void* replies, const Matrix& joined, bool is_joining) const {
+  void copy(size_t t, const Matrix& joined, bool is_joining) const {
     const Layout::Table& table = layout.tables[t];
     char* at = static_cast<char*>(joined.data);
     for (size_t rank = 0; table.shares.size() > 1 && rank < table.shares.size(); ++rank) {
-      const Matrix share = table.replies(table.shares[rank], replies, dtype);
+      const Matrix share = layout.rows_of(t, table.shares[rank]);
       if (const size_t bytes = share.rows * row_bytes(share)) {
         is_joining ? std::memcpy(at, share.data, bytes) : std::memcpy(share.data, at, bytes);
         at += bytes;
@@ -76,19 +76,19 @@ struct Call {
 };
 
 // The features' results, side by side.
-Tensor combine(Tensor replies, Tensor sizes, std::vector<int64_t> dims, std::vector<Tensor> tensors,
-               std::vector<int64_t> integers) {
-  const Call call(sizes, dims, {tensors, integers}, replies.scalar_type());
-  require(replies.numel() == call.layout.elements, "the replies do not have their sizes");
-  const void* data = read_flat(replies).data;
-  Tensor result = empty_reused({call.features[0].bags->count(), call.width}, replies.scalar_type());
+Tensor combine(Flats replies, Tensor sizes, int64_t rank, std::vector<int64_t> dims,
+               std::vector<Tensor> tensors, std::vector<int64_t> integers) {
+  const ScalarType type = replies.at(0).scalar_type();
+  Call call(sizes, rank, dims, {tensors, integers}, type);
+  call.layout.read(replies);
+  Tensor result = empty_reused({call.features[0].bags->count(), call.width}, type);
   const Matrix out = output_matrix(result);
   call.layout.in_waves([&](size_t first, size_t end) {
     std::deque<Buffer> rooms;
     std::vector<Pooling> poolings;
     for (size_t t = first; t < end; ++t) {
-      const Matrix rows = call.joined(t, data, rooms.emplace_back());
-      call.copy(t, data, rows, true);
+      const Matrix rows = call.joined(t, rooms.emplace_back());
+      call.copy(t, rows, true);
       for (const Feature* x : call.uses[t]) {
         poolings.emplace_back(*x->bags, x->mode, rows, slice_columns(out, x->column, rows.dim),
                               nullptr);
@@ -100,14 +100,13 @@ Tensor combine(Tensor replies, Tensor sizes, std::vector<int64_t> dims, std::vec
 }
 
 // The replies' gradient, from the result's.
-Tensor spread(Tensor grad_tensor, Tensor sizes, std::vector<int64_t> dims,
-              std::vector<Tensor> tensors, std::vector<int64_t> integers) {
+Flats spread(Tensor grad_tensor, Tensor sizes, int64_t rank, std::vector<int64_t> dims,
+             std::vector<Tensor> tensors, std::vector<int64_t> integers) {
   const Matrix grad = read_matrix(grad_tensor);
-  const Call call(sizes, dims, {tensors, integers}, grad_tensor.scalar_type());
+  Call call(sizes, rank, dims, {tensors, integers}, grad_tensor.scalar_type());
   require(grad.rows == call.features[0].bags->count() && grad.dim == call.width,
           "the gradient must have the result's shape");
-  Tensor result = empty_reused({call.layout.elements}, grad_tensor.scalar_type());
-  const void* data = result.mutable_data_ptr();
+  const Flats result = call.layout.allocate(grad_tensor.scalar_type());
   call.layout.in_waves([&](size_t first, size_t end) {
     std::deque<Buffer> rooms;
     std::deque<Entries> entries;
@@ -120,11 +119,11 @@ Tensor spread(Tensor grad_tensor, Tensor sizes, std::vector<int64_t> dims,
         parts.push_back(&entries.emplace_back(*x->bags, x->mode, own, nullptr, false));
       }
       transposes.emplace_back(std::move(parts));
-      sums.push_back(call.joined(t, data, rooms.emplace_back()));
+      sums.push_back(call.joined(t, rooms.emplace_back()));
     }
     const auto output = [&](size_t i) { return Transpose::Output{sums[i]}; };
     multiply(pointers_to(entries), pointers_to(transposes), output, active_kernels().reduce);
-    for (size_t t = first; t < end; ++t) call.copy(t, data, sums[t - first], false);
+    for (size_t t = first; t < end; ++t) call.copy(t, sums[t - first], false);
   });
   return result;
 }
@@ -133,11 +132,11 @@ Tensor spread(Tensor grad_tensor, Tensor sizes, std::vector<int64_t> dims,
 
 STABLE_TORCH_LIBRARY_FRAGMENT(fused_pool, m) {
   m.def(
-      "_cpu_combine(Tensor replies, Tensor sizes, int[] dims, Tensor[] tensors, int[] integers) -> "
-      "Tensor");
+      "_cpu_combine(Tensor[] replies, Tensor sizes, int rank, int[] dims, Tensor[] tensors, int[] "
+      "integers) -> Tensor");
   m.def(
-      "_cpu_spread(Tensor grad, Tensor sizes, int[] dims, Tensor[] tensors, int[] integers) -> "
-      "Tensor");
+      "_cpu_spread(Tensor grad, Tensor sizes, int rank, int[] dims, Tensor[] tensors, int[] "
+      "integers) -> Tensor[]");
 }
 
 STABLE_TORCH_LIBRARY_IMPL(fused_pool, CompositeExplicitAutograd, m) {

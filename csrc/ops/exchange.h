@@ -2,6 +2,7 @@
 //
 // A message, its replies and their gradients each lie rank after rank, and within a rank table
 // after table. `sizes` is [ranks, tables, 2], with the requests and the words of each such share.
+// Replies and gradients are two tensors: the other ranks' shares, and this rank's, which stays.
 #pragma once
 
 #include "cpu/matrix.h"
@@ -20,41 +21,61 @@ inline const int64_t* longs_of(Tensor& tensor) {
   return static_cast<const int64_t*>(read_flat(tensor).data);
 }
 
+using Flats = std::vector<Tensor>;  // the others' shares, and this rank's
+
 // Where each share lies.
 struct Layout {
   struct Share {
     int64_t requests, words;
-    int64_t first_word, first_element;  // in the message, and in the replies
+    int64_t first_word;  // in the message
+    bool is_own;
+    int64_t first_element;  // in its tensor
   };
   struct Table {
     int64_t dim;
     int64_t requests = 0;
     std::vector<Share> shares;  // by rank
-
-    Matrix replies(const Share& share, const void* all, Dtype dtype) const {
-      char* data = static_cast<char*>(const_cast<void*>(all));
-      return {data + share.first_element * size_of(dtype), dtype, share.requests, dim, dim};
-    }
   };
 
-  Layout(Tensor& sizes, const std::vector<int64_t>& dims) {
+  Layout(Tensor& sizes, int64_t own_rank, const std::vector<int64_t>& dims) {
     const int64_t* size = longs_of(sizes);
     require(sizes.dim() == 3 && sizes.size(1) == std::ssize(dims) && sizes.size(2) == 2 &&
                 !dims.empty(),
             "expected two sizes for each rank and table");
     for (const int64_t dim : dims) tables.push_back({dim, 0, {}});
-    for (uint32_t rank = checked_ranks(sizes.size(0)); rank > 0; --rank) {
+    for (int64_t rank = 0, ranks = checked_ranks(sizes.size(0)); rank < ranks; ++rank) {
+      int64_t& used = elements[rank == own_rank];
       for (Table& table : tables) {
-        const Share share{size[0], size[1], words, elements};
+        const Share share{size[0], size[1], words, rank == own_rank, used};
         require(share.requests >= 0 && share.requests <= share.words &&
                     share.words <= kMaxElements - words && table.dim >= 0 &&
-                    table.dim <= (kMaxElements - elements) / std::max<int64_t>(share.requests, 1),
+                    table.dim <= (kMaxElements - used) / std::max<int64_t>(share.requests, 1),
                 "the sizes are out of range");
         table.shares.push_back(share);
         table.requests += share.requests;
-        size += 2, words += share.words, elements += share.requests * table.dim;
+        size += 2, words += share.words, used += share.requests * table.dim;
       }
     }
+  }
+
+  // One of these two says where the rows are.
+  void read(Flats& flats) {
+    require(flats.size() == 2, "expected two tensors");
+    dtype = dtype_of(flats[0].scalar_type());
+    for (int i : {0, 1}) {
+      require(flats[i].numel() == elements[i] && dtype_of(flats[i].scalar_type()) == dtype,
+              "the rows do not have their sizes");
+      data[i] = const_cast<void*>(read_flat(flats[i]).data);
+    }
+  }
+  Flats allocate(ScalarType type) {
+    Flats flats{empty_reused({elements[0]}, type), empty_reused({elements[1]}, type)};
+    return read(flats), flats;
+  }
+
+  Matrix rows_of(size_t table, const Share& share) const {
+    char* first = static_cast<char*>(data[share.is_own]) + share.first_element * size_of(dtype);
+    return {first, dtype, share.requests, tables[table].dim, tables[table].dim};
   }
 
   // Calls f(first, end) on a few tables at a time, whose rows stay in the cache between stages.
@@ -70,7 +91,9 @@ struct Layout {
   }
 
   std::vector<Table> tables;
-  int64_t words = 0, elements = 0;
+  int64_t words = 0, elements[2] = {};
+  void* data[2] = {};
+  Dtype dtype = Dtype::kFloat32;
 };
 
 }  // namespace fp

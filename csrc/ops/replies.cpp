@@ -29,8 +29,8 @@ BagsInput requests_of(const int64_t* message, const Layout::Share& share, int64_
 }
 
 // The replies to a message, in the shards' dtype. Each shard has a padding row, or -1.
-Tensor reply(Tensor message, Tensor sizes, std::vector<Tensor> weights,
-             std::vector<int64_t> paddings) {
+Flats reply(Tensor message, Tensor sizes, int64_t rank, std::vector<Tensor> weights,
+            std::vector<int64_t> paddings) {
   require(weights.size() == paddings.size(), "expected a padding for each shard");
   std::vector<Matrix> shards;
   std::vector<int64_t> dims;
@@ -38,17 +38,15 @@ Tensor reply(Tensor message, Tensor sizes, std::vector<Tensor> weights,
     dims.push_back(shards.emplace_back(read_matrix(weight)).dim);
     require(shards.back().dtype == shards[0].dtype, "the tables differ in dtype");
   }
-  const Layout layout(sizes, dims);
+  Layout layout(sizes, rank, dims);
   const int64_t* words = words_of(message, layout);
-  Tensor result = empty_reused({layout.elements}, weights[0].scalar_type());
-  void* data = result.mutable_data_ptr();
+  const Flats result = layout.allocate(weights[0].scalar_type());
   std::deque<Bags> bags;
   std::vector<Pooling> poolings;
   for (size_t t = 0; t < shards.size(); ++t) {
     for (const Layout::Share& share : layout.tables[t].shares) {
       bags.emplace_back(requests_of(words, share, shards[t].rows, paddings[t]));
-      const Matrix out = layout.tables[t].replies(share, data, shards[t].dtype);
-      poolings.emplace_back(bags.back(), Mode::kSum, shards[t], out, nullptr);
+      poolings.emplace_back(bags.back(), Mode::kSum, shards[t], layout.rows_of(t, share), nullptr);
     }
   }
   Pooling::run(poolings.data(), poolings.size(), active_kernels().reduce);
@@ -57,15 +55,14 @@ Tensor reply(Tensor message, Tensor sizes, std::vector<Tensor> weights,
 
 // From the replies' gradient, the mean over ranks of each shard's, as indices and then values.
 // A shard with a dim of 0 has none.
-std::vector<Tensor> collect(Tensor message, Tensor sizes, Tensor grad, std::vector<int64_t> rows,
-                            std::vector<int64_t> dims, std::vector<int64_t> paddings) {
-  const Layout layout(sizes, dims);
+std::vector<Tensor> collect(Tensor message, Tensor sizes, int64_t rank, Flats grad,
+                            std::vector<int64_t> rows, std::vector<int64_t> dims,
+                            std::vector<int64_t> paddings) {
+  Layout layout(sizes, rank, dims);
   const int64_t* words = words_of(message, layout);
-  const Dtype dtype = dtype_of(grad.scalar_type());
+  layout.read(grad);
   require(rows.size() == dims.size() && paddings.size() == dims.size(), "the lists differ");
-  require(grad.numel() == layout.elements && dtype == sum_type(dtype),
-          "expected a float32 or float64 gradient for each reply");
-  const void* data = read_flat(grad).data;
+  require(layout.dtype == sum_type(layout.dtype), "expected float32 or float64");
   std::vector<Tensor> results;
   layout.in_waves([&](size_t first, size_t end) {
     std::deque<Bags> bags;
@@ -76,13 +73,13 @@ std::vector<Tensor> collect(Tensor message, Tensor sizes, Tensor grad, std::vect
       std::vector<const Entries*> parts;
       for (const Layout::Share& share : layout.tables[t].shares) {
         bags.emplace_back(requests_of(words, share, rows[t], paddings[t]));
-        const Matrix own = layout.tables[t].replies(share, data, dtype);
+        const Matrix own = layout.rows_of(t, share);
         parts.push_back(&entries.emplace_back(bags.back(), Mode::kSum, own, nullptr, false));
       }
       transposes.emplace_back(std::move(parts));
     }
     const auto output = [&](size_t i) {
-      const Coo sums(transposes[i], grad.scalar_type());
+      const Coo sums(transposes[i], grad[0].scalar_type());
       results.insert(results.end(), {sums.indices, sums.values});
       Transpose::Output out = sums.output(false);
       out.divisor = static_cast<double>(layout.tables[0].shares.size());
@@ -96,9 +93,12 @@ std::vector<Tensor> collect(Tensor message, Tensor sizes, Tensor grad, std::vect
 }  // namespace
 
 STABLE_TORCH_LIBRARY_FRAGMENT(fused_pool, m) {
-  m.def("_cpu_reply(Tensor message, Tensor sizes, Tensor[] weights, int[] paddings) -> Tensor");
   m.def(
-      "_cpu_collect(Tensor message, Tensor sizes, Tensor grad, int[] rows, int[] dims, int[] "
+      "_cpu_reply(Tensor message, Tensor sizes, int rank, Tensor[] weights, int[] paddings) -> "
+      "Tensor[]");
+  m.def(
+      "_cpu_collect(Tensor message, Tensor sizes, int rank, Tensor[] grad, int[] rows, int[] dims, "
+      "int[] "
       "paddings) -> Tensor[]");
 }
 

@@ -12,7 +12,7 @@ from .._backends import default
 from .._core.bags import Bags, Lookup, Options
 from .._extension import ops
 from .._grad.attach import Edge, attach
-from ._exchange import by_rank, by_table
+from ._exchange import Flats
 from ._replies import Replies
 
 
@@ -40,15 +40,13 @@ def in_one_call(replies: Replies, uses: Sequence[Use]) -> Tensor | None:
         tensors += ids, offsets, lengths, weights
         integers += table, offsets is not None, lengths is not None, weights is not None
         integers += open_end, padding, options.mode.code
-    given, layout = (
-        [x for x in tensors if x is not None],
-        (replies.exchange.asking.tensor, replies.widths),
-    )
-    out = ops._cpu_combine(replies.flat, *layout, given, integers)
+    given = [x for x in tensors if x is not None]
+    layout = *replies.exchange.asking[:2], replies.widths
+    out = ops._cpu_combine(replies.flats, *layout, given, integers)
     if not learners:
         return out
 
-    def gradient(saved: Sequence[Tensor], grad: Tensor) -> Tensor:
+    def gradient(saved: Sequence[Tensor], grad: Tensor) -> Flats:
         return ops._cpu_spread(grad, *layout, list(saved), integers)
 
     return _attach(out, replies, learners, given, gradient)
@@ -56,11 +54,11 @@ def in_one_call(replies: Replies, uses: Sequence[Use]) -> Tensor | None:
 
 def as_lookups(replies: Replies, uses: Sequence[Use]) -> list[Lookup]:
     """The features' lookups on a matrix for each table, which any route can pool."""
-    counts, learners = replies.exchange.asking.requests, replies.learners()
-    tables = by_table(replies.flat, counts, replies.widths)
+    layout, learners = replies.exchange.asking, replies.learners()
+    tables = layout.by_table(replies.flats, replies.widths)
 
-    def gradient(_: Any, *grads: Tensor) -> Tensor:
-        return by_rank(dict(zip(learners, map(_every_row, grads), strict=True)), counts)
+    def gradient(_: Any, *grads: Tensor) -> Flats:
+        return layout.by_rank(dict(zip(learners, map(_every_row, grads), strict=True)))
 
     if learners:
         attached = _attach(tuple(tables[t] for t in learners), replies, learners, (), gradient)
@@ -81,12 +79,9 @@ def _attach(
     results: Any, replies: Replies, learners: list[int], saved: Sequence[Tensor], gradient: Any
 ) -> Any:
     """``gradient`` gives the replies', from the saved tensors and the results' gradients."""
-    weights, sparse = zip(
-        *((replies.shards[t].weight, replies.shards[t].sparse) for t in learners), strict=True
-    )
-    return attach(
-        results, weights, sparse, saved, partial(_backward, replies.way_back(learners), gradient)
-    )
+    weights, _, _, sparse = zip(*(replies.shards[t] for t in learners), strict=True)
+    backward = partial(_backward, replies.way_back(learners), gradient)
+    return attach(results, weights, sparse, saved, backward)
 
 
 def _backward(

@@ -15,37 +15,63 @@ from .._core import ranks
 from .._extension import ops
 
 Counts = list[list[int]]  # by rank, and then by table
+Flats = Sequence[Tensor]  # the other ranks' shares, and this rank's, which stays where it is
 
 
-class Sizes(NamedTuple):
-    """A message's requests, and the words that hold them."""
+class Layout(NamedTuple):
+    """Where a message's requests lie, and so their replies. A table of width 0 takes no part."""
 
-    tensor: Tensor  # both, as the native operators take them
+    sizes: Tensor  # the last two, as the native operators take them
+    rank: int
     requests: Counts
     words: Counts
 
+    def splits(self, widths: Sequence[int]) -> list[int]:
+        """The elements that each rank sends or receives, which for this one is none."""
+        splits = [sum(map(int.__mul__, own, widths)) for own in self.requests]
+        splits[self.rank] = 0
+        return splits
 
-def _sizes(tensor: Tensor) -> Sizes:
-    return Sizes(tensor, *tensor.permute(2, 0, 1).tolist())
+    def by_table(self, flats: Flats, widths: Sequence[int]) -> list[Tensor]:
+        """A matrix for each table, with all the ranks' rows."""
+        by_rank = list(flats[0].split_with_sizes(self.splits(widths)))
+        by_rank[self.rank] = flats[1]
+        sizes = (list(map(int.__mul__, own, widths)) for own in self.requests)
+        parts = zip(*map(Tensor.split_with_sizes, by_rank, sizes), strict=True)
+        totals = map(sum, zip(*self.requests, strict=True))
+        return list(map(Tensor.view, map(_joined, parts), totals, widths))
+
+    def by_rank(self, matrices: dict[int, Tensor]) -> Flats:
+        """The reverse of `by_table`, for the tables of these numbers."""
+        flat = [x.reshape(-1) for x in matrices.values()]
+        sizes = ([own[t] * x.shape[1] for own in self.requests] for t, x in matrices.items())
+        parts = list(zip(*map(Tensor.split_with_sizes, flat, sizes), strict=True))
+        own = parts.pop(self.rank)
+        return [_joined([x for share in parts for x in share] or [flat[0][:0]]), _joined(own)]
+
+
+def _layout(sizes: Tensor, rank: int) -> Layout:
+    return Layout(sizes, rank, *sizes.permute(2, 0, 1).tolist())
 
 
 class Exchange(NamedTuple):
-    """What this rank asks of each rank, and is asked. A table of width 0 takes no part."""
+    """What this rank asks of each rank, and is asked."""
 
-    asking: Sizes
-    asked: Sizes
+    asking: Layout
+    asked: Layout
     call: int  # tells this call from all others
     group: ranks.Group
     backward_group: ranks.Group
 
     def send(self, message: Tensor) -> Tensor:
-        widths = [1] * len(self.asking.words[0])
-        return _all_to_all(message, self.asking.words, self.asked.words, widths, self.group)
+        outgoing, incoming = (list(map(sum, x.words)) for x in (self.asking, self.asked))
+        return _all_to_all(message, outgoing, incoming, self.group)
 
-    def from_owners(self, replies: Tensor, widths: Sequence[int]) -> Tensor:
-        return _all_to_all(replies, self.asked.requests, self.asking.requests, widths, self.group)
+    def from_owners(self, replies: Flats, widths: Sequence[int]) -> Flats:
+        splits = self.asked.splits(widths), self.asking.splits(widths)
+        return [_all_to_all(replies[0], *splits, self.group), replies[1]]
 
-    def to_owners(self, grads: Tensor, widths: Sequence[int]) -> Tensor:
+    def to_owners(self, grads: Flats, widths: Sequence[int]) -> Flats:
         """Raises if the ranks are not all in this call's backward pass."""
         if len(self.asked.words) > 1:
             call = torch.tensor([self.call], device=ranks.device_of(self.backward_group))
@@ -53,8 +79,8 @@ class Exchange(NamedTuple):
                 raise RuntimeError(
                     "the ranks must run sharded tables' backward passes in one order"
                 )
-        sending, receiving = self.asking.requests, self.asked.requests
-        return _all_to_all(grads, sending, receiving, widths, self.backward_group)
+        splits = self.asking.splits(widths), self.asked.splits(widths)
+        return [_all_to_all(grads[0], *splits, self.backward_group), grads[1]]
 
 
 def agree(sizes: Tensor, call: int, error: Exception | None, group: ranks.Group) -> Exchange:
@@ -71,7 +97,8 @@ def agree(sizes: Tensor, call: int, error: Exception | None, group: ranks.Group)
     if set(calls) != {call}:
         raise RuntimeError("the ranks must call the same module, in the same mode and grad mode")
     backward_group = ranks.twin(group) if world > 1 and _may_differ_in_order() else group
-    return Exchange(_sizes(sizes), _sizes(answer[:, 1:]), call, group, backward_group)
+    asking, asked = (_layout(x, dist.get_rank(group)) for x in (sizes, answer[:, 1:]))
+    return Exchange(asking, asked, call, group, backward_group)
 
 
 def _may_differ_in_order() -> bool:
@@ -81,13 +108,10 @@ def _may_differ_in_order() -> bool:
 
 
 def _all_to_all(
-    flat: Tensor, sending: Counts, receiving: Counts, widths: Sequence[int], group: ranks.Group
+    flat: Tensor, outgoing: list[int], incoming: list[int], group: ranks.Group
 ) -> Tensor:
-    if len(sending) == 1:
+    if len(outgoing) == 1:
         return flat
-    incoming, outgoing = (
-        [sum(map(int.__mul__, own, widths)) for own in counts] for counts in (receiving, sending)
-    )
     dist.all_to_all_single(result := _buffer(flat, sum(incoming)), flat, incoming, outgoing, group)
     return result
 
@@ -101,23 +125,3 @@ def _joined(parts: Sequence[Tensor]) -> Tensor:
     if len(parts) == 1:
         return parts[0]
     return torch.cat(list(parts), out=_buffer(parts[0], sum(map(Tensor.numel, parts))))
-
-
-def by_table(flat: Tensor, counts: Counts, widths: Sequence[int]) -> list[Tensor]:
-    """A matrix for each table, with all the ranks' rows."""
-    tables, totals = len(widths), list(map(sum, zip(*counts, strict=True)))
-    if len(counts) > 1 < tables:
-        parts = flat.split_with_sizes([n for own in counts for n in map(int.__mul__, own, widths)])
-        flat = _joined([part for t in range(tables) for part in parts[t::tables]])
-    own = flat.split_with_sizes(list(map(int.__mul__, totals, widths)))
-    return list(map(Tensor.view, own, totals, widths))
-
-
-def by_rank(matrices: dict[int, Tensor], counts: Counts) -> Tensor:
-    """The reverse of `by_table`, for the tables of these numbers."""
-    flat = [x.reshape(-1) for x in matrices.values()]
-    if len(counts) > 1 < len(flat):
-        sizes = ([own[t] * x.shape[1] for own in counts] for t, x in matrices.items())
-        parts = map(Tensor.split_with_sizes, flat, sizes)
-        flat = [part for own in zip(*parts, strict=True) for part in own]
-    return _joined(flat)

@@ -15,7 +15,7 @@ from .._core.modes import SUM
 from .._extension import ops
 from .._tables import driver
 from .._tables.protocol import Trainable
-from ._exchange import Exchange, by_rank, by_table
+from ._exchange import Exchange, Flats
 
 _OPTIONS = Options(SUM, sparse=True)
 
@@ -33,12 +33,12 @@ class _Inbox:
     """The message that has arrived. Only tables that are asked for single rows can be read."""
 
     def __init__(self, message: Tensor, exchange: Exchange) -> None:
-        self.message, self._sizes = message, exchange.asked
+        self.message, self._layout = message, exchange.asked
         self._parts: list[Tensor] = []
 
     def _shares(self, t: int) -> list[tuple[Tensor, Tensor]]:
         """Each rank's repeats, which are empty unless they are counted, and its ids."""
-        _, requests, words = self._sizes
+        *_, requests, words = self._layout
         if not self._parts:
             sizes = zip(requests, words, strict=True)
             pairs = ((w - n, n) for own in sizes for n, w in zip(*own, strict=True))
@@ -76,7 +76,7 @@ def _is_native(tensor: Tensor) -> bool:
 class Replies(NamedTuple):
     """What has come back for this rank's requests, and what it has served itself."""
 
-    flat: Tensor  # in the sum dtype, so that their gradient is rounded only once
+    flats: Flats  # in the sum dtype, so that their gradient is rounded only once
     known: dict[int, Tensor]  # for each table of raw ids, which of its requests have a row
     widths: list[int]
     shards: list[Served]
@@ -85,13 +85,13 @@ class Replies(NamedTuple):
 
     @property
     def is_native(self) -> bool:
-        return _is_native(self.flat)
+        return _is_native(self.flats[0])
 
     def learners(self) -> list[int]:
         learns = torch.is_grad_enabled()
         return [t for t, x in enumerate(self.shards) if learns and x.weight.requires_grad]
 
-    def way_back(self, learners: list[int]) -> Callable[[Tensor], list[Tensor]]:
+    def way_back(self, learners: list[int]) -> Callable[[Flats], list[Tensor]]:
         """What turns the gradient of these tables' replies into that of their shards."""
         rows, dims, idle = ([0] * len(self.shards) for _ in range(3))
         for t in learners:
@@ -105,13 +105,15 @@ def serve(tables: list[Trainable], message: Tensor, exchange: Exchange) -> Repli
     served, known = _commit(tables, inbox, exchange.group)
     if known:
         widths = [int(t in known) for t in range(len(tables))]
-        flags = exchange.from_owners(by_rank(known, exchange.asked.requests), widths)
-        arrived = by_table(flags, exchange.asking.requests, widths)
+        flags = exchange.from_owners(exchange.asked.by_rank(known), widths)
+        arrived = exchange.asking.by_table(flags, widths)
         known = {t: arrived[t][:, 0] for t in known}
     widths = [x.weight.shape[1] for x in served]
     with torch.no_grad():
-        flat = exchange.from_owners(_reply(served, inbox, exchange), widths)
-    return Replies(flat.to(sum_dtype(flat.dtype)), known, widths, served, inbox, exchange)
+        flats = exchange.from_owners(_reply(served, inbox, exchange), widths)
+    return Replies(
+        [x.to(sum_dtype(x.dtype)) for x in flats], known, widths, served, inbox, exchange
+    )
 
 
 def _commit(
@@ -130,48 +132,40 @@ def _commit(
     for t, table in enumerate(tables):
         unknown = NO_PADDING
         if table in batches:
-            bags = driver.through_gates([table], partial(table._commit_batch, batches[table]))[
-                0
-            ].bags
+            commit = partial(table._commit_batch, batches[table])
+            bags = driver.through_gates([table], commit)[0].bags
             if table._has_raw_ids():
                 rows, unknown = inbox.replace_ids(t, bags.ids[:, 0]), bags.padding
                 known[t] = (rows != unknown).to(torch.uint8)[:, None]
         padding = None if table._is_pooled else table._padding_row()
-        served.append(
-            Served(table.weight, unknown, unknown if padding is None else padding, table.sparse)
-        )
+        idle = unknown if padding is None else padding
+        served.append(Served(table.weight, unknown, idle, table.sparse))
     return served, known
 
 
-def _reply(served: list[Served], inbox: _Inbox, exchange: Exchange) -> Tensor:
+def _reply(served: list[Served], inbox: _Inbox, exchange: Exchange) -> Flats:
     if _is_native(inbox.message):
         weights, unknown, _, _ = map(list, zip(*served, strict=True))
-        return ops._cpu_reply(inbox.message, exchange.asked.tensor, weights, unknown)
+        return ops._cpu_reply(inbox.message, *exchange.asked[:2], weights, unknown)
     replies = {}
     for t, (weight, padding, _, _) in enumerate(served):
         lookup = Lookup(weight.detach(), None, _singly(inbox.ids(t), padding), _OPTIONS)
         replies[t] = default(weight).pool(lookup, False)[0]
-    return by_rank(replies, exchange.asked.requests)
+    return exchange.asked.by_rank(replies)
 
 
 def _collect(
-    exchange: Exchange,
-    inbox: _Inbox,
-    rows: list[int],
-    dims: list[int],
-    idle: list[int],
-    own: Tensor,
+    exchange: Exchange, inbox: _Inbox, rows: list[int], dims: list[int], idle: list[int], own: Flats
 ) -> list[Tensor]:
     """The gradient of each shard that has a dim: the mean over ranks of what its replies got."""
-    flat, asked = exchange.to_owners(own, dims), exchange.asked
+    flats, asked = exchange.to_owners(own, dims), exchange.asked
     shapes = {t: shape for t, shape in enumerate(zip(rows, dims, strict=True)) if shape[1]}
-    if _is_native(flat):
-        parts = ops._cpu_collect(inbox.message, asked.tensor, flat, rows, dims, idle)
+    if _is_native(flats[0]):
+        parts = ops._cpu_collect(inbox.message, *asked[:2], flats, rows, dims, idle)
         return list(map(row_sparse, parts[::2], parts[1::2], shapes.values()))
-    arrived, means = by_table(flat, asked.requests, dims), []
+    arrived, means = asked.by_table(flats, dims), []
     for t, shape in shapes.items():
-        transpose = Transpose(
-            None, None, _singly(inbox.ids(t), idle[t]), _OPTIONS, shape, flat.dtype
-        )
-        means.append(default(flat).accumulate(arrived[t], transpose).div_(len(asked.words)))
+        grad, bags = arrived[t], _singly(inbox.ids(t), idle[t])
+        transpose = Transpose(None, None, bags, _OPTIONS, shape, grad.dtype)
+        means.append(default(grad).accumulate(grad, transpose).div_(len(asked.words)))
     return means

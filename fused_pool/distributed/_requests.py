@@ -64,7 +64,7 @@ def request(batches: dict[Any, Batch], ranks: int) -> Requests:
 
 def uses_of(requests: Requests, batches: dict[Any, Batch], replies: Replies) -> Iterator[list[Use]]:
     """How each table's features are pooled from its replies."""
-    entries, flat = iter(requests.entries), replies.flat
+    entries, flat = iter(requests.entries), replies.flats[0]
     counts = map(sum, zip(*replies.exchange.asking.requests, strict=True))
     for t, ((table, batch), count) in enumerate(zip(batches.items(), counts, strict=True)):
         if requests.sums[t]:
