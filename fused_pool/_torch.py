@@ -5,6 +5,7 @@ shortcut turns that shortcut off, and the others raise when they are called. Out
 tables only override the three private methods that `nn.Module` leaves to subclasses.
 """
 
+import functools
 import inspect
 import pkgutil
 import traceback
@@ -88,6 +89,7 @@ without_modes = _find("utils._python_dispatch._disable_current_modes")
 without_functions = _find("_C.DisableTorchFunction")
 without_subclasses = _find("_C.DisableTorchFunctionSubclass")
 after_backward = _find("autograd.variable:Variable._execution_engine.queue_callback")
+running_node = _find("_C._current_autograd_node")
 foreach_norm = _find("_foreach_norm")
 UNSCALE = "aten::_amp_foreach_non_finite_check_and_unscale_"  # how GradScaler finds an overflow
 DDP_IGNORES = "_ddp_params_and_buffers_to_ignore"  # an attribute of the model
@@ -283,6 +285,27 @@ def with_last_load_hook(owner: Any, hook: Any, load: Callable[[], None]) -> None
     except BaseException:
         hooks.pop(-1, None)
         raise
+
+
+def after_accumulation(parameter: Tensor, hook: Callable[[Tensor], None]) -> Any:
+    """Add a hook on its ``.grad``, also if `swap_tensors` has parted it from its dict of them."""
+    handle = parameter.register_post_accumulate_grad_hook(hook)
+    parameter._post_accumulate_grad_hooks = parameter._post_accumulate_grad_hooks
+    return handle
+
+
+def before_clipping(notice: Callable[[], None]) -> None:
+    """Have ``notice`` called whenever `clip_grad_norm_` is about to take the norm."""
+    clipping, notice = torch.nn.utils.clip_grad, untraced(notice)
+    if (measure := getattr(clipping, "_get_total_norm", None)) is None:
+        return
+
+    @functools.wraps(measure)
+    def noticed(*arguments: Any, **options: Any) -> Any:
+        notice()
+        return measure(*arguments, **options)
+
+    clipping._get_total_norm = noticed
 
 
 def is_within(function: Callable[..., Any]) -> bool:

@@ -76,9 +76,9 @@ def _keep(parameter: Tensor, notes: Notes) -> None:
 
 
 @contextmanager
-def swappable(parameter: Tensor | None) -> Iterator[None]:
+def swappable(parameter: Tensor | None, always: bool = False) -> Iterator[None]:
     """Let torch swap a parameter's contents, which it refuses while there is a weak reference."""
-    is_swapping = torch.__future__.get_swap_module_params_on_conversion()
+    is_swapping = always or torch.__future__.get_swap_module_params_on_conversion()
     if parameter is None or not is_swapping or (notes := _notes.pop(id(parameter), None)) is None:
         yield
         return
@@ -88,12 +88,6 @@ def swappable(parameter: Tensor | None) -> Iterator[None]:
         yield
     finally:
         _keep(parameter, notes)
-
-
-def drop(*parameters: Tensor) -> None:
-    for parameter in parameters:
-        if notes := _notes.pop(id(parameter), None):
-            notes.ending.detach()
 
 
 def mark_hashed(parameter: Tensor, id_map: IdMap | None) -> None:

@@ -27,9 +27,9 @@ def mark(weight: Tensor, group: ranks.Group, world: int, is_managed: bool) -> No
     own = notes.mark_shard(weight, group)
     own.is_managed, own.has_peers = is_managed, world > 1
     if own.has_peers and not own.is_hooked:
-        _guard_kernels()
+        _guard_torch()
         if weight.is_leaf and weight.requires_grad:
-            own.is_hooked = bool(weight.register_post_accumulate_grad_hook(_after_backward))
+            own.is_hooked = bool(_torch.after_accumulation(weight, _tag_gradient))
 
 
 def _whole_norm(own: notes.Notes, order: float, of_share: Callable[[], Tensor]) -> Tensor:
@@ -81,10 +81,17 @@ def tag_alias(func: Any, args: Any, result: Any) -> Any:
     return result
 
 
-def _after_backward(weight: Any) -> None:
+def _tag_gradient(weight: Any) -> None:
     grad = weight.grad
     if (type(grad) is Tensor or hasattr(grad, "_untagged")) and not grad.is_sparse:
         _tag(grad, notes.read(weight))
+
+
+def _tag_gradients() -> None:
+    """For those that the program has replaced since the backward pass."""
+    for weight in notes.shards():
+        if weight.is_leaf and notes.read(weight).has_peers:
+            _tag_gradient(weight)
 
 
 def plain(grad: Any) -> Tensor:
@@ -152,8 +159,9 @@ def _unscale(kernel: Any, keys: Any, grads: list[Tensor], found: Tensor, scale: 
 
 
 @functools.cache
-def _guard_kernels() -> None:
-    """Wrap torch's kernels. Only a process that shards over several ranks needs it."""
+def _guard_torch() -> None:
+    """Only a process that shards over several ranks needs it."""
+    _torch.before_clipping(_tag_gradients)
     guards = (norm.NAME, norm.KEYS, _sparse_norm), (_torch.UNSCALE, ("CPU", "CUDA"), _unscale)
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")

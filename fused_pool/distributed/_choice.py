@@ -1,6 +1,7 @@
 """Decides which of a model's tables are sharded, and which stay whole on every rank."""
 
 import copy
+import gc
 from typing import Any, NamedTuple
 
 from torch import nn
@@ -12,6 +13,8 @@ from .._tables.collection import EmbeddingBagCollection
 from .._tables.convert import OURS, tables_of, ties, unusable_weight
 from .._tables.protocol import Table, Trainable, has_own_forward
 from ._sharded import Sharded
+
+_WRAPPED = "shard the tables before DistributedDataParallel or FSDP wraps them"
 
 
 class Choice(NamedTuple):
@@ -35,7 +38,7 @@ def choose(model: nn.Module, min_rows: int) -> Choice:
     named = tables_of(model, True)
     is_wrapped = any(isinstance(x, DistributedDataParallel) for x in model.modules())
     if is_wrapped or any(ranks.is_spread(p) for x in named.values() for p in x.parameters()):
-        raise ValueError("shard the tables before DistributedDataParallel or FSDP wraps them")
+        raise ValueError(_WRAPPED)
     done = {x for held in model.modules() if isinstance(held, Sharded) for x in held.modules()}
     tables = {
         table: name for name, table in named.items() if table not in done and _has_floats(table)
@@ -43,7 +46,7 @@ def choose(model: nn.Module, min_rows: int) -> Choice:
     reasons = {table: why for table in tables if (why := _refusal(table))}
     for module in model.modules():
         if isinstance(module, EmbeddingBagCollection) and not _is_plain(module):
-            why = f"is in a {type(module).__name__} that may read it in its own way"
+            why = f"is in a {type(module).__name__} that is more than a plain collection"
             reasons |= {x: why for x in module._tables().values() if x in tables}
     for tie in ties(model):
         users = list(tie.values())
@@ -55,7 +58,8 @@ def choose(model: nn.Module, min_rows: int) -> Choice:
     choice = Choice({}, {}, {})
     for table, name in tables.items():
         is_hashed = isinstance(table, Table) and table._has_raw_ids()
-        if not is_hashed and len(table.weight) < min_rows:
+        is_steady = not is_hashed and getattr(table, "max_norm", None) is None  # calls leave it be
+        if is_steady and len(table.weight) < min_rows:
             choice.small[table] = name
         elif table in reasons and (is_hashed or table.weight.is_meta):
             kind = "has raw ids" if is_hashed else "is on the meta device"
@@ -64,7 +68,30 @@ def choose(model: nn.Module, min_rows: int) -> Choice:
             choice.refused[table] = f"{name} {reasons[table]}, and stays whole on every rank"
         else:
             choice.sharded[table] = name
+    if choice.sharded and _outside_use(model, choice.sharded):
+        gc.collect()  # it may be by garbage
+        if why := _outside_use(model, choice.sharded):
+            raise ValueError(why)
     return choice
+
+
+def _outside_use(model: nn.Module, tables: dict[Any, str]) -> str | None:
+    """Why not, if any module outside the model would take a shard for the whole weight."""
+    names = {id(table.weight): name for table, name in tables.items()}
+    own = {id(_torch.parameters(x)) for x in model.modules()}
+    # Nothing else tells who holds a Parameter. A module may be only half built.
+    for x in (
+        x for x in gc.get_objects() if issubclass(type(x), nn.Module) and "training" in vars(x)
+    ):
+        if isinstance(x, DistributedDataParallel) and names.keys() & map(id, x.parameters()):
+            return _WRAPPED
+        held = _torch.parameters(x)
+        if id(held) not in own and (tied := names.keys() & map(id, held.values())):
+            return (
+                f"the weight of {names[tied.pop()]} is tied to a {type(x).__name__} outside the "
+                "model; shard a model that has both"
+            )
+    return None
 
 
 def _has_floats(table: Any) -> bool:
@@ -72,7 +99,11 @@ def _has_floats(table: Any) -> bool:
 
 
 def _is_plain(collection: EmbeddingBagCollection) -> bool:
-    return type(collection) is EmbeddingBagCollection and "forward" not in vars(collection)
+    has_more = (
+        _torch.parameters(collection) or _torch.buffers(collection) or "forward" in vars(collection)
+    )
+    is_ours = type(collection) is EmbeddingBagCollection
+    return is_ours and not has_more and len(_torch.submodules(collection)) == 1
 
 
 def _refusal(table: Any) -> str | None:

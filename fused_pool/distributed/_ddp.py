@@ -15,7 +15,7 @@ from torch.nn.parallel import DistributedDataParallel
 from .. import _torch
 from .._tables import wrappers
 from .._tables.protocol import Trainable
-from ._replicas import keep_equal
+from ._replicas import keep_equal, replicas_of
 
 
 @functools.cache
@@ -45,12 +45,14 @@ class _Ignored:
     def __get__(self, module: nn.Module | None, _: Any = None) -> Any:
         if module is None:
             return self
-        own = vars(module).get(_torch.DDP_IGNORES)
+        own, shards = vars(module).setdefault(_torch.DDP_IGNORES, []), _shards(module)
+        if not shards:
+            return own
         # DDP would refuse a model of nothing but shards before it could be lent a parameter.
-        if not _torch.is_within(DistributedDataParallel.__init__) and (shards := _shards(module)):
-            return list(dict.fromkeys([*(own or ()), *shards]))
-        if own is None:
-            raise AttributeError(_torch.DDP_IGNORES)
+        if _torch.is_within(DistributedDataParallel.__init__):
+            return [key for key in own if key not in shards]
+        own = own if isinstance(own, list) else list(own)  # the caller may mean to add to it
+        own += sorted(shards.keys() - own)
         return own
 
     def __set__(self, module: nn.Module, names: Any) -> None:
@@ -77,8 +79,8 @@ def _take_out(ddp: Any, model: nn.Module) -> None:
                 f"{key} is sharded over the ranks {own}, but DistributedDataParallel is on "
                 f"{theirs}; give both the same group"
             )
-    replicas = keep_equal(model, group, ddp)
-    for weight in replicas:
+    keep_equal(model, group)
+    for weight in (replicas := [p for p in replicas_of(model) if p.requires_grad]):
         dist.broadcast(weight.detach(), group=group, group_src=0)
     if not (ours := dict.fromkeys([*(x for x, _ in shards.values()), *replicas])):
         return

@@ -15,12 +15,13 @@ from .._core.raw_ids import INT64, integer
 from .._grad import notes
 from .._tables import wrappers
 from .._tables.collection import EmbeddingBagCollection
+from .._tables.convert import unusable_weight
 from .._tables.hashed_state import HashedState
 from .._tables.protocol import Trainable
 from . import _ddp
 from ._choice import as_ours, choose
 from ._replicas import keep_equal
-from ._sharded import Sharded, take_hooks
+from ._sharded import SETTINGS, Sharded, take_hooks
 from ._split import agree_on, describe_table, describe_weight, split_table
 
 _Model = TypeVar("_Model", bound=nn.Module)
@@ -36,13 +37,13 @@ def shard_tables(model: _Model, group: ranks.Group = None, *, min_rows: int = 0)
     several ranks its ``state_dict()`` raises, since that would hold only one's rows: use `save`.
 
     Args:
-        min_rows: plain tables with fewer rows stay whole on every rank, and each backward pass
-            ends by averaging their gradients. So do, with a warning, those that cannot be sharded,
-            such as one that is tied to a linear layer.
+        min_rows: tables with fewer rows stay whole on every rank, unless they are hashed or have
+            ``max_norm``, and each backward pass ends by averaging their gradients. So do, with a
+            warning, those that cannot be sharded, such as one that is tied to a linear layer.
 
     Raises:
-        ValueError: the ranks' tables differ, the model is wrapped already, or a hashed table cannot
-            be sharded. It is raised on every rank, and the model is unchanged.
+        ValueError: the ranks' tables differ, a table is wrapped already or tied to a module outside
+            the model, or a hashed one cannot be sharded. The model is then unchanged on every rank.
 
     >>> model = torch.nn.Sequential(torch.nn.Embedding(1000, 8), torch.nn.Linear(8, 1))
     >>> torch.nn.parallel.DistributedDataParallel(shard_tables(model))(torch.tensor([1, 999])).shape
@@ -60,7 +61,10 @@ def shard_tables(model: _Model, group: ranks.Group = None, *, min_rows: int = 0)
         }
         lines = [describe_table(name, twins[x]) for x, name in sharded.items()]
         lines += [f"{name} whole {describe_weight(x.weight)}" for x, name in small.items()]
-        lines += [*refused.values(), *(f"{name} {x._features}" for x, name in collections.items())]
+        lines += [
+            f"{why} {unusable_weight(x) or describe_weight(x.weight)}" for x, why in refused.items()
+        ]
+        lines += [f"{name} {x._features}" for x, name in collections.items()]
         own_seeds = [twin._shard_seed() for twin in twins.values()]
     token, seeds = agree_on(lines, own_seeds, group)
     with ranks.together(group):
@@ -68,6 +72,9 @@ def shard_tables(model: _Model, group: ranks.Group = None, *, min_rows: int = 0)
             table: split_table(twin, place if table in sharded else WHOLE, seed, group)
             for (table, twin), seed in zip(twins.items(), seeds, strict=True)
         }
+        for table, new in made.items():
+            for _ in range(2 * table.weight.is_meta):  # to learn now if torch would refuse
+                _swap(table.weight, new.weight)
         for notice in refused.values():
             warnings.warn(notice, stacklevel=2)
         is_new = not any(isinstance(x, Sharded) for x in model.modules())
@@ -97,6 +104,11 @@ def _can_draw(table: Any) -> bool:
     return weight is not None and weight.is_meta and isinstance(as_ours(table), Trainable)
 
 
+def _swap(a: Tensor, b: Tensor) -> None:
+    with notes.swappable(a, always=True), notes.swappable(b, always=True):
+        torch.utils.swap_tensors(a, b)
+
+
 def _hand_over(made: dict[Any, Trainable], sharded: Container[Any]) -> None:
     """Put the new rows into the old Parameters, which ties and optimizers refer to."""
     done = set[Tensor]()
@@ -109,9 +121,10 @@ def _hand_over(made: dict[Any, Trainable], sharded: Container[Any]) -> None:
             done.add(weight)
             weight.grad = None
             if weight.is_meta:  # which cannot be given another device's data
-                notes.drop(weight, new.weight)
-                torch.utils.swap_tensors(weight, new.weight)
+                _swap(weight, new.weight)
             else:
+                # Only a change of dtype makes autograd forget the old shape while a graph lives.
+                weight.data = weight.new_empty(0, dtype=torch.complex64)
                 weight.data = new.weight.detach()
         if table in sharded:
             new.weight = weight
@@ -121,6 +134,7 @@ def _hand_over(made: dict[Any, Trainable], sharded: Container[Any]) -> None:
 def _become(module: nn.Module, sharded: Sharded) -> None:
     """Turn the very object into the sharded one, so that nothing is left holding a stale table."""
     take_hooks(module, sharded, keeps_weights=True)
-    sharded.training = module.training
+    public = {name: x for name, x in vars(module).items() if not name.startswith("_")}
+    vars(sharded).update({name: x for name, x in public.items() if name not in SETTINGS})
     object.__setattr__(module, "__class__", Sharded)
     object.__setattr__(module, "__dict__", vars(sharded))

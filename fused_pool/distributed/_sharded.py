@@ -19,8 +19,8 @@ from .._tables.protocol import Trainable
 from . import _call, _ddp
 from ._split import agree_on, describe, layout_of, split
 
-_SETTINGS = {"mode", "include_last_offset", "padding_idx", "sparse", "max_norm", "norm_type"}
-_SETTINGS |= {"admit_after", "init_std", "seed", "shrink_on_load", "columns"}
+SETTINGS = {"mode", "include_last_offset", "padding_idx", "sparse", "max_norm", "norm_type"}
+SETTINGS |= {"admit_after", "init_std", "seed", "shrink_on_load", "columns"}
 _ONE_SHARE = (
     "holds only this rank's rows of a sharded table. Save with fused_pool.distributed.save on all "
     "the ranks; the manual's page on several machines shows how in Lightning and accelerate"
@@ -43,7 +43,7 @@ class Sharded(nn.Module):
         self._mark_shards()
 
     def __getattr__(self, name: str) -> Any:
-        if name in _SETTINGS or name in ("num_embeddings", "embedding_dim"):
+        if name in SETTINGS or name in ("num_embeddings", "embedding_dim"):
             return getattr(next(self.children()), name)
         if name == "weight":
             raise AttributeError("a sharded table has no whole weight; call it on the ids instead")
@@ -84,7 +84,7 @@ class Sharded(nn.Module):
         return twin
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name in _SETTINGS and hasattr(shard := next(self.children()), name):
+        if name in SETTINGS and hasattr(shard := next(self.children()), name):
             return setattr(shard, name, value)
         super().__setattr__(name, value)
 

@@ -126,3 +126,14 @@ def _without_a_back_end(rank, world, folder):
 
 def test_groups_that_have_no_plain_name(tmp_path):
     on_ranks(1, _without_a_back_end, tmp_path)
+
+
+def _replaced(rank, world):
+    for kind in KINDS:
+        _, weight, _ = after_backward(shard_tables, kind)
+        weight.grad = 2 * weight.grad.to_dense()
+        assert clip_grad_norm_(weight, 1.0) == 10
+
+
+def test_a_gradient_that_the_program_has_replaced():
+    on_ranks(2, _replaced, timeout=20)

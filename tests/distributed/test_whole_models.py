@@ -2,26 +2,23 @@
 
 import copy
 import cProfile
-import io
 import itertools
-import warnings
 from contextlib import nullcontext
 
 import pytest
 import torch
-import torch.distributed as dist
-from helpers import T, column, powers
+from helpers import T
 from ranks import on_ranks
 from torch import nn
 from torch.distributed._composable import replicate
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
-from torch.nn.utils import prune
 from torch.testing import assert_close
 
 import fused_pool as fp
-from fused_pool.distributed import load, save, shard, shard_tables
+from fused_pool.distributed import load, save, shard_tables
 
 ROWS, FEW = 41, 5
 
@@ -190,6 +187,16 @@ def test_checkpoints_fit_other_ranks_and_the_unsharded_model(tmp_path):
     assert torch.equal(seen(whole), first[0])
 
 
+def _renamed(rank, world, folder):
+    with pytest.raises(ValueError, match="a wrapper has renamed"):
+        save(folder, checkpoint_wrapper(shard_tables(Model())))
+
+
+def test_a_wrapper_that_renames_shards_is_not_saved(tmp_path):
+    on_ranks(2, _renamed, tmp_path)
+    assert not list(tmp_path.iterdir())
+
+
 def _from_meta(rank, world):
     return seen(shard_tables(Model(device="meta"), min_rows=FEW + 1))
 
@@ -198,140 +205,6 @@ def test_meta_tables_start_the_same_on_any_number_of_ranks():
     (one,), two = on_ranks(1, _from_meta), on_ranks(2, _from_meta)
     assert_close(two, [one] * 2, rtol=0, atol=0)
     assert not one[2, :3].any() and len(one[:, -3:].unique(dim=0)) == FEW
-
-
-def bag(**options):
-    return fp.EmbeddingBag.from_pretrained(powers().detach(), False, mode="sum", **options)
-
-
-def _one_share_is_no_checkpoint(rank):
-    model = shard_tables(nn.Sequential(bag(), nn.Linear(1, 1)))
-    for write in model.state_dict, lambda: torch.save(model, io.BytesIO()):
-        with pytest.raises(RuntimeError, match=r"only this rank's rows.*distributed\.save"):
-            write()
-    assert column(copy.deepcopy(model)[0](T([[0, 1]]))) == [11]
-
-    model = nn.Sequential(shard(bag()), nn.Linear(1, 1))
-    keys = list(model.state_dict())
-    DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(model, keys[:1])
-    wrapped = DistributedDataParallel(model)
-    with pytest.warns(UserWarning, match="only this rank's rows"):
-        assert list(wrapped.module.state_dict()) == keys
-
-
-def _tables_that_shard_made(rank):
-    model = nn.Sequential(shard(bag()), nn.Linear(1, 1))
-    with pytest.raises(ValueError, match="shard_tables"):
-        DistributedDataParallel(model)(T([[0]]))
-    for _ in range(2):
-        assert shard_tables(model) is model
-    DistributedDataParallel(model)(T([[0]])).sum().backward()
-    assert column(model[0](torch.arange(4)[:, None])) == [1, 10, 100, 1000]
-
-
-def _a_model_that_is_a_table(rank):
-    calls, table = [], bag(sparse=True)
-    hook = table.register_forward_hook(lambda *_: calls.append(1))
-    wrapped = DistributedDataParallel(shard_tables(table.eval()))
-    assert not table.training
-    for _ in range(2):
-        (out := wrapped(T([[rank, 3]]))).sum().backward()
-        hook.remove()
-    assert column(out) == [1000 + 10**rank] and calls == [1]
-    assert column(next(table.parameters()).grad) == [[1, 0], [1, 2]][rank]
-    with pytest.raises(AttributeError, match="no whole weight"):
-        _ = table.weight
-
-
-def _a_half_collection_with_whole_tables(rank):
-    tables = {"a": bag().half(), "b": fp.EmbeddingBag(2, 1, max_norm=0.5, dtype=torch.half)}
-    nn.init.constant_(tables["b"].weight, 4)
-    both = shard_tables(fp.EmbeddingBagCollection(tables), min_rows=3)
-    with pytest.raises(IndexError, match="rank 1: feature 'b'"):
-        both({"a": T([0]), "b": T([2 * rank])})
-    assert column(tables["b"].weight) == [4, 4]
-    out = both({"a": T([[1, 2]]), "b": T([0])})
-    assert out.dtype is torch.half and column(out) == [110, 0.5]
-
-    both = fp.EmbeddingBagCollection({"a": bag(), "b": fp.quantize(bag())})
-    assert column(shard_tables(both)({"a": T([1]), "b": T([2])})) == [10, 100]
-
-
-def _tables_that_stay_whole(rank):
-    class Doubled(nn.Embedding):
-        def forward(self, ids):
-            return 2 * super().forward(ids)
-
-    class Own(fp.EmbeddingBagCollection):
-        pass
-
-    torch.manual_seed(0)
-    tied = nn.Sequential(nn.Embedding(4, 2), nn.Linear(2, 4, bias=False))
-    tied[1].weight = tied[0].weight
-    for model, why, ids in [
-        (tied, "is tied", T([rank])),
-        (Doubled(4, 2, sparse=True), "subclass", T([rank])),
-        (prune.identity(bag(), "weight"), "parametrized", T([[rank]])),
-        (nn.Embedding(4, 2, scale_grad_by_freq=True), "scale_grad_by_freq", T([rank])),
-        (Own({"a": bag()}), "Own", {"a": T([rank])}),
-    ]:
-        model(ids).sum().backward()
-        expected = (weight := next(model.parameters())).grad.to_dense() / 2
-        dist.all_reduce(expected)
-        weight.grad = None
-        with pytest.warns(UserWarning, match=f"{why}.* stays whole"):
-            wrapped = DistributedDataParallel(shard_tables(model))
-        wrapped(ids).sum().backward()
-        assert_close(weight.grad.to_dense(), expected)
-    with pytest.warns(UserWarning, match="changed nothing"):
-        shard_tables(nn.Linear(1, 1))
-
-
-def _bad_models_stay_as_they_are(rank):
-    class Own(fp.HashedEmbedding):
-        def forward(self, ids):
-            return super().forward(ids)
-
-    for extra, options, error, message in [
-        (nn.Embedding(3 + rank, 1), {}, ValueError, "modules differ"),
-        (
-            nn.Embedding.from_pretrained(torch.ones(2, 1) * rank),
-            {"min_rows": 3},
-            ValueError,
-            "seed",
-        ),
-        (nn.Identity(), {"min_rows": 9 * rank}, ValueError, "modules differ"),
-        (nn.Identity(), {"min_rows": -rank}, ValueError, "rank 1: min_rows"),
-        (nn.Identity(), {"min_rows": 1.5}, TypeError, "min_rows"),
-        (Own(3, 1) if rank else nn.Identity(), {}, ValueError, "rank 1: 1 has raw ids"),
-        (DistributedDataParallel(nn.Linear(1, 1)), {}, ValueError, "before"),
-    ]:
-        model = nn.Sequential(bag(), extra)
-        with pytest.raises(error, match=message):
-            shard_tables(model, **options)
-        assert column(model[0].weight) == [1, 10, 100, 1000]
-    with pytest.raises(TypeError, match="Module"):
-        shard_tables([bag()])
-    alone = shard_tables(nn.Sequential(bag(), nn.Linear(1, 1)), dist.new_subgroups(1)[0])
-    with pytest.raises(ValueError, match="same group"):
-        DistributedDataParallel(alone)
-
-
-def _all(rank, world):
-    warnings.simplefilter("error", UserWarning)
-    for case in (
-        _one_share_is_no_checkpoint,
-        _tables_that_shard_made,
-        _a_model_that_is_a_table,
-        _a_half_collection_with_whole_tables,
-        _tables_that_stay_whole,
-        _bad_models_stay_as_they_are,
-    ):
-        case(rank)
-
-
-def test_on_two_ranks():
-    on_ranks(2, _all, timeout=20)
 
 
 def _calls_to_load(rank, world, folder):

@@ -102,7 +102,7 @@ def loader(rank, world):
 
 def in_lightning(rank, world, kind, folder, resume):
     own = folder / f"on {world}" if resume else folder
-    saving = ModelCheckpoint(own, "{epoch}", save_top_k=-1, save_last="link")
+    saving = ModelCheckpoint(own, "{epoch}", save_top_k=-1, save_last=True)
     trainer = trainer_on(rank, world, own, strategy=RECIPES["ShardedTables"](), callbacks=saving)
     path = folder / "epoch=0.ckpt" if resume else None
     trainer.fit(lit := Lit(kind), loader(rank, world), ckpt_path=path)

@@ -62,9 +62,12 @@ def _check_savable(names: Names, world: int) -> None:
 
 
 def _entries(names: Names, optimizers: list[Optimizer]) -> dict[str, Any]:
-    entries = {}
+    entries, places = {}, {x._place for x in names.modules.values() if isinstance(x, Sharded)}
+    shards = {f"rank{rank}of{world}" for rank, world in places if world > 1}
     for key, value in names.modules[""].state_dict(keep_vars=True).items():
         name, place = names(key)
+        if shards.intersection(name.split(".")):
+            raise ValueError(f"a wrapper has renamed {key}; pass the module that it wraps")
         value = value.detach() if isinstance(value, Tensor) else value
         entries[f"model.{name}{suffix(place)}"] = value
     for i, optimizer in enumerate(optimizers):
