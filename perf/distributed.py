@@ -1,49 +1,79 @@
-"""Two ranks of one thread each, over gloo on loopback."""
+"""Ranks of one thread each, over gloo on loopback."""
 
+import functools
 import logging
 import multiprocessing
 import os
 import re
+import shutil
 import statistics
 import tempfile
 import time
+import timeit
 from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 import torch.distributed as dist
 
 import fused_pool as fp
+from fused_pool._extension import ops
 from fused_pool.testing import reference
 
 from . import memory, trainers
-from .timing import Benchmark, Call, check, percentiles
+from .timing import Benchmark, Call, Spreads, check, percentiles
 from .trainers import EPS, LR
-from .workloads import Batch, Workload
+from .workloads import ZIPF_EXPONENT, Batch, Workload
 
 RANKS = 2
 
 
-def _rank(function: Callable[..., Any], rank: int, folder: str, workload: Workload) -> Any:
-    os.environ |= {"GLOO_SOCKET_IFNAME": "lo", "LOCAL_WORLD_SIZE": str(RANKS)}
+def _rank(
+    function: Callable[..., Any], rank: int, ranks: int, folder: str, workload: Workload
+) -> Any:
+    os.environ |= {"GLOO_SOCKET_IFNAME": "lo", "LOCAL_WORLD_SIZE": str(ranks)}
     logging.disable(logging.WARNING)  # TorchRec
     torch.set_num_threads(1)
     torch.manual_seed(0)
-    dist.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=RANKS)
+    dist.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=ranks)
     result = function(workload)
     dist.barrier()
     dist.destroy_process_group()
     return result
 
 
-def _on_ranks(function: Callable[..., Any], workload: Workload) -> Any:
+def _on_ranks(function: Callable[..., Any], workload: Workload, ranks: int = RANKS) -> Any:
     context = multiprocessing.get_context("spawn")
-    with tempfile.TemporaryDirectory() as folder, ProcessPoolExecutor(RANKS, context) as pool:
-        jobs = [pool.submit(_rank, function, rank, folder, workload) for rank in range(RANKS)]
+    with tempfile.TemporaryDirectory() as folder, ProcessPoolExecutor(ranks, context) as pool:
+        jobs = [pool.submit(_rank, function, x, ranks, folder, workload) for x in range(ranks)]
         return next(iter([job.result() for job in jobs]))
+
+
+def _batches(workload: Workload) -> list[list[Batch]]:
+    """This rank's, each with one for every table."""
+    first = dist.get_rank() * workload.tables
+    own = (workload.batches(first + i)[:16] for i in range(workload.tables))
+    return [list(batch) for batch in zip(*own, strict=True)]
+
+
+def _named(batch: list[Batch]) -> list[dict[str, Batch]]:
+    return [{f"t{i}": x for i, x in enumerate(batch)}]
+
+
+def _in_turns(steps: dict[str, Call], inputs: list[Any]) -> Spreads:
+    samples: dict[str, list[float]] = {name: [] for name in steps}
+    for _ in range(8):
+        for name, step in steps.items():
+            step(inputs[0])
+            for batch in inputs[1:]:
+                start = time.perf_counter()
+                step(batch)
+                samples[name].append(time.perf_counter() - start)
+    return percentiles(samples)
 
 
 def _ours(workload: Workload) -> trainers.Ordinary:
@@ -107,9 +137,7 @@ def _steps(workload: Workload) -> dict[str, dict[str, float]]:
         )
         return KeyedJaggedTensor([f"t{i}" for i in range(count)], ids, lengths=lengths).sync()
 
-    count = workload.tables
-    own = (workload.batches(dist.get_rank() * count + i)[:16] for i in range(count))
-    batches = [list(batch) for batch in zip(*own, strict=True)]
+    count, batches = workload.tables, _batches(workload)
     inputs, ours = list(map(keyed, batches)), _ours(workload)
     steps: dict[str, Call] = {"fused_pool": lambda x: ours.step([x])}
     _check_pooling("fused_pool", lambda b: ours.model(keyed(b)), batches[0])
@@ -119,20 +147,46 @@ def _steps(workload: Workload) -> dict[str, dict[str, float]]:
         steps[f"torchrec {sharding}"] = lambda x, model=model: (
             model(x).values().backward(ours.upstream)
         )  # type: ignore[misc]
-
-    samples: dict[str, list[float]] = {name: [] for name in steps}
-    for _ in range(4):
-        for name, step in steps.items():
-            step(inputs[0])
-            for batch in inputs[1:]:
-                start = time.perf_counter()
-                step(batch)
-                samples[name].append(time.perf_counter() - start)
-    return percentiles(samples)
+    return _in_turns(steps, inputs)
 
 
 def steps(workload: Workload) -> Iterator[Benchmark]:
     yield Benchmark("rowwise", {}, [], measured=_on_ranks(_steps, workload))
+
+
+def _alone(workload: Workload) -> Spreads:
+    inputs, sharded, whole = (
+        list(map(_named, _batches(workload))),
+        _ours(workload),
+        trainers.ours(workload, "rowwise"),
+    )
+    for ours, theirs in zip(sharded.tables(), whole.tables(), strict=True):
+        ours.copy_(theirs)
+    check("fused_pool", sharded.forward(inputs[0]), whole.forward(inputs[0]).detach().double())
+    return _in_turns({"fused_pool": sharded.step, "unsharded": whole.step}, inputs)
+
+
+def alone(workload: Workload) -> Iterator[Benchmark]:
+    """What sharding costs on one rank, where nothing is sent."""
+    yield Benchmark("one rank", {}, [], measured=_on_ranks(_alone, workload, 1))
+
+
+def _load_times(workload: Workload) -> dict[str, int]:
+    times, folder = {}, [tempfile.mkdtemp() if dist.get_rank() == 0 else None]
+    dist.broadcast_object_list(folder)
+    for tables in (workload.tables // 10, workload.tables):
+        small = replace(workload, rows=100, tables=tables)
+        (ours := _ours(small)).step(_named(_batches(small)[0]))
+        fp.distributed.save(path := f"{folder[0]}/{tables}", ours.model, ours.optimizer)
+        load = functools.partial(fp.distributed.load, path, ours.model, ours.optimizer)
+        times[f"{tables} tables"] = round(statistics.median(timeit.repeat(load, number=1)) * 1e3)
+    if dist.get_rank() == 0:
+        shutil.rmtree(str(folder[0]))
+    return times
+
+
+def load_in_ms(workload: Workload) -> dict[str, dict[str, float]]:
+    return {"100 rows each": _on_ranks(_load_times, workload)}
 
 
 def _sent_mib(step: Call, batches: list[Any]) -> float:
@@ -174,3 +228,24 @@ def _traffic(workload: Workload) -> dict[str, float]:
 def a_step_on_one_rank(workload: Workload) -> dict[str, dict[str, float]]:
     larger = replace(workload, rows=4 * workload.rows)
     return {"as it is": _on_ranks(_traffic, workload), "4× the rows": _on_ranks(_traffic, larger)}
+
+
+def counted_for_a_billion_rows(workload: Workload) -> dict[str, dict[str, float]]:
+    """What a rank would send in a step, from the requests that its batch makes of the others."""
+    rows, row_bytes, (ids, offsets) = 10**9, 4 * workload.dim, workload.batches()[0]
+    rng = np.random.default_rng(0)
+    drawn = rng.zipf(ZIPF_EXPONENT, 4 * len(ids))
+    distinct, inverse = np.unique(drawn[drawn <= rows][: len(ids)], return_inverse=True)
+    zipf = torch.from_numpy(rng.choice(rows, len(distinct), replace=False)[inverse])
+    uniform = torch.from_numpy(rng.integers(rows, size=len(ids)))
+
+    def mib(ids: torch.Tensor, ranks: int, may_sum: bool) -> float:
+        table = [rows, row_bytes, False, 0, False, may_sum, 1, True, False, False]
+        requests, words = ops._cpu_request([ids, offsets], table, ranks)[1][1:, 0].sum(0).tolist()
+        return round((8 * words + 2 * row_bytes * requests) / 2**20, 1)
+
+    return {
+        f"{name} ids, {way}": {f"{ranks} ranks": mib(own, ranks, may_sum) for ranks in (2, 8, 64)}
+        for name, own in (("Zipf", zipf), ("uniform", uniform))
+        for way, may_sum in (("as chosen", True), ("rows only", False))
+    }

@@ -159,9 +159,8 @@ def ratios(results: Results) -> str:
 
 
 def _unit(title: str) -> str:
-    return (
-        "µs, " if "latency" in title else "" if "bytes" in title or "mapped" in title else "MiB, "
-    )
+    has_own = any(word in title for word in ("bytes", "mapped", " in ms"))
+    return "µs, " if "latency" in title else "" if has_own else "MiB, "
 
 
 def memory(results: Results) -> str:

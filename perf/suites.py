@@ -334,11 +334,25 @@ SUITES = {
         ],
     ),
     "distributed": Suite(
-        benchmarks=[(distributed.steps, [HISTORY, TABLES])],
-        memory=[(distributed.a_step_on_one_rank, HISTORY)],
+        benchmarks=[(distributed.steps, [HISTORY, TABLES]), (distributed.alone, [TABLES])],
+        memory=[
+            (distributed.a_step_on_one_rank, HISTORY),
+            (distributed.counted_for_a_billion_rows, HISTORY),
+            (distributed.load_in_ms, MANY),
+        ],
         targets=[
-            Target(f"`{w.name}`, against TorchRec", ["rowwise"], [w], None, 2, _SHARDINGS)
-            for w in (HISTORY, TABLES)
+            *(
+                Target(f"`{w.name}`, against TorchRec", ["rowwise"], [w], None, 2, _SHARDINGS)
+                for w in (HISTORY, TABLES)
+            ),
+            Target(
+                "`tables` on one rank, against unsharded",
+                ["one rank"],
+                [TABLES],
+                None,
+                0.5,
+                ("unsharded",),
+            ),
         ],
     ),
     "serving": Suite(
