@@ -36,8 +36,7 @@ def as_ours(table: Any) -> Trainable:
 def choose(model: nn.Module, min_rows: int) -> Choice:
     """Raises if a table can be neither sharded nor replicated."""
     named = tables_of(model, True)
-    is_wrapped = any(isinstance(x, DistributedDataParallel) for x in model.modules())
-    if is_wrapped or any(ranks.is_spread(p) for x in named.values() for p in x.parameters()):
+    if any(ranks.is_spread(p) for x in named.values() for p in x.parameters()):
         raise ValueError(_WRAPPED)
     done = {x for held in model.modules() if isinstance(held, Sharded) for x in held.modules()}
     tables = {
@@ -55,11 +54,14 @@ def choose(model: nn.Module, min_rows: int) -> Choice:
             why = f"has a weight that is tied ({' and '.join(tie)})"
             reasons = {x: why for x in users if x in tables} | reasons
 
+    # Calls rescale these, so their replicas would drift apart.
+    rescaled = {
+        p for x in tables if getattr(x, "max_norm", None) is not None for p in x.parameters()
+    }
     choice = Choice({}, {}, {})
     for table, name in tables.items():
         is_hashed = isinstance(table, Table) and table._has_raw_ids()
-        is_steady = not is_hashed and getattr(table, "max_norm", None) is None  # calls leave it be
-        if is_steady and len(table.weight) < min_rows:
+        if len(table.weight) < min_rows and not (is_hashed or table.weight in rescaled):
             choice.small[table] = name
         elif table in reasons and (is_hashed or table.weight.is_meta):
             kind = "has raw ids" if is_hashed else "is on the meta device"
@@ -80,9 +82,8 @@ def _outside_use(model: nn.Module, tables: dict[Any, str]) -> str | None:
     names = {id(table.weight): name for table, name in tables.items()}
     own = {id(_torch.parameters(x)) for x in model.modules()}
     # Nothing else tells who holds a Parameter. A module may be only half built.
-    for x in (
-        x for x in gc.get_objects() if issubclass(type(x), nn.Module) and "training" in vars(x)
-    ):
+    modules = (x for x in gc.get_objects() if issubclass(type(x), nn.Module))
+    for x in (x for x in modules if "training" in vars(x)):
         if isinstance(x, DistributedDataParallel) and names.keys() & map(id, x.parameters()):
             return _WRAPPED
         held = _torch.parameters(x)
@@ -99,11 +100,10 @@ def _has_floats(table: Any) -> bool:
 
 
 def _is_plain(collection: EmbeddingBagCollection) -> bool:
-    has_more = (
-        _torch.parameters(collection) or _torch.buffers(collection) or "forward" in vars(collection)
-    )
-    is_ours = type(collection) is EmbeddingBagCollection
-    return is_ours and not has_more and len(_torch.submodules(collection)) == 1
+    if type(collection) is not EmbeddingBagCollection or "forward" in vars(collection):
+        return False
+    has_tensors = _torch.parameters(collection) or _torch.buffers(collection)
+    return not has_tensors and len(_torch.submodules(collection)) == 1
 
 
 def _refusal(table: Any) -> str | None:

@@ -60,10 +60,8 @@ def shard_tables(model: _Model, group: ranks.Group = None, *, min_rows: int = 0)
             if isinstance(x, EmbeddingBagCollection) and sharded.keys() & x._tables().values()
         }
         lines = [describe_table(name, twins[x]) for x, name in sharded.items()]
-        lines += [f"{name} whole {describe_weight(x.weight)}" for x, name in small.items()]
-        lines += [
-            f"{why} {unusable_weight(x) or describe_weight(x.weight)}" for x, why in refused.items()
-        ]
+        for x, name in (small | refused).items():
+            lines.append(f"{name} whole {unusable_weight(x) or describe_weight(x.weight)}")
         lines += [f"{name} {x._features}" for x, name in collections.items()]
         own_seeds = [twin._shard_seed() for twin in twins.values()]
     token, seeds = agree_on(lines, own_seeds, group)

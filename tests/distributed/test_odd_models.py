@@ -122,7 +122,7 @@ def _bad_models_stay_as_they_are(rank):
         (nn.Identity(), {"min_rows": -rank}, ValueError, "rank 1: min_rows"),
         (nn.Identity(), {"min_rows": 1.5}, TypeError, "min_rows"),
         (Own(3, 1) if rank else nn.Identity(), {}, ValueError, "rank 1: 1 has raw ids"),
-        (DistributedDataParallel(nn.Linear(1, 1)), {}, ValueError, "before"),
+        (DistributedDataParallel(bag()), {}, ValueError, "before"),
     ]:
         model = nn.Sequential(bag(), extra)
         with pytest.raises(error, match=message):
@@ -158,7 +158,10 @@ def _what_else_holds_a_table(rank):
     (both := fp.EmbeddingBagCollection({"a": bag()})).scale = nn.Parameter(T(2.0))
     with pytest.warns(UserWarning, match="more than a plain collection"):
         assert shard_tables(both).scale == 2
-    assert len(next(shard_tables(bag(max_norm=1), min_rows=9).parameters())) == 2
+    tied = nn.ModuleList([bag(), bag(max_norm=5000)])
+    tied[1].weight = tied[0].weight
+    assert len(next(shard_tables(tied, min_rows=9).parameters())) == 2
+    assert column(tied[0](T([[1], [2]]))) == [10, 100]
 
 
 def _other_code_is_left_alone(rank):
