@@ -70,6 +70,7 @@ void Requests::read(const Bags& bags, int64_t first) {
 }
 
 // Numbers the distinct ids as they first appear. It gives up once there are more than `most`.
+// Unlike Distinct, which branches on every new id, it takes a whole batch.
 bool Requests::number_ids(int64_t most) {
   struct Slot {
     int64_t id;

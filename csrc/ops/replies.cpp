@@ -98,8 +98,7 @@ STABLE_TORCH_LIBRARY_FRAGMENT(fused_pool, m) {
       "Tensor[]");
   m.def(
       "_cpu_collect(Tensor message, Tensor sizes, int rank, Tensor[] grad, int[] rows, int[] dims, "
-      "int[] "
-      "paddings) -> Tensor[]");
+      "int[] paddings) -> Tensor[]");
 }
 
 STABLE_TORCH_LIBRARY_IMPL(fused_pool, CompositeExplicitAutograd, m) {

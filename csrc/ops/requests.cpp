@@ -80,9 +80,11 @@ std::tuple<Tensor, Tensor, std::vector<int64_t>, std::vector<Tensor>> request(
   int64_t *word = message.mutable_data_ptr<int64_t>(), *size = sizes.mutable_data_ptr<int64_t>();
   for (int64_t rank = 0; rank < ranks; ++rank) {
     for (Asking& job : jobs) {
+      const Requests::Size& share = job.requests->sizes()[rank];
       job.shares.push_back(word);
-      *size++ = job.requests->sizes()[rank].requests;
-      word += * size++ = job.requests->sizes()[rank].words;
+      *size++ = share.requests;
+      *size++ = share.words;
+      word += share.words;
     }
   }
   for_each_task(jobs.size(),

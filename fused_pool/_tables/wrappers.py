@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import functools
 import weakref
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -56,13 +57,22 @@ def owners() -> dict[int, Trainable]:
 
 @functools.cache
 def _hook_modules() -> None:
-    register_module_module_registration_hook(_on_registration)
+    before_ddp_wraps(_on_ddp)
 
 
-def _on_registration(ddp: nn.Module, name: str, model: nn.Module | None) -> None:
-    if not (isinstance(ddp, DistributedDataParallel) and name == "module" and model is not None):
-        return
-    if (group := ddp.process_group).size() == 1 or hasattr(ddp, "module"):
+def before_ddp_wraps(hook: Callable[[Any, nn.Module], None]) -> None:
+    """Have each new DDP call ``hook(ddp, model)`` before it broadcasts and lists the parameters."""
+
+    def on_registration(ddp: nn.Module, name: str, model: nn.Module | None) -> None:
+        is_wrapping = isinstance(ddp, DistributedDataParallel) and name == "module"
+        if is_wrapping and model is not None and not hasattr(ddp, "module"):
+            hook(ddp, model)
+
+    register_module_module_registration_hook(on_registration)
+
+
+def _on_ddp(ddp: Any, model: nn.Module) -> None:
+    if (group := ddp.process_group).size() == 1:
         return
     ignored, shards, has_more, tables = ddp.parameters_to_ignore, {}, False, owners()
     for key, tensor in (*model.named_parameters(), *model.named_buffers()):

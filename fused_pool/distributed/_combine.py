@@ -12,6 +12,7 @@ from .._backends import default
 from .._core.bags import Bags, Lookup, Options
 from .._extension import ops
 from .._grad.attach import Edge, attach
+from .._pool import eager
 from ._exchange import Flats
 from ._replies import Replies
 
@@ -34,7 +35,7 @@ def in_one_call(replies: Replies, uses: Sequence[Use]) -> Tensor | None:
     tensors: list[Tensor | None] = []
     integers: list[int] = []
     for table, weights, (ids, offsets, lengths, open_end, padding), options in uses:
-        is_plain = weights is None or (type(weights) is Tensor and not weights.requires_grad)
+        is_plain = eager.is_plain(replies.flats[0], ids, weights)
         if options.mode.is_max or options.by_frequency or not is_plain:
             return None
         tensors += ids, offsets, lengths, weights

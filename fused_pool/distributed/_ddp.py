@@ -1,7 +1,4 @@
-"""Takes the tables of `shard_tables` out of a DistributedDataParallel that wraps their model.
-
-DDP is seen when it registers the model, just before it broadcasts and lists the parameters.
-"""
+"""Takes the tables of `shard_tables` out of a DistributedDataParallel that wraps their model."""
 
 import functools
 from collections.abc import Iterator
@@ -9,7 +6,6 @@ from typing import Any
 
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.nn.modules.module import register_module_module_registration_hook
 from torch.nn.parallel import DistributedDataParallel
 
 from .. import _torch
@@ -20,7 +16,7 @@ from ._replicas import keep_equal, replicas_of
 
 @functools.cache
 def watch() -> None:
-    register_module_module_registration_hook(_on_registration)
+    wrappers.before_ddp_wraps(_take_out)
     setattr(nn.Module, _torch.DDP_IGNORES, _Ignored())
 
 
@@ -60,13 +56,6 @@ class _Ignored:
 
     def __delete__(self, module: nn.Module) -> None:
         vars(module).pop(_torch.DDP_IGNORES, None)
-
-
-def _on_registration(ddp: nn.Module, name: str, model: nn.Module | None) -> None:
-    is_wrapping = isinstance(ddp, DistributedDataParallel) and name == "module"
-    if not is_wrapping or model is None or hasattr(ddp, "module"):
-        return
-    _take_out(ddp, model)
 
 
 def _take_out(ddp: Any, model: nn.Module) -> None:

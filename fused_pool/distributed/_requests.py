@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .._core.bags import NO_PADDING, Bags, Lookup, Options
+from .._core.bags import NO_PADDING, Bags, Lookup, Options, sum_dtype
 from .._core.batch import Batch
 from .._core.modes import SUM
 from .._extension import ops
@@ -38,7 +38,7 @@ def _left_out(table: Trainable, lookup: Lookup) -> int | None:
 def _may_sum(table: Trainable, lookups: list[Lookup]) -> bool:
     """Whether owners may add up rows. They need no weights, and reply in the table's dtype."""
     rows, _, _, options = lookups[0]
-    if not (table._is_pooled and rows.dtype.itemsize >= 4 and rows.device.type == "cpu"):
+    if not (table._is_pooled and rows.dtype is sum_dtype(rows.dtype) and rows.device.type == "cpu"):
         return False
     is_unweighted = all(x.weights is None for x in lookups)
     return is_unweighted and not options.mode.is_max and table._shortcut_options() is not None

@@ -23,7 +23,7 @@ SETTINGS = {"mode", "include_last_offset", "padding_idx", "sparse", "max_norm", 
 SETTINGS |= {"admit_after", "init_std", "seed", "shrink_on_load", "columns"}
 _ONE_SHARE = (
     "holds only this rank's rows of a sharded table. Save with fused_pool.distributed.save on all "
-    "the ranks; the manual's page on several machines shows how in Lightning and accelerate"
+    "the ranks; the manual's page on trainers shows how in Lightning and accelerate"
 )
 
 

@@ -62,8 +62,8 @@ def _check_savable(names: Names, world: int) -> None:
 
 
 def _entries(names: Names, optimizers: list[Optimizer]) -> dict[str, Any]:
-    entries, places = {}, {x._place for x in names.modules.values() if isinstance(x, Sharded)}
-    shards = {f"rank{rank}of{world}" for rank, world in places if world > 1}
+    spread = (x for x in names.modules.values() if isinstance(x, Sharded) and x._place.world > 1)
+    entries, shards = {}, {next(x.named_children())[0] for x in spread}
     for key, value in names.modules[""].state_dict(keep_vars=True).items():
         name, place = names(key)
         if shards.intersection(name.split(".")):
