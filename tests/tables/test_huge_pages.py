@@ -86,6 +86,8 @@ def test_converting_keeps_the_address_and_the_rows():
 
 def test_unwritten_rows_take_no_memory():
     memory = mmap.mmap(-1, SHAPE[0] * SHAPE[1] * 4, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    # Linux merges adjacent mappings whose flags agree, and would count a neighbour's pages too.
+    memory.madvise(mmap.MADV_DONTFORK)
     rows = torch.frombuffer(memory, dtype=torch.float32).view(SHAPE)
     rows[::1000] = 1
     rows[: len(rows) // 2].sum()  # maps the page of zeros
