@@ -18,8 +18,6 @@ class Distinct {
     counts.reserve(most);
   }
 
-  void prefetch(int64_t id) const { __builtin_prefetch(&numbers_[home(id)]); }
-
   uint32_t add(int64_t id) {
     uint32_t at = home(id);
     while (numbers_[at] != kNone && ids[numbers_[at]] != id) at = at + 1 == size_ ? 0 : at + 1;
