@@ -28,7 +28,7 @@ def _trained(name):
     model, optimizer = programs.build(source)
     run(name, model, optimizer, STORED_STEPS)
     if bits:
-        model, optimizer = fp.quantize(model, bits), None
+        model, optimizer = fp.quantize(model, bits, embeddings=True), None
         run(name, model, None, STORED_STEPS)  # so that the pickle has what a call leaves behind
     return model, optimizer
 
@@ -36,10 +36,7 @@ def _trained(name):
 def _stored(model, optimizer):
     """The state dicts and the whole objects, each as torch.save writes them."""
     states = [x.state_dict() for x in (model, optimizer) if x is not None]
-    files = {"state dicts": io.BytesIO(), "pickle": io.BytesIO()}
-    for file, value in zip(files.values(), (states, (model, optimizer)), strict=True):
-        torch.save(value, file)
-    return {name: file.getvalue() for name, file in files.items()}
+    return {"state dicts": _saved(states), "pickle": _saved((model, optimizer))}
 
 
 def _exported(name):
@@ -55,13 +52,42 @@ def _traced():
     return {"pickle": pickle.dumps(graph), "results": programs.run_graph("momentum", graph)}
 
 
+def _saved(value):
+    torch.save(value, file := io.BytesIO())
+    return file.getvalue()
+
+
+def _published(name, bits):
+    """The whole model and then the changes of each step, and what a server makes of them."""
+    torch.manual_seed(0)
+    (model, optimizer), server = programs.build(name), programs.server(name, bits)
+    publisher = fp.sync.Publisher(model, bits=bits, embeddings=True)
+    subscriber, changes = fp.sync.Subscriber(server), []
+    for step in range(LATER_STEPS.stop):
+        run(name, model, optimizer, [step])
+        changes.append(publisher.changes())
+        subscriber.apply(changes[-1])
+    record = {"changes": _saved(changes), "pickle": _saved(server)}
+    return record | {"served": programs.served(name, server)}
+
+
+def _whole_model(rank):
+    model, optimizer = programs.build_whole_model()
+    run("whole", model, optimizer, [step + rank for step in STORED_STEPS])
+    fp.distributed.save("whole-model", model, optimizer)
+    return run("whole", model, optimizer, [step + rank for step in LATER_STEPS])
+
+
 def _sharded(rank, world, folder):
     os.chdir(folder)  # the checkpoint notes its path
     model, optimizer = programs.build_sharded()
-    run("collection", model, optimizer, [step + rank for step in STORED_STEPS])
+    publisher, changes = fp.sync.Publisher(model), []
+    for step in STORED_STEPS:
+        run("collection", model, optimizer, [step + rank])
+        changes.append(publisher.changes())
     fp.distributed.save("checkpoint", model, optimizer, extra={"step": len(STORED_STEPS)})
-    record = _stored(model, optimizer)
-    record["served"] = run("collection", model.eval(), None, LATER_STEPS)[: len(LATER_STEPS)]
+    record = _stored(model, optimizer) | {"changes": _saved(changes), "whole": _whole_model(rank)}
+    record["served"] = programs.served("collection", model.eval())
     later = [step + rank for step in LATER_STEPS]
     return record | {"results": run("collection", model.train(), optimizer, later)}
 
@@ -78,6 +104,7 @@ def record(folder):
         "models": models,
         "exported": {name: _exported(name) for name in programs.EXPORTED},
         "traced": _traced(),
+        "published": {pair: _published(*pair) for pair in programs.PUBLISHED},
         "ranks": on_ranks(2, _sharded, folder),
         "names": pickle.dumps(values),
     }
