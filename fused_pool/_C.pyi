@@ -1,40 +1,44 @@
-from collections.abc import Callable
+"""The native functions. Each takes records, and reads their fields by name.
+
+A string in place of the result says why the call was declined. Nothing has then changed.
+"""
+
+from collections.abc import Sequence
 from typing import Any
 
 from torch import Tensor
 
+from ._backends.rules import Update
+from ._core.bags import Bags, Lookup
+from ._core.parts import Gradient
+
+_Pair = tuple[Tensor, Tensor]
+
 def pool(
-    table: Tensor,
-    weights: Any,
-    ids: Tensor,
-    offsets: Any,
-    lengths: Any,
-    open_end: bool,
-    padding: int,
-    mode: int,
-    how: int = ...,  # the bits of a packed table, or else whether to use MKL
-    like: Tensor = ...,  # its result, with no rows
-    /,
-) -> Tensor | None: ...
-def look_up(
-    table: Tensor, ids: Tensor, bits: int = ..., like: Tensor = ..., /
-) -> Tensor | None: ...
-def accumulate(
-    grad: Tensor,
-    weights: Any,
-    ids: Tensor,
-    offsets: Any,
-    lengths: Any,
-    open_end: bool,
-    padding: int,
-    mode: int,
-    rows: int,
-    /,
-) -> tuple[Tensor, Tensor] | None: ...
-def update(updates: tuple[tuple[Any, ...], ...], /) -> bool | None: ...
-def capture(grad: Tensor, calls: tuple[tuple[Any, ...], ...], /) -> list[object] | None: ...
-def measure(part: object, /) -> tuple[int, int]: ...
-def add(parts: tuple[object, ...], sums: Tensor, marks: Tensor, /) -> None: ...
-def multiply(
-    parts: tuple[object, ...], rows: int, allocate: Callable[[int], tuple[Tensor, Tensor]], /
-) -> tuple[Tensor, Tensor]: ...
+    lookups: Sequence[Lookup], with_argmax: bool, use_mkl: bool, keeps_axes: bool, /
+) -> tuple[Tensor, tuple[Tensor | None, ...]] | str:
+    """`Backend.pool`. With ``keeps_axes``, ``[..., L]`` ids give ``[..., dim]``."""
+
+def dots(grad: Tensor, table: Tensor, bags: Bags, /) -> Tensor | str: ...
+def check_bounds(bags: Bags, /) -> str | None: ...
+def accumulate(gradients: Sequence[Gradient], use_mkl: bool, /) -> tuple[Any, ...] | str:
+    """Each gradient as a dense tensor or, if it is sparse, as its indices and values."""
+
+def keep(gradients: Sequence[Gradient], /) -> tuple[Gradient, ...] | str:
+    """The same gradients, all of whose parts must be products, with copies of their tensors."""
+
+def step(updates: Sequence[Update], /) -> str | None: ...
+
+# The stages of a sharded call, whose records are in fused_pool/distributed.
+
+def request(askings: Sequence[Any], ranks: int, /) -> tuple[Any, ...] | str: ...
+def reply(message: Tensor, layout: Any, served: Sequence[Any], /) -> _Pair | str: ...
+def collect(
+    message: Tensor, layout: Any, learners: Sequence[Any], grads: Sequence[Tensor], /
+) -> tuple[_Pair, ...] | str: ...
+def combine(
+    replies: Sequence[Tensor], layout: Any, widths: Sequence[int], uses: Sequence[Any], /
+) -> Tensor | str: ...
+def spread(
+    grad: Tensor, layout: Any, widths: Sequence[int], uses: Sequence[Any], /
+) -> _Pair | str: ...

@@ -3,7 +3,7 @@
 import os
 import sys
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -14,33 +14,25 @@ if "t" in getattr(sys, "abiflags", ""):  # it would load an extension from anoth
     raise ImportError("fused_pool does not support free-threaded Python; use a standard one")
 
 try:
-    from ._C import accumulate as direct_accumulate
-    from ._C import add as direct_add
-    from ._C import capture as direct_capture
-    from ._C import look_up as direct_look_up
-    from ._C import measure as direct_measure
-    from ._C import multiply as direct_multiply
-    from ._C import pool as direct_pool
-    from ._C import update as direct_update
+    from . import _C
 except ImportError as error:
     raise ImportError(
         f"fused_pool's compiled extension did not load under torch {torch.__version__} ({error}). "
         "It needs torch 2.11 or later. In a checkout, build it with `make` or `pip install -e .`."
     ) from error
 
-__all__ = [
-    "direct_accumulate",
-    "direct_add",
-    "direct_capture",
-    "direct_look_up",
-    "direct_measure",
-    "direct_multiply",
-    "direct_pool",
-    "direct_update",
-]
-
+kernels = _C
+_T = TypeVar("_T")
 _ERRORS = {"IndexError": IndexError, "ValueError": ValueError}  # as csrc/cpu/errors.h names them
 _HUGE_PAGE = 2 << 20
+
+
+def accepted(result: _T | str) -> _T:
+    """The result of one of the `kernels`. Raises its reason if it has declined."""
+    if isinstance(result, str):
+        kind, _, message = result.partition(": ")
+        raise _ERRORS[kind](message)
+    return result
 
 
 class _Operators:

@@ -67,7 +67,7 @@ def embedding_seq_pool(
     [[101.0], [10.0]]
     """
     options, weights = read_options(mode, sparse, False, backend), per_sample_weights
-    out = direct.pool(weight, ids, offsets, lengths, weights, False, padding_idx, options)
+    out = direct.pool([(weight, ids, offsets, lengths, weights, False, padding_idx, options)])
     if out is not None:
         return out
     if tracer := _fx_tracer(ids, weight, offsets, lengths, weights):
@@ -104,7 +104,7 @@ def embedding_bag(
     weights, open_end = per_sample_weights, not include_last_offset
     options = read_options(mode, sparse, scale_grad_by_freq, backend)
     if max_norm is None and not scale_grad_by_freq:
-        out = direct.pool(weight, input, offsets, None, weights, open_end, padding_idx, options)
+        out = direct.pool([(weight, input, offsets, None, weights, open_end, padding_idx, options)])
         if out is not None:
             return out
     if tracer := _fx_tracer(input, weight, offsets, weights):
@@ -139,7 +139,7 @@ def embedding(
     """
     options = unpooled_options(sparse, scale_grad_by_freq, backend)
     if max_norm is None:
-        out = direct.look_up(weight, input, padding_idx, options)
+        out = direct.pool([(weight, input, None, None, None, False, padding_idx, options)])
         if out is not None:
             return out
     if tracer := _fx_tracer(input, weight):

@@ -1,4 +1,4 @@
-"""The private paths that stored pickles and fx graphs name, and what each leads to now."""
+"""The paths that stored pickles and fx graphs name, and what each leads to now."""
 
 import importlib
 import sys
@@ -6,7 +6,7 @@ from types import ModuleType
 
 import torch
 
-# Each released module, and where the things that it defined are. Entries are never removed.
+# Each released module that is gone, and where the things that it defined are.
 MOVED = {
     "_modules": {
         "_tables.plain": "EmbeddingBag",
@@ -20,18 +20,14 @@ MOVED = {
     "_collection": {"_tables.collection": "EmbeddingBagCollection _forward"},
     "_owners": {"_grad.eviction": "track_evictions"},
     "_faults": {"_backends.faults": "deferred_checks"},
-    "optim._optimizers": {"optim": "SGD Adagrad RowwiseAdagrad Adam AdamW FTRL"},
     "distributed._layout": {"_core.layout": "Place"},
-    "distributed._sharded": {"distributed._sharded": "Sharded"},
 }
 
 
 def install(*packages: ModuleType) -> None:
-    """Make old paths load. New pickles take a thing's public name, or else its old one."""
-    values = [(x, getattr(x, name)) for x in packages for name in x.__all__]
-    public = {value: x.__name__ for x, value in values if callable(value)}
-    for value, name in public.items():
-        value.__module__ = name
+    """Make old paths load, also under ``weights_only``, which allows a class by its own path."""
+    paths = {f"{x.__name__}.{name}": getattr(x, name) for x in packages for name in x.__all__}
+    public = [value for value in paths.values() if isinstance(value, type)]
     for old, sources in MOVED.items():
         parent, _, child = (path := f"fused_pool.{old}").rpartition(".")
         module = sys.modules.setdefault(path, ModuleType(path))
@@ -39,8 +35,5 @@ def install(*packages: ModuleType) -> None:
         for source, names in sources.items():
             for name in names.split():
                 value = getattr(importlib.import_module(f"fused_pool.{source}"), name)
-                setattr(module, name, value)
-                if value not in public:
-                    value.__module__ = path
-                elif isinstance(value, type):  # a user's safe_globals now has only the public name
-                    torch.serialization.add_safe_globals([(value, f"{path}.{name}")])
+                setattr(module, name, paths.setdefault(f"{path}.{name}", value))
+    torch.serialization.add_safe_globals([(x, path) for path, x in paths.items() if x in public])

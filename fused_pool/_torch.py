@@ -1,15 +1,19 @@
-"""Every private name of torch that the package uses.
+"""The private names of torch that the package uses.
 
 Any release of torch may drop one, so none is needed to import. A missing name that only serves a
 shortcut turns that shortcut off, and the others raise when they are called. Outside this file,
-tables only override the three private methods that `nn.Module` leaves to subclasses.
+tables override the three private methods that `nn.Module` leaves to subclasses, and the deferred
+gradient knows torch's foreach functions by their names.
 """
 
+import contextlib
 import functools
 import inspect
 import pkgutil
+import sys
 import traceback
 from collections.abc import Callable
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 import torch
@@ -47,7 +51,6 @@ _SEES_PROFILER = _find("autograd.profiler._is_profiler_enabled", "direct calls")
 _PRE_HOOKS = _find("optim.optimizer._global_optimizer_pre_hooks", _STEPS, True)
 _POST_HOOKS = _find("optim.optimizer._global_optimizer_post_hooks", _STEPS, True)
 _HAS_BARE_OPERATORS = _find("ops:aten.add.Tensor._op", "bare operators") is not None
-_find("Tensor.__dlpack_c_exchange_api__", "direct calls")  # which csrc/ops/direct.cpp looks for
 
 # Function.apply spends longer in Python than a small batch takes, and hides torch.func's levels.
 _Function = _find("autograd.function._SingleLevelFunction", _NODES, torch.autograd.Function)
@@ -94,6 +97,8 @@ foreach_norm = _find("_foreach_norm")
 UNSCALE = "aten::_amp_foreach_non_finite_check_and_unscale_"  # how GradScaler finds an overflow
 DDP_IGNORES = "_ddp_params_and_buffers_to_ignore"  # an attribute of the model
 fake_mode = _find("_guards.detect_fake_mode")
+tensor_hooks = attrgetter("_backward_hooks")
+count_of_changes = attrgetter("_version")  # `version`, if it is known to be no inference tensor
 
 
 class Function(_Function):  # type: ignore[misc, valid-type]
@@ -115,9 +120,11 @@ def before_node_hooks(function: Any, notice: Callable[[Any], None]) -> None:
     nodes.register_hook = register_hook
 
 
-def is_eager() -> bool:
+def is_eager(unprofiled: bool = False) -> bool:
     """Whether nothing compiles, traces or transforms the operations that run now."""
     if is_compiling() or not _SEES_TRANSFORMS or forward_ad._current_level >= 0:
+        return False
+    if unprofiled and (not _SEES_PROFILER or profiler._is_profiler_enabled):
         return False
     return not (_is_transforming() or _dispatch_modes() or _is_tracing())
 
@@ -140,10 +147,18 @@ def is_profiling() -> bool:
     return not _SEES_PROFILER or profiler._is_profiler_enabled
 
 
+def profiled(name: str) -> Any:
+    """A context that the profiler shows under this name, if it is running."""
+    is_shown = _SEES_PROFILER and profiler._is_profiler_enabled
+    return profiler.record_function(name) if is_shown else contextlib.nullcontext()
+
+
 def is_watched(optimizer: torch.optim.Optimizer) -> bool:
     """Whether the compiler, the profiler or a hook may need to see a step."""
     # Spelt out, since dynamo skips a frame that has no tensor and does not name torch.
-    if torch.compiler.is_compiling() or is_profiling() or _POST_HOOKS:
+    if torch.compiler.is_compiling() or _POST_HOOKS:
+        return True
+    if not _SEES_PROFILER or profiler._is_profiler_enabled:
         return True
     if _PRE_HOOKS and (_PRE_HOOKS is True or not hooks_for_others.issuperset(_PRE_HOOKS)):
         return True
@@ -156,8 +171,21 @@ def is_exporting() -> bool:
     return torch.compiler.is_exporting()
 
 
+def may_break_graph() -> bool:
+    """Whether torch.compile allows a graph break where it is tracing. Called and not traced."""
+    try:
+        tracer = sys.modules["torch._dynamo.symbolic_convert"].InstructionTranslator.current_tx()
+        is_nested = tracer.output.current_tracer.parent is not None  # as in a branch of torch.cond
+        return not (
+            tracer.one_graph or tracer.error_on_graph_break or is_nested or _is_transforming()
+        )
+    except (AttributeError, KeyError):
+        return False
+
+
 # What torch.compiler.assume_constant_result does, without importing the compiler.
-vars(is_exporting)["_dynamo_marked_constant"] = True
+for _function in is_exporting, may_break_graph:
+    vars(_function)["_dynamo_marked_constant"] = True
 
 
 def untraced_because(reason: str, function: Callable[..., Any]) -> Callable[..., Any]:
@@ -236,15 +264,6 @@ def hooks(m: nn.Module) -> Hooks:
     return Hooks(m._forward_pre_hooks, m._forward_hooks, *backward, *keywords, always)
 
 
-def share_forward_hooks(old: nn.Module, new: nn.Module) -> None:
-    """Give ``new`` the very dicts that hold them, to which their handles refer."""
-    before = "_forward_pre_hooks", "_forward_pre_hooks_with_kwargs"
-    after = "_forward_hooks", "_forward_hooks_with_kwargs", "_forward_hooks_always_called"
-    for names in (before, after):
-        if len(vars(old)[names[0]]) == len(vars(new)[names[0]]) > 0:
-            vars(new).update({name: vars(old)[name] for name in names})
-
-
 def is_bare(module: nn.Module) -> bool:
     """Whether a call runs its class's forward and no more."""
     own = vars(module)  # which is quicker than a module's attributes
@@ -260,10 +279,6 @@ def has_full_backward_hooks(module: nn.Module) -> bool:
 def has_state_hooks(module: nn.Module) -> bool:
     saving = module._state_dict_pre_hooks or module._state_dict_hooks
     return bool(saving or module._load_state_dict_pre_hooks or module._load_state_dict_post_hooks)
-
-
-def has_tensor_hooks(tensor: Tensor) -> bool:
-    return bool(tensor._backward_hooks)
 
 
 def has_gradient_hooks(tensor: Tensor) -> bool:

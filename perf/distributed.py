@@ -21,7 +21,9 @@ import torch
 import torch.distributed as dist
 
 import fused_pool as fp
-from fused_pool._extension import ops
+from fused_pool._core.bags import Bags
+from fused_pool._extension import accepted, kernels
+from fused_pool.distributed._requests import Asking
 from fused_pool.testing import reference
 
 from . import memory, trainers
@@ -240,8 +242,10 @@ def counted_for_a_billion_rows(workload: Workload) -> dict[str, dict[str, float]
     uniform = torch.from_numpy(rng.integers(rows, size=len(ids)))
 
     def mib(ids: torch.Tensor, ranks: int, may_sum: bool) -> float:
-        table = [rows, row_bytes, False, 0, False, may_sum, 1, True, False, False]
-        requests, words = ops._cpu_request([ids, offsets], table, ranks)[1][1:, 0].sum(0).tolist()
+        asking = Asking(
+            [Bags(ids, offsets, None, False, -1)], rows, row_bytes, None, False, may_sum
+        )
+        requests, words = accepted(kernels.request([asking], ranks))[1][1:, 0].sum(0).tolist()
         return round((8 * words + 2 * row_bytes * requests) / 2**20, 1)
 
     return {

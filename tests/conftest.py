@@ -29,8 +29,7 @@ ON_GPU = [pytest.param(name, marks=pytest.mark.gpu) for name in GPU_BACKENDS]
 
 
 def skip_direct_forward(patch):
-    for shortcut in "direct_pool", "direct_look_up":
-        patch.setattr(f"fused_pool._pool.direct.{shortcut}", lambda *_: None)
+    patch.setattr("fused_pool._pool.direct.pool", lambda *_, **__: None)
 
 
 def _use(request):
@@ -68,7 +67,6 @@ def default_backend(request, monkeypatch):
         if name != "native":
             monkeypatch.setitem(BACKENDS, "native", BACKENDS[name])
             skip_direct_forward(monkeypatch)
-            monkeypatch.setattr("fused_pool._pool.eager.direct_accumulate", lambda *_: None)
         yield name
         monkeypatch.undo()
 

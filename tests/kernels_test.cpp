@@ -121,7 +121,7 @@ bool products_agree(Dtype dtype, int64_t dim, Mode mode, bool weighted) {
   if (mode == Mode::kMean) return true;  // its gradient is not exact
 
   const Table dense(dtype, rows, dim), products(sum_type(dtype), size, 1);
-  Entries entries(bags, mode, grad.m, argmax.data(), false);
+  Entries entries(bags, mode, grad.m, argmax.data());
   Transpose transpose({&entries});
   multiply({&entries}, {&transpose}, [&](size_t) { return Transpose::Output{dense.m}; }, reduce);
   Table wide(sum_type(dtype), count, dim);
@@ -146,7 +146,7 @@ bool update_agrees(Dtype dtype, int64_t dim) {
                       .numbers = {2, 1e-30}};
   std::vector<Step> steps;
   steps.push_back({&find_rule("Adagrad"), update});
-  take_steps(steps);
+  take_steps(steps, {});
   return table.equals(expected);
 }
 

@@ -5,11 +5,7 @@ from contextlib import contextmanager
 import pytest
 
 from fused_pool._backends import Backend
-from fused_pool._extension import ops
-from fused_pool._pool import direct, eager
-
-FORWARD = "_cpu_pool _cpu_pool_many _cpu_pool_packed _cpu_reply _cpu_combine"
-BACKWARD = "_cpu_accumulate _cpu_accumulate_many _cpu_collect _cpu_spread"
+from fused_pool._extension import kernels
 
 
 @contextmanager
@@ -18,21 +14,23 @@ def back_ends_used():
     forward, backward = set(), set()
     with pytest.MonkeyPatch.context() as patch:
 
-        def watch(holder, names, used):
-            for name in names.split():
+        def watch(holder, name, used, mkl_at=None):
+            original = getattr(holder, name)
 
-                def call(*arguments, original=getattr(holder, name)):  # noqa: B008
-                    result = original(*arguments)
-                    is_mkl = arguments[-1] is True  # the last argument, of those that can use it
-                    used.add("torch" if holder is Backend else "mkl" if is_mkl else "native")
-                    return result
+            def call(*arguments):
+                result = original(*arguments)
+                is_mkl = mkl_at is not None and arguments[mkl_at]
+                used.add("torch" if holder is Backend else "mkl" if is_mkl else "native")
+                return result
 
-                patch.setattr(holder, name, call)
+            patch.setattr(holder, name, call)
 
-        watch(Backend, "pool", forward)
-        watch(ops, FORWARD, forward)
-        watch(direct, "direct_pool direct_look_up", forward)
-        watch(Backend, "accumulate", backward)
-        watch(ops, BACKWARD, backward)
-        watch(eager, "direct_accumulate direct_capture", backward)
+        watch(Backend, "_pool_one", forward)
+        watch(kernels, "pool", forward, mkl_at=2)
+        watch(Backend, "_multiply_one", backward)
+        watch(kernels, "accumulate", backward, mkl_at=1)
+        for name in "reply", "combine":
+            watch(kernels, name, forward)
+        for name in "keep", "collect", "spread":
+            watch(kernels, name, backward)
         yield forward, backward

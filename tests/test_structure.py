@@ -1,4 +1,4 @@
-"""Imports run one way, torch's private names stay in one file, and pickles use public names."""
+"""Imports run one way, torch's private names stay in one file, and pickles name known paths."""
 
 import ast
 import inspect
@@ -13,14 +13,19 @@ import torch
 from release import programs
 
 import fused_pool as fp
-from fused_pool._old_names import MOVED
 
 PACKAGE = Path(fp.__file__).parent
 SOURCES = {path: ast.parse(path.read_text()) for path in PACKAGE.rglob("*.py")}
 # A part may import only from those before it.
 ORDER = """
-    _C _torch _extension _core _backends _grad _pool _functional _tables optim distributed sync
-    testing _old_names __init__ __main__
+    _C _torch _extension _core _backends _weight _grad _pool _functional _tables optim distributed
+    sync testing _old_names __init__ __main__
+"""
+STORED_MODULES = """
+    _backends _backends.faults _core.id_map _extension _functional _grad.eviction _tables.collection
+    _tables.convert _tables.hashed _tables.plain _tables.quantize _tables.quantized
+    distributed._average distributed._checkpoint distributed._model distributed._sharded
+    optim._clip optim._optimizers sync._publisher sync._subscriber
 """
 
 
@@ -99,7 +104,15 @@ def test_public_names_are_listed_and_documented():
             assert vars(value).get("__doc__") if inspect.isclass(value) else value.__doc__
 
 
-def test_pickles_name_nothing_that_may_move():
+def test_public_things_are_where_they_say():
+    """Tools find source, and tell private classes from public ones, by ``__module__``."""
+    for name, value in programs.public_values().items():
+        assert re.search(f"(class|def) {name.rpartition('.')[2]}", inspect.getsource(value))
+    assert "._" in fp.optim.AdamW.__module__
+
+
+def test_pickles_name_only_the_paths_that_must_go_on_loading():
+    """To move one of these after a release, give its old path to `_old_names.MOVED`."""
     names = [x for x in (*programs.TRAINED, *programs.QUANTISED) if x != "subclass"]
     pairs = list(map(programs.build, names))
     for name, pair in zip(names, pairs, strict=True):
@@ -112,9 +125,8 @@ def test_pickles_name_nothing_that_may_move():
         for op, x, _ in pickletools.genops(io.BytesIO(data))
         if op.name == "GLOBAL"
     }
-    private = {x for x in named if x.startswith("fused_pool")} - public.keys()
-    assert private == {"fused_pool._id_map.IdMap"}
-    assert {x.split(".")[1] for x in private} <= MOVED.keys()
+    modules = {x.rpartition(".")[0] for x in named if x.startswith("fused_pool")}
+    assert {x.removeprefix("fused_pool.") for x in modules} == set(STORED_MODULES.split())
     assert re.findall(r"fused_pool\w+", graph.code.partition("def forward")[2]) == [
-        "fused_pool__modules__forward"
+        "fused_pool__tables_driver__forward"
     ]

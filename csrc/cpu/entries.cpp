@@ -19,8 +19,7 @@ constexpr auto kCounting = [] {
 
 }  // namespace
 
-Entries::Entries(const Bags& bags, Mode mode, const Matrix& upstream, const int32_t* argmax,
-                 bool is_kept)
+Entries::Entries(const Bags& bags, Mode mode, const Matrix& upstream, const int32_t* argmax)
     : table_rows(bags.table_rows()),
       count(bags.offsets()[bags.count()]),
       combine(mode == Mode::kMax ? Combine::kArgMaxSum
@@ -33,7 +32,7 @@ Entries::Entries(const Bags& bags, Mode mode, const Matrix& upstream, const int3
       keys_(count) {
   slabs.resize(source_->plan.tasks.size());
   // A bag's gradient is divided and widened once, rather than once for each of its ids.
-  if (is_kept || is_scaled(mode) || grad.dtype != sum_type(grad.dtype)) {
+  if (is_scaled(mode) || grad.dtype != sum_type(grad.dtype)) {
     grad = scratch_matrix(own_grad_, sum_type(grad.dtype), grad.rows, grad.dim);
   }
 }

@@ -20,8 +20,8 @@ struct Detail {
 class Entries {
  public:
   // `grad` has one row a bag, and `argmax` is what the forward pass of a max wrote. The entries are
-  // there after read(). With `is_kept` they then need nothing of the caller's but the argmax.
-  Entries(const Bags& bags, Mode mode, const Matrix& grad, const int32_t* argmax, bool is_kept);
+  // there after read().
+  Entries(const Bags& bags, Mode mode, const Matrix& grad, const int32_t* argmax);
 
   // Rows in any order, whose values stay the caller's. Throws if one is outside the table.
   Entries(const SparseRows& sparse, int64_t table_rows);

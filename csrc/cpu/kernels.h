@@ -71,6 +71,7 @@ struct UpdateRule {
   const char* name;
   int numbers;
   int states;
+  int needed;    // the states after these may be null, and then count as zeros
   bool rowwise;  // a state has one number a row, not one an element
   void (*apply)(const Update&);
 };

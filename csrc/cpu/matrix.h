@@ -11,6 +11,10 @@ inline int64_t size_of(Dtype dtype) {
   return dtype == Dtype::kFloat64 ? 8 : dtype == Dtype::kFloat32 ? 4 : 2;
 }
 
+inline bool is_packed(const Matrix& m) {
+  return m.dtype == Dtype::kUInt8 || m.dtype == Dtype::kUInt4;
+}
+
 // The type that sums, and per-id weights, are held in.
 inline Dtype sum_type(Dtype dtype) { return dtype == Dtype::kFloat64 ? dtype : Dtype::kFloat32; }
 

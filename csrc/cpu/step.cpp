@@ -144,7 +144,7 @@ class Job {
     if (!is_flat || step_.rule->rowwise || u.weight.dtype != dtype_) return step_.rule->apply(u);
     const auto part = [&](int64_t skipped, int64_t rows, int64_t width) {
       const auto at = [&](void* data, int64_t element) {
-        return static_cast<char*>(data) + (element + skipped) * size_of(dtype_);
+        return data ? static_cast<char*>(data) + (element + skipped) * size_of(dtype_) : nullptr;
       };
       Update flat = u;
       flat.first = 0;
@@ -178,7 +178,7 @@ const UpdateRule& find_rule(std::string_view name) {
   throw ValueError("unknown rule " + std::string(name));
 }
 
-void take_steps(std::vector<Step>& steps) {
+void take_steps(std::vector<Step>& steps, const std::vector<Entries*>& unread) {
   std::vector<Job> jobs(steps.begin(), steps.end());
   std::vector<Transpose*> deferred;
   int64_t work = 0, tile_bytes = 0;
@@ -189,6 +189,7 @@ void take_steps(std::vector<Step>& steps) {
   }
   Stages stages(work);
   const Array<char> tiles(stages.threads() * tile_bytes);
+  Entries::read(stages, unread);
   Transpose::group(stages, deferred);
   stages.add(
       pointers_to(jobs), [](Job& x) { return x.open_sums(); },

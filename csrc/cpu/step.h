@@ -10,7 +10,7 @@ namespace fp {
 const UpdateRule& find_rule(std::string_view name);
 
 struct Step {
-  const UpdateRule* rule;
+  const UpdateRule* rule = nullptr;
   Update update;  // its `grad` and checked `rows` are the whole gradient, unless it is deferred
   std::optional<Transpose> deferred;
   bool sweeps = false;       // the rows that a deferred gradient does not list take a zero one
@@ -18,7 +18,8 @@ struct Step {
   uint8_t* marks = nullptr;  // if set, each row that a gradient lists gets a 1 once it is written
 };
 
-// No two may share memory. If it throws, nothing has been written.
-void take_steps(std::vector<Step>& steps);
+// No two may share memory. `unread` are those of their parts that have yet to be read. If it
+// throws, nothing has been written.
+void take_steps(std::vector<Step>& steps, const std::vector<Entries*>& unread);
 
 }  // namespace fp

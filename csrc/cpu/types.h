@@ -9,7 +9,7 @@ namespace fp {
 enum class Dtype { kFloat32, kFloat64, kFloat16, kBFloat16, kUInt8, kUInt4 };
 
 // By their codes in fused_pool/_core/modes.py.
-enum class Mode { kSum, kMean, kSqrtn, kMax };
+enum class Mode { kSum, kMean, kSqrtn, kMax, kUnpooled };
 
 // Rows and positions are held in 32 bits; addresses are always computed in 64.
 constexpr int64_t kMaxRows = int64_t{1} << 32;

@@ -5,45 +5,40 @@
 #include "cpu/isa.h"
 #include "cpu/pool.h"
 #include "ops/exchange.h"
+#include "ops/functions.h"
 
-namespace fp {
+namespace fp::functions {
 namespace {
 
-// Its table's number, ids, offsets?, lengths?, weights?, open_end, padding and mode.
 struct Feature {
-  Feature(Arguments& in, const Layout& layout, Dtype dtype, int64_t column)
-      : table(in.integer()),
-        column(column),
-        ids(in.tensor()),
-        offsets(in.optional_tensor()),
-        lengths(in.optional_tensor()),
-        weights(in.optional_tensor()) {
-    const Layout::Table& own = layout.tables.at(table);
-    const bool open_end = in.integer();
-    input = read_bags(ids, offsets, lengths, open_end, in.integer(), weights, own.requests, own.dim,
-                      dtype);
-    mode = mode_of(in.integer(), weights.has_value());
-    require(mode != Mode::kMax, "max needs the operators");
-  }
-
-  size_t table;
-  int64_t column;
-  Tensor ids;
-  OptionalTensor offsets, lengths, weights;
-  BagsInput input;
+  const Bags& bags;
   Mode mode;
-  std::optional<Bags> bags;
+  int64_t column;
 };
 
+std::vector<int64_t> integers(PyObject* list) {
+  std::vector<int64_t> all;
+  for (PyObject* item : items(list)) all.push_back(integer(item));
+  return all;
+}
+
+// From the layout, the tables' widths, and a Use of fused_pool/distributed/_combine.py a feature.
 struct Call {
-  Call(Tensor& sizes, int64_t rank, const std::vector<int64_t>& dims, Arguments in, ScalarType type)
-      : layout(sizes, rank, dims), dtype(dtype_of(type)), uses(dims.size()) {
-    require(dtype == sum_type(dtype), "expected float32 or float64");
-    while (!in.done()) {
-      Feature& x = features.emplace_back(in, layout, dtype, width);
-      require(x.bags.emplace(x.input).count() == features[0].bags->count(), "the batches differ");
-      require((width += dims[x.table]) <= kMaxElements, "the result is too large");
-      uses[x.table].push_back(&x);
+  explicit Call(Arguments arguments) : layout(in, arguments[1], integers(arguments[2])) {}
+
+  void read_uses(PyObject* list) {
+    require(layout.dtype == sum_type(layout.dtype), "expected float32 or float64");
+    uses.resize(layout.tables.size());
+    for (PyObject* use : items(list)) {
+      const auto t = static_cast<size_t>(integer(field<"table">(use)));
+      require(t < uses.size(), "there is no such table");
+      const Layout::Table& own = layout.tables[t];
+      const Bags& bags = in.bags_of(use, {nullptr, layout.dtype, own.requests, own.dim, 0});
+      require(width == 0 || bags.count() == count, "the batches differ");
+      uses[t].push_back({bags, mode_of(use), width});
+      require(uses[t].back().mode != Mode::kMax, "max needs its argmax");
+      require(own.dim > 0 && (width += own.dim) <= kMaxElements, "the width is out of range");
+      count = bags.count();
     }
     for (const auto& own : uses) require(!own.empty(), "a table has no feature");
   }
@@ -52,7 +47,7 @@ struct Call {
   Matrix joined(size_t t, Buffer& room) const {
     const Layout::Table& table = layout.tables[t];
     return table.shares.size() == 1 ? layout.rows_of(t, table.shares[0])
-                                    : scratch_matrix(room, dtype, table.requests, table.dim);
+                                    : scratch_matrix(room, layout.dtype, table.requests, table.dim);
   }
 
   // Copies between that matrix and the replies.
@@ -68,45 +63,46 @@ struct Call {
     }
   }
 
+  Reader in;
   Layout layout;
-  Dtype dtype;
-  std::deque<Feature> features;
-  std::vector<std::vector<const Feature*>> uses;  // by table
-  int64_t width = 0;
+  std::vector<std::vector<Feature>> uses;  // by table
+  int64_t count = 0, width = 0;            // of the result
 };
 
-// The features' results, side by side.
-Tensor combine(Flats replies, Tensor sizes, int64_t rank, std::vector<int64_t> dims,
-               std::vector<Tensor> tensors, std::vector<int64_t> integers) {
-  const ScalarType type = replies.at(0).scalar_type();
-  Call call(sizes, rank, dims, {tensors, integers}, type);
-  call.layout.read(replies);
-  Tensor result = empty_reused({call.features[0].bags->count(), call.width}, type);
-  const Matrix out = output_matrix(result);
+}  // namespace
+
+Owned combine(Arguments arguments) {
+  Call call(arguments);
+  call.layout.read(call.in, arguments[0]);
+  call.read_uses(arguments[3]);
+  Result result({call.count, call.width}, scalar_type(call.layout.dtype));
+  const Matrix out = result.matrix();
+  Owned tensor = result.tensor();
+  const WithoutGil released;
   call.layout.in_waves([&](size_t first, size_t end) {
     std::deque<Buffer> rooms;
     std::vector<Pooling> poolings;
     for (size_t t = first; t < end; ++t) {
       const Matrix rows = call.joined(t, rooms.emplace_back());
       call.copy(t, rows, true);
-      for (const Feature* x : call.uses[t]) {
-        poolings.emplace_back(*x->bags, x->mode, rows, slice_columns(out, x->column, rows.dim),
+      for (const Feature& x : call.uses[t]) {
+        poolings.emplace_back(x.bags, x.mode, rows, slice_columns(out, x.column, rows.dim),
                               nullptr);
       }
     }
     Pooling::run(poolings.data(), poolings.size(), active_kernels().reduce);
   });
-  return result;
+  return tensor;
 }
 
-// The replies' gradient, from the result's.
-Flats spread(Tensor grad_tensor, Tensor sizes, int64_t rank, std::vector<int64_t> dims,
-             std::vector<Tensor> tensors, std::vector<int64_t> integers) {
-  const Matrix grad = read_matrix(grad_tensor);
-  Call call(sizes, rank, dims, {tensors, integers}, grad_tensor.scalar_type());
-  require(grad.rows == call.features[0].bags->count() && grad.dim == call.width,
+Owned spread(Arguments arguments) {
+  Call call(arguments);
+  const Matrix grad = call.in.matrix(arguments[0]);
+  Owned result = call.layout.allocate(grad.dtype);
+  call.read_uses(arguments[3]);
+  require(grad.rows == call.count && grad.dim == call.width,
           "the gradient must have the result's shape");
-  const Flats result = call.layout.allocate(grad_tensor.scalar_type());
+  const WithoutGil released;
   call.layout.in_waves([&](size_t first, size_t end) {
     std::deque<Buffer> rooms;
     std::deque<Entries> entries;
@@ -114,9 +110,9 @@ Flats spread(Tensor grad_tensor, Tensor sizes, int64_t rank, std::vector<int64_t
     std::vector<Matrix> sums;
     for (size_t t = first; t < end; ++t) {
       std::vector<const Entries*> parts;
-      for (const Feature* x : call.uses[t]) {
-        const Matrix own = slice_columns(grad, x->column, dims[t]);
-        parts.push_back(&entries.emplace_back(*x->bags, x->mode, own, nullptr, false));
+      for (const Feature& x : call.uses[t]) {
+        const Matrix own = slice_columns(grad, x.column, call.layout.tables[t].dim);
+        parts.push_back(&entries.emplace_back(x.bags, x.mode, own, nullptr));
       }
       transposes.emplace_back(std::move(parts));
       sums.push_back(call.joined(t, rooms.emplace_back()));
@@ -128,20 +124,4 @@ Flats spread(Tensor grad_tensor, Tensor sizes, int64_t rank, std::vector<int64_t
   return result;
 }
 
-}  // namespace
-
-STABLE_TORCH_LIBRARY_FRAGMENT(fused_pool, m) {
-  m.def(
-      "_cpu_combine(Tensor[] replies, Tensor sizes, int rank, int[] dims, Tensor[] tensors, int[] "
-      "integers) -> Tensor");
-  m.def(
-      "_cpu_spread(Tensor grad, Tensor sizes, int rank, int[] dims, Tensor[] tensors, int[] "
-      "integers) -> Tensor[]");
-}
-
-STABLE_TORCH_LIBRARY_IMPL(fused_pool, CompositeExplicitAutograd, m) {
-  m.impl("_cpu_combine", TORCH_BOX(&combine));
-  m.impl("_cpu_spread", TORCH_BOX(&spread));
-}
-
-}  // namespace fp
+}  // namespace fp::functions

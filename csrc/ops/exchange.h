@@ -1,4 +1,4 @@
-// What the operators of sharded tables share. cpu/requests.h says what a request is.
+// What the functions of sharded tables share. cpu/requests.h says what a request is.
 //
 // A message, its replies and their gradients each lie rank after rank, and within a rank table
 // after table. `sizes` is [ranks, tables, 2], with the requests and the words of each such share.
@@ -7,7 +7,7 @@
 
 #include "cpu/matrix.h"
 #include "cpu/threads.h"
-#include "ops/arguments.h"
+#include "ops/reader.h"
 
 namespace fp {
 
@@ -15,13 +15,6 @@ inline uint32_t checked_ranks(int64_t ranks) {
   require(ranks >= 1 && ranks <= 1 << 20, "the number of ranks is out of range");
   return static_cast<uint32_t>(ranks);
 }
-
-inline const int64_t* longs_of(Tensor& tensor) {
-  require(tensor.scalar_type() == ScalarType::Long, "expected int64");
-  return static_cast<const int64_t*>(read_flat(tensor).data);
-}
-
-using Flats = std::vector<Tensor>;  // the others' shares, and this rank's
 
 // Where each share lies.
 struct Layout {
@@ -37,13 +30,15 @@ struct Layout {
     std::vector<Share> shares;  // by rank
   };
 
-  Layout(Tensor& sizes, int64_t own_rank, const std::vector<int64_t>& dims) {
-    const int64_t* size = longs_of(sizes);
-    require(sizes.dim() == 3 && sizes.size(1) == std::ssize(dims) && sizes.size(2) == 2 &&
+  // From a Layout of fused_pool/distributed/_exchange.py, and each table's width.
+  Layout(Reader& in, PyObject* record, const std::vector<int64_t>& dims) {
+    const View sizes = in.flat(field<"sizes">(record));
+    const int64_t own_rank = integer(field<"rank">(record)), *size = longs_of(sizes);
+    require(sizes.shape.size() == 3 && sizes.shape[1] == std::ssize(dims) && sizes.shape[2] == 2 &&
                 !dims.empty(),
             "expected two sizes for each rank and table");
     for (const int64_t dim : dims) tables.push_back({dim, 0, {}});
-    for (int64_t rank = 0, ranks = checked_ranks(sizes.size(0)); rank < ranks; ++rank) {
+    for (int64_t rank = 0, ranks = checked_ranks(sizes.shape[0]); rank < ranks; ++rank) {
       int64_t& used = elements[rank == own_rank];
       for (Table& table : tables) {
         const Share share{size[0], size[1], words, rank == own_rank, used};
@@ -59,18 +54,21 @@ struct Layout {
   }
 
   // One of these two says where the rows are.
-  void read(Flats& flats) {
+  void read(Reader& in, PyObject* pair) {
+    const std::vector<PyObject*> flats = items(pair);
     require(flats.size() == 2, "expected two tensors");
-    dtype = dtype_of(flats[0].scalar_type());
     for (int i : {0, 1}) {
-      require(flats[i].numel() == elements[i] && dtype_of(flats[i].scalar_type()) == dtype,
+      const View view = in.flat(flats[i]);
+      if (i == 0) dtype = dtype_of(view.type);
+      require(view.size() == elements[i] && dtype_of(view.type) == dtype,
               "the rows do not have their sizes");
-      data[i] = const_cast<void*>(read_flat(flats[i]).data);
+      data[i] = const_cast<void*>(view.data);
     }
   }
-  Flats allocate(ScalarType type) {
-    Flats flats{empty_reused({elements[0]}, type), empty_reused({elements[1]}, type)};
-    return read(flats), flats;
+  Owned allocate(Dtype type) {
+    Result others({elements[0]}, scalar_type(dtype = type)), own({elements[1]}, scalar_type(type));
+    data[0] = others.data(), data[1] = own.data();
+    return pack(others.tensor(), own.tensor());
   }
 
   Matrix rows_of(size_t table, const Share& share) const {

@@ -228,12 +228,6 @@ void draw_rows(Tensor weight, Tensor rows_tensor, Tensor ids_tensor, int64_t see
   });
 }
 
-// Checks the offsets or lengths of a batch, which must be done before its ids are mapped.
-void check_bounds(Tensor ids, OptionalTensor offsets, OptionalTensor lengths, bool open_end) {
-  OptionalTensor no_weights;
-  Bags(read_bags(ids, offsets, lengths, open_end, -1, no_weights, 0, 1, Dtype::kFloat32));
-}
-
 }  // namespace
 
 STABLE_TORCH_LIBRARY_FRAGMENT(fused_pool, m) {
@@ -256,7 +250,6 @@ STABLE_TORCH_LIBRARY_FRAGMENT(fused_pool, m) {
   m.def("_map_counts(int map) -> int[]");
   m.def("_map_save(int map) -> (Tensor, Tensor, Tensor)");
   m.def("_cpu_draw_rows(Tensor(a!) weight, Tensor rows, Tensor ids, int seed, float std) -> ()");
-  m.def("_cpu_check_bounds(Tensor ids, Tensor? offsets, Tensor? lengths, bool open_end) -> ()");
 }
 
 STABLE_TORCH_LIBRARY_IMPL(fused_pool, CompositeExplicitAutograd, m) {
@@ -275,7 +268,6 @@ STABLE_TORCH_LIBRARY_IMPL(fused_pool, CompositeExplicitAutograd, m) {
   m.impl("_map_counts", TORCH_BOX(&counts));
   m.impl("_map_save", TORCH_BOX(&save));
   m.impl("_cpu_draw_rows", TORCH_BOX(&draw_rows));
-  m.impl("_cpu_check_bounds", TORCH_BOX(&check_bounds));
 }
 
 }  // namespace fp

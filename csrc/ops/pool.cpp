@@ -1,108 +1,121 @@
-// The three products as CPU operators. Autograd and shape functions are in Python.
+// The forward product for a list of lookups, and the gradient of a lookup's per-id weights.
 #include "cpu/pool.h"
 
-#include "cpu/accumulate.h"
 #include "cpu/isa.h"
 #include "cpu/matrix.h"
 #include "mkl/mkl.h"
-#include "ops/tensors.h"
+#include "ops/functions.h"
+#include "ops/reader.h"
 
-namespace fp {
+namespace fp::functions {
 namespace {
 
-std::tuple<Tensor, OptionalTensor> pool(Tensor weight, OptionalTensor weights, Tensor ids,
-                                        OptionalTensor offsets, OptionalTensor lengths,
-                                        bool open_end, int64_t padding, int64_t mode_number,
-                                        bool with_argmax, bool use_mkl) {
-  const Matrix table = read_matrix(weight);
-  const Mode mode = mode_of(mode_number, weights.has_value());
-  const Bags bags(read_bags(ids, offsets, lengths, open_end, padding, weights, table.rows,
-                            table.dim, table.dtype));
-  Tensor out = empty({bags.count(), table.dim}, weight.scalar_type());
-  OptionalTensor argmax;
-  if (with_argmax && mode == Mode::kMax) {
-    argmax = empty_reused({bags.count(), table.dim}, ScalarType::Int);
+struct Lookup {
+  Lookup(Reader& in, PyObject* record)
+      : table(in.table(field<"table">(record))), mode(mode_of(record)) {
+    PyObject* own = field<"bags">(record);
+    int64_t padding = integer(field<"padding">(own));
+    if (mode == Mode::kUnpooled && padding != table.rows) padding = -1;  // its row is read
+    bags = &in.bags(own, field<"weights">(record), table, padding);
   }
-  Pooling pooling(bags, mode, table, output_matrix(out),
-                  argmax ? argmax->mutable_data_ptr<int32_t>() : nullptr);
-  Pooling::run(&pooling, 1, use_mkl ? mkl::product : active_kernels().reduce);
-  return {std::move(out), std::move(argmax)};
-}
 
-Tensor pool_packed(Tensor packed, int64_t bits, int64_t dim, OptionalTensor weights, Tensor ids,
-                   OptionalTensor offsets, OptionalTensor lengths, bool open_end, int64_t padding,
-                   int64_t mode) {
-  const Matrix table = read_packed_matrix(packed, bits, dim);
-  const Bags bags(read_bags(ids, offsets, lengths, open_end, padding, weights, table.rows,
-                            table.dim, table.dtype));
-  Tensor out = empty({bags.count(), dim}, ScalarType::Float);
-  Pooling pooling(bags, mode_of(mode, weights.has_value()), table, output_matrix(out), nullptr);
-  Pooling::run(&pooling, 1, active_kernels().reduce);
-  return out;
-}
+  Dtype result_type() const { return is_packed(table) ? Dtype::kFloat32 : table.dtype; }
 
-// Returns the dense gradient, or with `sparse` the touched rows' values and their [1, n] indices.
-std::tuple<Tensor, OptionalTensor> accumulate(Tensor grad_tensor, OptionalTensor weights,
-                                              OptionalTensor argmax, Tensor ids,
-                                              OptionalTensor offsets, OptionalTensor lengths,
-                                              bool open_end, int64_t padding, int64_t mode_number,
-                                              int64_t table_rows, ScalarType type, bool sparse,
-                                              bool by_frequency, bool use_mkl) {
-  const Matrix grad = read_matrix(grad_tensor);
-  const Mode mode = mode_of(mode_number, weights.has_value());
-  const Bags bags(read_bags(ids, offsets, lengths, open_end, padding, weights, table_rows, grad.dim,
-                            grad.dtype));
-  require(grad.rows == bags.count(), "the gradient must have one row a bag");
-  require(sum_type(dtype_of(type)) == sum_type(grad.dtype), "the types do not go together");
+  Matrix table;
+  Mode mode;
+  const Bags* bags;
+  std::optional<Result> argmax;
+};
 
-  Entries entries(bags, mode, grad, read_argmax(argmax, mode, grad), false);
-  Transpose transpose({&entries});
-  std::optional<Coo> rows;
-  OptionalTensor dense;
-  const auto output = [&](size_t) -> Transpose::Output {
-    if (sparse) return rows.emplace(transpose, type).output(by_frequency);
-    dense = empty_reused({table_rows, grad.dim}, type);
-    return {output_matrix(*dense), nullptr, by_frequency};
-  };
-  multiply({&entries}, {&transpose}, output, use_mkl ? mkl::axpy : active_kernels().reduce);
-  if (!sparse) return {std::move(*dense), std::nullopt};
-  return {std::move(rows->values), std::move(rows->indices)};
-}
-
-Tensor dots(Tensor grad_tensor, Tensor weight, Tensor ids, OptionalTensor offsets,
-            OptionalTensor lengths, bool open_end, int64_t padding) {
-  const Matrix table = read_matrix(weight), grad = read_matrix(grad_tensor);
-  OptionalTensor no_weights;
-  const Bags bags(read_bags(ids, offsets, lengths, open_end, padding, no_weights, table.rows,
-                            table.dim, table.dtype));
-  require(grad.rows == bags.count() && grad.dim == table.dim && grad.dtype == sum_type(table.dtype),
-          "the gradient must be [bags, dim], in the table's sum type");
-  Tensor out = empty(ids.sizes(), grad_tensor.scalar_type());
-  fill_zeros(out.mutable_data_ptr(), out.numel() * size_of(grad.dtype));
-  pool_dots(bags, table, grad, out.mutable_data_ptr());
-  return out;
+// An ordinary tensor, on huge pages if it is large, and its elements as a matrix.
+std::pair<Owned, Matrix> new_result(PyObject* like, const std::vector<int64_t>& shape, Matrix out) {
+  Owned result = new_empty(like, out.dtype, shape);
+  const View view = view_of(result.get());
+  require(view.is_contiguous() && view.size() == out.rows * out.dim && has_whole_rows(view) &&
+              dtype_of(view.type) == out.dtype,
+          "new_empty was overridden");
+  advise_if_mapped(out.data = const_cast<void*>(view.data), out.rows * row_bytes(out));
+  return {std::move(result), out};
 }
 
 }  // namespace
 
-#define FP_BAGS "Tensor ids, Tensor? offsets, Tensor? lengths, bool open_end, int padding"
+Owned pool(Arguments arguments) {
+  const std::vector<PyObject*> records = items(arguments[0]);
+  const bool with_argmax = truth(arguments[1]), use_mkl = truth(arguments[2]);
+  require(!records.empty(), "there are no lookups");
+  Reader in;
+  std::vector<Lookup> lookups;
+  lookups.reserve(records.size());
+  int64_t width = 0;
+  for (PyObject* record : records) {
+    const Lookup &x = lookups.emplace_back(in, record), &first = lookups[0];
+    require(x.result_type() == first.result_type(), "the tables differ in dtype");
+    require(x.bags->count() == first.bags->count(), "the batch sizes differ");
+    require(x.table.dim <= kMaxElements / std::max<int64_t>(x.bags->count(), 1) - width,
+            "the result is too large");
+    width += x.table.dim;
+  }
 
-STABLE_TORCH_LIBRARY_FRAGMENT(fused_pool, m) {
-  m.def("_cpu_pool(Tensor weight, Tensor? weights, " FP_BAGS
-        ", int mode, bool with_argmax, bool use_mkl) -> (Tensor, Tensor?)");
-  m.def("_cpu_accumulate(Tensor grad, Tensor? weights, Tensor? argmax, " FP_BAGS
-        ", int mode, int rows, ScalarType dtype, bool sparse, bool by_frequency, bool use_mkl)"
-        " -> (Tensor, Tensor?)");
-  m.def("_cpu_pool_packed(Tensor packed, int bits, int dim, Tensor? weights, " FP_BAGS
-        ", int mode) -> Tensor");
-  m.def("_cpu_dots(Tensor grad, Tensor weight, " FP_BAGS ") -> Tensor");
+  Matrix out{nullptr, lookups[0].result_type(), lookups[0].bags->count(), width, width};
+  std::vector<int64_t> shape{out.rows, width};
+  PyObject *table = field<"table">(records[0]), *bags = field<"bags">(records[0]);
+  if (truth(arguments[3]) && field<"offsets">(bags) == Py_None) {
+    if (const Shape own = view_of(field<"ids">(bags)).shape; own.size() > 2) {
+      shape.assign(own.begin(), own.end());
+      shape.back() = width;
+    }
+  }
+  Owned result;
+  if (lookups.size() > 1 && out.rows * row_bytes(out) >= int64_t{kSmallestCached}) {
+    Result reused(shape, scalar_type(out.dtype));
+    out.data = reused.data();
+    result = reused.tensor();
+  } else {
+    PyObject* like = is_packed(lookups[0].table) ? field<"data">(table) : table;
+    std::tie(result, out) = new_result(like, shape, out);
+  }
+
+  {
+    const WithoutGil released;
+    std::vector<Pooling> poolings;
+    poolings.reserve(lookups.size());
+    int64_t column = 0;
+    for (Lookup& x : lookups) {
+      if (with_argmax && x.mode == Mode::kMax && !is_packed(x.table)) {
+        x.argmax.emplace(std::vector{out.rows, x.table.dim}, ScalarType::Int);
+      }
+      poolings.emplace_back(*x.bags, x.mode, x.table, slice_columns(out, column, x.table.dim),
+                            x.argmax ? x.argmax->data<int32_t>() : nullptr);
+      column += x.table.dim;
+    }
+    const bool is_for_mkl = use_mkl && lookups[0].mode != Mode::kUnpooled;
+    Pooling::run(poolings.data(), poolings.size(),
+                 is_for_mkl ? mkl::product : active_kernels().reduce);
+  }
+  std::vector<Owned> all_argmax;
+  for (Lookup& x : lookups) all_argmax.push_back(x.argmax ? x.argmax->tensor() : shared(Py_None));
+  return pack(result, tuple_of(all_argmax));
 }
 
-STABLE_TORCH_LIBRARY_IMPL(fused_pool, CPU, m) {
-  m.impl("_cpu_pool", TORCH_BOX(&pool));
-  m.impl("_cpu_accumulate", TORCH_BOX(&accumulate));
-  m.impl("_cpu_pool_packed", TORCH_BOX(&pool_packed));
-  m.impl("_cpu_dots", TORCH_BOX(&dots));
+Owned dots(Arguments arguments) {
+  Reader in;
+  const Matrix grad = in.matrix(arguments[0]), table = in.matrix(arguments[1]);
+  const Bags& bags = in.bags(arguments[2], Py_None, table, integer(field<"padding">(arguments[2])));
+  require(grad.rows == bags.count() && grad.dim == table.dim && grad.dtype == sum_type(table.dtype),
+          "the gradient must be [bags, dim], in the table's sum type");
+  const Shape shape = view_of(field<"ids">(arguments[2])).shape;
+  auto [result, out] = new_result(arguments[0], {shape.begin(), shape.end()},
+                                  {nullptr, grad.dtype, bags.ids().size, 1, 1});
+  const WithoutGil released;
+  fill_zeros(out.data, out.rows * row_bytes(out));
+  pool_dots(bags, table, grad, out.data);
+  return std::move(result);
 }
 
-}  // namespace fp
+Owned check_bounds(Arguments arguments) {
+  Reader().bags(arguments[0], Py_None, {}, -1);
+  return shared(Py_None);
+}
+
+}  // namespace fp::functions

@@ -5,127 +5,191 @@
 namespace fp {
 namespace {
 
-// Set once, and kept for the life of the process.
-const dlpack::Exchange* exchange;
-PyObject* tensor_type;
+struct Kind {
+  ScalarType type;
+  uint8_t code, bits;
+  const char* name;
+  PyObject* dtype;
+};
 
-ScalarType type_of(const dlpack::Tensor& t) {
-  switch (t.type_code << 8 | t.type_bits) {
-    case dlpack::kUInt << 8 | 8:
-      return ScalarType::Byte;
-    case dlpack::kInt << 8 | 32:
-      return ScalarType::Int;
-    case dlpack::kInt << 8 | 64:
-      return ScalarType::Long;
-    case dlpack::kFloat << 8 | 16:
-      return ScalarType::Half;
-    case dlpack::kFloat << 8 | 32:
-      return ScalarType::Float;
-    case dlpack::kFloat << 8 | 64:
-      return ScalarType::Double;
-    case dlpack::kBFloat << 8 | 16:
-      return ScalarType::BFloat16;
-    default:
-      throw NotPlain();
+// Set once, and kept for the life of the process.
+Kind kinds[] = {{ScalarType::Float, dlpack::kFloat, 32, "float32", nullptr},
+                {ScalarType::Long, dlpack::kInt, 64, "int64", nullptr},
+                {ScalarType::Int, dlpack::kInt, 32, "int32", nullptr},
+                {ScalarType::Double, dlpack::kFloat, 64, "float64", nullptr},
+                {ScalarType::Half, dlpack::kFloat, 16, "float16", nullptr},
+                {ScalarType::BFloat16, dlpack::kBFloat, 16, "bfloat16", nullptr},
+                {ScalarType::Byte, dlpack::kUInt, 8, "uint8", nullptr}};
+const dlpack::Exchange* exchange;
+PyObject *tensor_type, *as_contiguous, *as_float32;  // the last two are keyword arguments
+
+template <class Test>
+const Kind& find_kind(Test test) {
+  const Kind* kind = std::find_if(std::begin(kinds), std::end(kinds), test);
+  require(kind != std::end(kinds), "the kernels do not take this dtype");
+  return *kind;
+}
+
+bool is_negated(PyObject* tensor) {
+  return truth(owned(PyObject_CallMethodObjArgs(tensor, interned<"is_neg">(), nullptr)).get());
+}
+
+// Calls a method that allocates. torch cannot ask our cache to give way, so that is done here.
+Owned allocating(PyObject* tensor, PyObject* name, const Owned& arguments, PyObject* keywords) {
+  const Owned method = owned(PyObject_GetAttr(tensor, name));
+  PyObject* result = PyObject_Call(method.get(), arguments.get(), keywords);
+  if (!result && PyErr_ExceptionMatches(PyExc_RuntimeError) && cached_bytes()) {
+    PyErr_Clear();
+    empty_cache();
+    result = PyObject_Call(method.get(), arguments.get(), keywords);
   }
+  return owned(result);
 }
 
 }  // namespace
 
-View view_of(PyObject* tensor) {
-  dlpack::Tensor t;
-  if (!exchange || !PyObject_TypeCheck(tensor, reinterpret_cast<PyTypeObject*>(tensor_type)) ||
-      exchange->describe(tensor, &t) != 0 || t.device_type != dlpack::kCpu) {
-    throw NotPlain();
+void set_up_python() {
+  const Owned torch = owned(PyImport_ImportModule("torch"));
+  const auto find = [&](const char* name) {
+    return owned(PyObject_GetAttrString(torch.get(), name)).release();
+  };
+  for (Kind& kind : kinds) kind.dtype = find(kind.name);
+  tensor_type = find("Tensor");
+  as_float32 = owned(Py_BuildValue("{sN}", "dtype", find("float32"))).release();
+  as_contiguous =
+      owned(Py_BuildValue("{sN}", "memory_format", find("contiguous_format"))).release();
+  const Owned capsule(PyObject_GetAttrString(tensor_type, "__dlpack_c_exchange_api__"));
+  exchange = static_cast<const dlpack::Exchange*>(
+      capsule ? PyCapsule_GetPointer(capsule.get(), "dlpack_exchange_api") : nullptr);
+  if (!exchange || exchange->major_version != dlpack::kMajorVersion || !exchange->describe) {
+    PyErr_SetString(PyExc_ImportError, "torch.Tensor lacks version 1 of DLPack's C interface");
+    throw PythonError();
   }
-  const View view{static_cast<char*>(t.data) + t.byte_offset, type_of(t), Shape(t.shape, t.axes),
-                  Shape(t.strides, t.axes)};
-  if (!t.data && view.size() > 0) throw NotPlain();
-  return view;
 }
 
-OptionalView optional_view(PyObject* tensor) {
-  if (tensor == Py_None) return std::nullopt;
-  if (Py_TYPE(tensor) != reinterpret_cast<PyTypeObject*>(tensor_type)) throw NotPlain();
-  return view_of(tensor);
+PyObject* outcome() {
+  try {
+    throw;
+  } catch (const ValueError& reason) {
+    return PyUnicode_FromString(reason.what());
+  } catch (const IndexError& reason) {
+    return PyUnicode_FromString(reason.what());
+  } catch (const std::bad_alloc&) {
+    PyErr_NoMemory();
+  } catch (const std::exception& error) {
+    PyErr_SetString(PyExc_RuntimeError, error.what());
+  } catch (const PythonError&) {
+  }
+  return nullptr;
+}
+
+Owned owned(PyObject* object) {
+  if (!object) throw PythonError();
+  return Owned(object);
+}
+
+Owned tuple_of(const std::vector<Owned>& objects) {
+  Owned tuple = owned(PyTuple_New(objects.size()));
+  for (size_t i = 0; i < objects.size(); ++i) {
+    PyTuple_SetItem(tuple.get(), i, Py_NewRef(objects[i].get()));
+  }
+  return tuple;
+}
+
+std::string_view class_name(PyObject* object) {
+  PyObject* name = field<"__name__">(reinterpret_cast<PyObject*>(Py_TYPE(object)));
+  const char* text = PyUnicode_AsUTF8AndSize(name, nullptr);
+  if (!text) throw PythonError();
+  return text;
+}
+
+std::vector<PyObject*> items(PyObject* sequence) {
+  const bool is_list = PyList_Check(sequence);
+  require(is_list || PyTuple_Check(sequence), "expected a tuple or a list");
+  std::vector<PyObject*> all(is_list ? PyList_Size(sequence) : PyTuple_Size(sequence));
+  for (size_t i = 0; i < all.size(); ++i) {
+    all[i] = is_list ? PyList_GetItem(sequence, i) : PyTuple_GetItem(sequence, i);
+  }
+  return all;
 }
 
 int64_t integer(PyObject* object) {
-  const int64_t value = PyLong_AsLongLong(object);
-  if (value == -1 && PyErr_Occurred()) throw NotPlain();
+  int overflows = !PyLong_Check(object);
+  const int64_t value = overflows ? 0 : PyLong_AsLongLongAndOverflow(object, &overflows);
+  require(!overflows, "expected a 64-bit integer");
   return value;
 }
 
 double real(PyObject* object) {
   const double value = PyFloat_AsDouble(object);
-  if (value == -1 && PyErr_Occurred()) throw NotPlain();
+  if (value == -1 && PyErr_Occurred()) throw PythonError();
   return value;
 }
 
-PyObject* item(PyObject* tuple, Py_ssize_t index) {
-  PyObject* object = PyTuple_GetItem(tuple, index);
-  if (!object) throw NotPlain();
-  return object;
+bool truth(PyObject* object) {
+  const int value = PyObject_IsTrue(object);
+  if (value < 0) throw PythonError();
+  return value;
 }
 
-Owned owned(PyObject* object) {
-  if (!object) throw NotPlain();
-  return Owned(object);
+ScalarType float_type(PyObject* dtype) {
+  const ScalarType type = find_kind([&](const Kind& x) { return x.dtype == dtype; }).type;
+  return dtype_of(type), type;
 }
 
-Owned tensor_of(Buffer buffer, int64_t rows, int64_t columns, ScalarType type) {
+bool is_tensor(PyObject* object) {
+  return PyObject_TypeCheck(object, reinterpret_cast<PyTypeObject*>(tensor_type));
+}
+
+View view_of(PyObject* tensor) {
+  require(is_tensor(tensor), "expected a tensor");
+  dlpack::Tensor t;
+  const bool is_dense = exchange->describe(tensor, &t) == 0;
+  if (!is_dense) PyErr_Clear();  // which is DLPack's only way to say so
+  require(is_dense && t.device_type == dlpack::kCpu, "expected a dense CPU tensor");
+  const Kind& kind =
+      find_kind([&](const Kind& x) { return x.code == t.type_code && x.bits == t.type_bits; });
+  const bool is_float = kind.code == dlpack::kFloat || kind.code == dlpack::kBFloat;
+  const bool lies_there = t.data && !(is_float && is_negated(tensor));
+  return {lies_there ? static_cast<char*>(t.data) + t.byte_offset : nullptr, kind.type,
+          Shape(t.shape, t.axes), Shape(t.strides, t.axes)};
+}
+
+Owned cloned(PyObject* tensor) {
+  return allocating(tensor, interned<"clone">(), pack(), as_contiguous);
+}
+
+Owned new_empty(PyObject* like, Dtype dtype, const std::vector<int64_t>& shape) {
+  std::vector<Owned> sizes;
+  for (const int64_t size : shape) sizes.push_back(owned(PyLong_FromLongLong(size)));
+  PyObject* keywords = dtype == Dtype::kFloat32 ? as_float32 : nullptr;
+  return allocating(like, interned<"new_empty">(), pack(tuple_of(sizes)), keywords);
+}
+
+Result::Result(std::vector<int64_t> shape, ScalarType type)
+    : shape_(std::move(shape)),
+      type_(type),
+      layout_(shape_, type),
+      buffer_(std::max<size_t>(layout_.bytes, 1)) {}
+
+Owned Result::tensor() {
   struct Owner {
-    Buffer buffer;
-    int64_t shape[2], strides[2];
+    Result result;
     dlpack::Managed managed;
   };
-  if (!exchange || !exchange->adopt) throw NotPlain();
-  const uint8_t code = type == ScalarType::Long ? dlpack::kInt : dlpack::kFloat;
-  const uint8_t bits = type == ScalarType::Float ? 32 : 64;
-  auto* x = new Owner{std::move(buffer), {rows, columns}, {columns, 1}, {}};
+  const Kind& kind = find_kind([&](const Kind& x) { return x.type == type_; });
+  auto* owner = new Owner{std::move(*this), {}};
+  Result& x = owner->result;
   const auto release = [](dlpack::Managed* managed) { delete static_cast<Owner*>(managed->owner); };
-  x->managed = {dlpack::kMajorVersion,
-                0,
-                x,
-                release,
-                0,
-                {x->buffer.data(), dlpack::kCpu, 0, 2, code, bits, 1, x->shape, x->strides, 0}};
+  const auto axes = static_cast<int32_t>(x.shape_.size());
+  const dlpack::Tensor described{x.data(), dlpack::kCpu,    0,
+                                 axes,     kind.code,       kind.bits,
+                                 1,        x.shape_.data(), x.layout_.strides.data(),
+                                 0};
+  owner->managed = {dlpack::kMajorVersion, 0, owner, release, 0, described};
   void* tensor = nullptr;
-  if (exchange->adopt(&x->managed, &tensor) != 0) throw NotPlain();
+  if (exchange->adopt(&owner->managed, &tensor) != 0) throw PythonError();
   return owned(static_cast<PyObject*>(tensor));
-}
-
-PyObject* declined() {
-  if (PyErr_Occurred() && !PyErr_ExceptionMatches(PyExc_Exception)) return nullptr;
-  PyErr_Clear();
-  return Py_NewRef(Py_None);
-}
-
-PyObject* raised() {
-  try {
-    throw;
-  } catch (const std::bad_alloc&) {
-    PyErr_NoMemory();
-  } catch (const std::exception& error) {
-    PyErr_SetString(PyExc_ValueError, error.what());
-  } catch (const NotPlain&) {
-    if (!PyErr_Occurred()) PyErr_SetString(PyExc_TypeError, "expected plain CPU tensors");
-  }
-  return nullptr;
-}
-
-bool set_up_python() {
-  const Owned torch(PyImport_ImportModule("torch"));
-  if (!torch || !(tensor_type = PyObject_GetAttrString(torch.get(), "Tensor"))) return false;
-  // Without the interface, every call is declined and takes a slower path.
-  const Owned capsule(PyObject_GetAttrString(tensor_type, "__dlpack_c_exchange_api__"));
-  const auto* api = static_cast<const dlpack::Exchange*>(
-      capsule ? PyCapsule_GetPointer(capsule.get(), "dlpack_exchange_api") : nullptr);
-  PyErr_Clear();
-  if (api && api->major_version == dlpack::kMajorVersion && api->describe) {
-    exchange = api;
-  }
-  return true;
 }
 
 }  // namespace fp

@@ -1,10 +1,11 @@
-// Reads Python's objects for the direct calls. Tensors come through DLPack's C interface, itself a
-// stable ABI.
+// Python's objects, as the module's functions read and make them. Tensors come and go through
+// DLPack's C interface, which is a stable ABI.
 #pragma once
 
 #include <Python.h>
 
 #include <memory>
+#include <string_view>
 
 #include "cpu/memory.h"
 #include "ops/tensors.h"
@@ -17,17 +18,14 @@
 
 namespace fp {
 
-// Returns false with a Python error set.
-bool set_up_python();
+// Thrown when Python has set an exception, which the caller then gets.
+struct PythonError {};
 
-// What all the functions below throw for an object that they cannot read in place.
-struct NotPlain {};
+void set_up_python();
 
-View view_of(PyObject* tensor);
-OptionalView optional_view(PyObject* tensor);
-int64_t integer(PyObject* object);
-double real(PyObject* object);
-PyObject* item(PyObject* tuple, Py_ssize_t index);
+// For a catch block. Returns a ValueError's or an IndexError's message, which is how a call is
+// declined, or null with any other exception set as Python's.
+PyObject* outcome();
 
 struct WithoutGil {
   PyThreadState* state = PyEval_SaveThread();
@@ -39,15 +37,70 @@ struct Release {
 };
 using Owned = std::unique_ptr<PyObject, Release>;
 
-// Throws for null.
+// Takes over a new reference, and throws for null.
 Owned owned(PyObject* object);
+inline Owned shared(PyObject* object) { return Owned(Py_NewRef(object)); }
+Owned tuple_of(const std::vector<Owned>& objects);
+template <class... Objects>
+Owned pack(const Objects&... objects) {
+  return owned(PyTuple_Pack(sizeof...(objects), objects.get()...));
+}
 
-// An int64, float32 or float64 tensor that owns the buffer. Its storage cannot be resized.
-Owned tensor_of(Buffer buffer, int64_t rows, int64_t columns, ScalarType type);
+// A string literal as a template's argument.
+template <size_t N>
+struct Name {
+  constexpr Name(const char (&from)[N]) { std::copy_n(from, N, text); }
+  char text[N];
+};
 
-// For a catch block: None, unless an error such as KeyboardInterrupt is to be passed on.
-PyObject* declined();
-// For a catch block: null, with the exception set as Python's error.
-PyObject* raised();
+template <Name kName>
+PyObject* interned() {
+  static PyObject* const name = owned(PyUnicode_InternFromString(kName.text)).release();
+  return name;
+}
+
+// An attribute that the record holds, and so keeps alive.
+template <Name kName>
+PyObject* field(PyObject* record) {
+  const Owned value = owned(PyObject_GetAttr(record, interned<kName>()));
+  require(Py_REFCNT(value.get()) > 1, "expected a record");
+  return value.get();
+}
+
+std::string_view class_name(PyObject* object);
+std::vector<PyObject*> items(PyObject* tuple_or_list);
+int64_t integer(PyObject* object);
+double real(PyObject* object);
+bool truth(PyObject* object);
+ScalarType float_type(PyObject* dtype);
+
+bool is_tensor(PyObject* object);
+// Any dense CPU tensor. Its `data` is null if its values do not simply lie there, as those of a
+// negated view do not.
+View view_of(PyObject* tensor);
+// A contiguous copy, made by torch.
+Owned cloned(PyObject* tensor);
+// An ordinary tensor. `like` is of that type already, unless the type is float32.
+Owned new_empty(PyObject* like, Dtype dtype, const std::vector<int64_t>& shape);
+
+// A result in memory from the buffer cache. It is made and written without the GIL.
+class Result {
+ public:
+  Result(std::vector<int64_t> shape, ScalarType type);
+
+  template <class T = void>
+  T* data() const {
+    return static_cast<T*>(buffer_.data());
+  }
+  Matrix matrix() const { return {data(), dtype_of(type_), shape_[0], shape_[1], shape_[1]}; }
+  // The tensor takes over the memory. Its storage cannot be resized.
+  Owned tensor();
+
+ private:
+  std::vector<int64_t> shape_;
+  ScalarType type_;
+  Contiguous layout_;
+  Buffer buffer_;
+};
 
 }  // namespace fp

@@ -4,12 +4,13 @@
 #include "cpu/isa.h"
 #include "cpu/pool.h"
 #include "ops/exchange.h"
+#include "ops/functions.h"
 
-namespace fp {
+namespace fp::functions {
 namespace {
 
-const int64_t* words_of(Tensor& message, const Layout& layout) {
-  require(message.numel() == layout.words, "the message does not have its sizes");
+const int64_t* words_of(const View& message, const Layout& layout) {
+  require(message.size() == layout.words, "the message does not have its sizes");
   return longs_of(message);
 }
 
@@ -28,43 +29,48 @@ BagsInput requests_of(const int64_t* message, const Layout::Share& share, int64_
   return in;
 }
 
-// The replies to a message, in the shards' dtype. Each shard has a padding row, or -1.
-Flats reply(Tensor message, Tensor sizes, int64_t rank, std::vector<Tensor> weights,
-            std::vector<int64_t> paddings) {
-  require(weights.size() == paddings.size(), "expected a padding for each shard");
+}  // namespace
+
+Owned reply(Arguments arguments) {
+  Reader in;
   std::vector<Matrix> shards;
-  std::vector<int64_t> dims;
-  for (Tensor& weight : weights) {
-    dims.push_back(shards.emplace_back(read_matrix(weight)).dim);
+  std::vector<int64_t> dims, unknown;
+  for (PyObject* shard : items(arguments[2])) {
+    dims.push_back(shards.emplace_back(in.matrix(field<"weight">(shard))).dim);
+    unknown.push_back(integer(field<"unknown">(shard)));
     require(shards.back().dtype == shards[0].dtype, "the tables differ in dtype");
   }
-  Layout layout(sizes, rank, dims);
-  const int64_t* words = words_of(message, layout);
-  const Flats result = layout.allocate(weights[0].scalar_type());
+  Layout layout(in, arguments[1], dims);
+  const int64_t* words = words_of(in.flat(arguments[0]), layout);
+  Owned result = layout.allocate(shards[0].dtype);
+  const WithoutGil released;
   std::deque<Bags> bags;
   std::vector<Pooling> poolings;
   for (size_t t = 0; t < shards.size(); ++t) {
     for (const Layout::Share& share : layout.tables[t].shares) {
-      bags.emplace_back(requests_of(words, share, shards[t].rows, paddings[t]));
-      poolings.emplace_back(bags.back(), Mode::kSum, shards[t], layout.rows_of(t, share), nullptr);
+      const Mode mode = share.words == share.requests ? Mode::kUnpooled : Mode::kSum;
+      bags.emplace_back(requests_of(words, share, shards[t].rows, unknown[t]));
+      poolings.emplace_back(bags.back(), mode, shards[t], layout.rows_of(t, share), nullptr);
     }
   }
   Pooling::run(poolings.data(), poolings.size(), active_kernels().reduce);
   return result;
 }
 
-// From the replies' gradient, the mean over ranks of each shard's, as indices and then values.
-// A shard with a dim of 0 has none.
-std::vector<Tensor> collect(Tensor message, Tensor sizes, int64_t rank, Flats grad,
-                            std::vector<int64_t> rows, std::vector<int64_t> dims,
-                            std::vector<int64_t> paddings) {
-  Layout layout(sizes, rank, dims);
-  const int64_t* words = words_of(message, layout);
-  layout.read(grad);
-  require(rows.size() == dims.size() && paddings.size() == dims.size(), "the lists differ");
+Owned collect(Arguments arguments) {
+  Reader in;
+  std::vector<int64_t> rows, dims, idle;
+  for (PyObject* learner : items(arguments[2])) {
+    rows.push_back(integer(field<"rows">(learner)));
+    dims.push_back(integer(field<"dim">(learner)));
+    idle.push_back(integer(field<"idle">(learner)));
+  }
+  Layout layout(in, arguments[1], dims);
+  const int64_t* words = words_of(in.flat(arguments[0]), layout);
+  layout.read(in, arguments[3]);
   require(layout.dtype == sum_type(layout.dtype), "expected float32 or float64");
-  std::vector<Tensor> results;
-  layout.in_waves([&](size_t first, size_t end) {
+  std::deque<SparseResult> means;
+  const auto collect_wave = [&](size_t first, size_t end) {
     std::deque<Bags> bags;
     std::deque<Entries> entries;
     std::deque<Transpose> transposes;
@@ -72,38 +78,26 @@ std::vector<Tensor> collect(Tensor message, Tensor sizes, int64_t rank, Flats gr
       if (dims[t] == 0) continue;
       std::vector<const Entries*> parts;
       for (const Layout::Share& share : layout.tables[t].shares) {
-        bags.emplace_back(requests_of(words, share, rows[t], paddings[t]));
+        bags.emplace_back(requests_of(words, share, rows[t], idle[t]));
         const Matrix own = layout.rows_of(t, share);
-        parts.push_back(&entries.emplace_back(bags.back(), Mode::kSum, own, nullptr, false));
+        parts.push_back(&entries.emplace_back(bags.back(), Mode::kSum, own, nullptr));
       }
       transposes.emplace_back(std::move(parts));
     }
     const auto output = [&](size_t i) {
-      const Coo sums(transposes[i], grad[0].scalar_type());
-      results.insert(results.end(), {sums.indices, sums.values});
-      Transpose::Output out = sums.output(false);
+      Transpose::Output out = means.emplace_back(transposes[i], scalar_type(layout.dtype)).output();
       out.divisor = static_cast<double>(layout.tables[0].shares.size());
       return out;
     };
     multiply(pointers_to(entries), pointers_to(transposes), output, active_kernels().reduce);
-  });
-  return results;
+  };
+  {
+    const WithoutGil released;
+    layout.in_waves(collect_wave);
+  }
+  std::vector<Owned> results;
+  for (SparseResult& mean : means) results.push_back(mean.pair());
+  return tuple_of(results);
 }
 
-}  // namespace
-
-STABLE_TORCH_LIBRARY_FRAGMENT(fused_pool, m) {
-  m.def(
-      "_cpu_reply(Tensor message, Tensor sizes, int rank, Tensor[] weights, int[] paddings) -> "
-      "Tensor[]");
-  m.def(
-      "_cpu_collect(Tensor message, Tensor sizes, int rank, Tensor[] grad, int[] rows, int[] dims, "
-      "int[] paddings) -> Tensor[]");
-}
-
-STABLE_TORCH_LIBRARY_IMPL(fused_pool, CompositeExplicitAutograd, m) {
-  m.impl("_cpu_reply", TORCH_BOX(&reply));
-  m.impl("_cpu_collect", TORCH_BOX(&collect));
-}
-
-}  // namespace fp
+}  // namespace fp::functions

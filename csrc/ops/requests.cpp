@@ -4,80 +4,74 @@
 #include <deque>
 
 #include "ops/exchange.h"
+#include "ops/functions.h"
 
 namespace fp {
 namespace {
 
 Tensor owners(Tensor ids_tensor, int64_t ranks) {
   const uint32_t count = checked_ranks(ranks);
-  const int64_t *ids = longs_of(ids_tensor), size = ids_tensor.numel();
+  const int64_t *ids = longs_of(read_flat(ids_tensor)), size = ids_tensor.numel();
   Tensor result = empty({size}, ScalarType::Long);
   std::transform(ids, ids + size, result.mutable_data_ptr<int64_t>(),
                  [=](int64_t id) { return owner_of_raw(id, count); });
   return result;
 }
 
-// One table of a call: rows, the bytes of one, whether it has padding, the padding, counts_repeats,
-// may_sum, and the number of its features. Each of those is ids, offsets?, lengths? and open_end.
+// From an Asking of fused_pool/distributed/_requests.py.
 struct Asking {
-  explicit Asking(Arguments& in) {
-    table.rows = in.integer();
-    table.row_bytes = in.integer();
-    const bool has_padding = in.integer();
-    if (const int64_t padding = in.integer(); has_padding) table.padding = padding;
-    table.counts_repeats = in.integer();
-    table.may_sum = in.integer();
+  Asking(Reader& in, PyObject* record)
+      : table{integer(field<"rows">(record)), integer(field<"row_bytes">(record)), std::nullopt,
+              truth(field<"counts_repeats">(record)), truth(field<"may_sum">(record))} {
+    if (PyObject* id = field<"left_out">(record); id != Py_None) table.padding = integer(id);
     require(table.row_bytes > 0 && table.row_bytes <= kMaxElements, "bad width");
-    for (int64_t count = in.integer(); count > 0; --count) {
-      Given& x = given.emplace_back(Given{in.tensor(), in.optional_tensor(), in.optional_tensor()});
-      OptionalTensor none;
-      features.emplace_back(
-          read_bags(x.ids, x.offsets, x.lengths, in.integer(), -1, none, 0, 1, Dtype::kFloat32));
+    for (PyObject* bags : items(field<"features">(record))) {
+      const Shape shape = view_of(field<"ids">(bags)).shape;
+      shapes.emplace_back(shape.begin(), shape.end());
+      features.push_back(std::move(in.bags(bags, Py_None, {}, -1)));
     }
   }
 
-  struct Given {
-    Tensor ids;
-    OptionalTensor offsets, lengths;
-  };
   Requests::Table table;
-  std::vector<Given> given;
+  std::vector<std::vector<int64_t>> shapes;  // of each feature's ids
   std::vector<Bags> features;
   std::optional<Requests> requests;
   std::vector<int64_t*> shares;
   std::vector<Requests::Output> outputs;
 };
 
-// Returns the message, its sizes, whether each table asks for sums, and each feature's output: one
-// tensor for rows, and three for sums.
-std::tuple<Tensor, Tensor, std::vector<int64_t>, std::vector<Tensor>> request(
-    std::vector<Tensor> tensors, std::vector<int64_t> integers, int64_t ranks) {
-  const uint32_t count = checked_ranks(ranks);
+}  // namespace
+
+Owned functions::request(Arguments arguments) {
+  const uint32_t ranks = checked_ranks(integer(arguments[1]));
+  Reader in;
   std::deque<Asking> jobs;
-  for (Arguments in(tensors, integers); !in.done();) jobs.emplace_back(in);
-  for_each_task(jobs.size(), [&](int64_t t) {
-    jobs[t].requests.emplace(jobs[t].table, count, jobs[t].features);
-  });
+  for (PyObject* record : items(arguments[0])) jobs.emplace_back(in, record);
+  const auto for_each_job = [&](auto f) {
+    const WithoutGil released;
+    for_each_task(jobs.size(), [&](int64_t t) { f(jobs[t]); });
+  };
+  for_each_job([&](Asking& x) { x.requests.emplace(x.table, ranks, x.features); });
 
   int64_t words = 0;
-  std::vector<int64_t> sums;
-  std::vector<Tensor> results;
-  const auto add = [&](Shape shape) {
-    return results.emplace_back(empty_reused(shape, ScalarType::Int)).mutable_data_ptr<int32_t>();
+  std::vector<Owned> sums, results;
+  const auto add = [&](std::vector<int64_t> shape) {
+    Result result(std::move(shape), ScalarType::Int);
+    int32_t* data = result.data<int32_t>();
+    return results.push_back(result.tensor()), data;
   };
   for (Asking& job : jobs) {
     for (const Requests::Size& size : job.requests->sizes()) words += size.words;
-    sums.push_back(job.requests->sums());
+    sums.push_back(owned(PyBool_FromLong(job.requests->sums())));
     for (size_t f = 0; f < job.features.size(); ++f) {
       const int64_t entries = job.requests->entries(f), bags = job.features[f].count();
-      job.outputs.push_back(sums.back()
+      job.outputs.push_back(job.requests->sums()
                                 ? Requests::Output{add({entries}), add({bags + 1}), add({entries})}
-                                : Requests::Output{add(job.given[f].ids.sizes()), {}, {}});
+                                : Requests::Output{add(job.shapes[f]), {}, {}});
     }
   }
-  Tensor message = empty_reused({words}, ScalarType::Long);
-  Tensor sizes = empty({ranks, std::ssize(jobs), 2}, ScalarType::Long);
-  int64_t *word = message.mutable_data_ptr<int64_t>(), *size = sizes.mutable_data_ptr<int64_t>();
+  Result message({words}, ScalarType::Long), sizes({ranks, std::ssize(jobs), 2}, ScalarType::Long);
+  int64_t *word = message.data<int64_t>(), *size = sizes.data<int64_t>();
   for (int64_t rank = 0; rank < ranks; ++rank) {
     for (Asking& job : jobs) {
       const Requests::Size& share = job.requests->sizes()[rank];
@@ -87,29 +81,16 @@ std::tuple<Tensor, Tensor, std::vector<int64_t>, std::vector<Tensor>> request(
       word += share.words;
     }
   }
-  for_each_task(jobs.size(),
-                [&](int64_t t) { jobs[t].requests->write(jobs[t].shares, jobs[t].outputs); });
-  return {std::move(message), std::move(sizes), std::move(sums), std::move(results)};
+  for_each_job([](Asking& x) { x.requests->write(x.shares, x.outputs); });
+  return pack(message.tensor(), sizes.tensor(), tuple_of(sums), tuple_of(results));
 }
-
-Tensor empty_buffer(std::vector<int64_t> shape, ScalarType type) {
-  return empty_reused(shape, type);
-}
-
-}  // namespace
 
 STABLE_TORCH_LIBRARY_FRAGMENT(fused_pool, m) {
   m.def("_cpu_owners(Tensor ids, int ranks) -> Tensor");
-  m.def(
-      "_cpu_request(Tensor[] tensors, int[] integers, int ranks) -> (Tensor, Tensor, int[], "
-      "Tensor[])");
-  m.def("_cpu_empty(int[] shape, ScalarType dtype) -> Tensor");
 }
 
 STABLE_TORCH_LIBRARY_IMPL(fused_pool, CompositeExplicitAutograd, m) {
   m.impl("_cpu_owners", TORCH_BOX(&owners));
-  m.impl("_cpu_request", TORCH_BOX(&request));
-  m.impl("_cpu_empty", TORCH_BOX(&empty_buffer));
 }
 
 }  // namespace fp

@@ -4,8 +4,7 @@
 #include "cpu/isa.h"
 #include "cpu/threads.h"
 #include "mkl/mkl.h"
-#include "ops/direct.h"
-#include "ops/python.h"
+#include "ops/functions.h"
 
 namespace fp {
 
@@ -39,6 +38,47 @@ void use_huge_pages(Tensor tensor, bool unwritten_too) {
   move_to_huge_pages(data, bytes);
 }
 
+Tensor empty_buffer(std::vector<int64_t> shape, ScalarType type) {
+  return empty_reused(shape, type);
+}
+
+template <Owned (*kFunction)(functions::Arguments), int kCount>
+PyMethodDef method(const char* name) {
+  const auto call = +[](PyObject*, functions::Arguments arguments, Py_ssize_t count) {
+    try {
+      require(count == kCount, "the number of arguments is wrong");
+      return kFunction(arguments).release();
+    } catch (...) {
+      return outcome();
+    }
+  };
+  const auto erased = reinterpret_cast<PyCFunction>(reinterpret_cast<void*>(call));
+  return {name, erased, METH_FASTCALL, nullptr};
+}
+
+PyObject* make_module() {
+  using namespace functions;
+  static PyMethodDef methods[] = {method<pool, 4>("pool"),
+                                  method<dots, 3>("dots"),
+                                  method<check_bounds, 1>("check_bounds"),
+                                  method<accumulate, 2>("accumulate"),
+                                  method<keep, 1>("keep"),
+                                  method<step, 1>("step"),
+                                  method<request, 2>("request"),
+                                  method<reply, 3>("reply"),
+                                  method<collect, 4>("collect"),
+                                  method<combine, 4>("combine"),
+                                  method<spread, 4>("spread"),
+                                  {}};
+  static PyModuleDef module = {PyModuleDef_HEAD_INIT, "_C", nullptr, -1, methods};
+  try {
+    set_up_python();
+  } catch (const PythonError&) {
+    return nullptr;
+  }
+  return PyModule_Create(&module);
+}
+
 }  // namespace
 
 STABLE_TORCH_LIBRARY_FRAGMENT(fused_pool, m) {
@@ -49,6 +89,7 @@ STABLE_TORCH_LIBRARY_FRAGMENT(fused_pool, m) {
   m.def("_cached_bytes() -> int");
   m.def("_limit_cache(int bytes) -> ()");
   m.def("_empty_cache() -> ()");
+  m.def("_cpu_empty(int[] shape, ScalarType dtype) -> Tensor");
   m.def("_use_huge_pages(Tensor tensor, bool unwritten_too) -> ()");
 }
 
@@ -60,26 +101,11 @@ STABLE_TORCH_LIBRARY_IMPL(fused_pool, CompositeExplicitAutograd, m) {
   m.impl("_cached_bytes", TORCH_BOX(&cache_size));
   m.impl("_limit_cache", TORCH_BOX(&limit_cache));
   m.impl("_empty_cache", TORCH_BOX(&empty_cache));
+  m.impl("_cpu_empty", TORCH_BOX(&empty_buffer));
   m.impl("_use_huge_pages", TORCH_BOX(&use_huge_pages));
 }
 
 }  // namespace fp
 
 // Importing the module also runs the registrations of this folder.
-PyMODINIT_FUNC PyInit__C() {
-  const auto fast = [](const char* name, auto* function) -> PyMethodDef {
-    const auto erased = reinterpret_cast<PyCFunction>(reinterpret_cast<void*>(function));
-    return {name, erased, METH_FASTCALL, nullptr};
-  };
-  static PyMethodDef methods[] = {fast("pool", fp::direct_pool),
-                                  fast("look_up", fp::direct_look_up),
-                                  fast("accumulate", fp::direct_accumulate),
-                                  fast("capture", fp::direct_capture),
-                                  fast("multiply", fp::direct_multiply),
-                                  fast("add", fp::direct_add),
-                                  {"measure", fp::direct_measure, METH_O, nullptr},
-                                  {"update", fp::direct_update, METH_O, nullptr},
-                                  {}};
-  static PyModuleDef module = {PyModuleDef_HEAD_INIT, "_C", nullptr, -1, methods};
-  return fp::set_up_python() ? PyModule_Create(&module) : nullptr;
-}
+PyMODINIT_FUNC PyInit__C() { return fp::make_module(); }

@@ -5,8 +5,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from .._core.bags import Lookup, Options, Transpose, stored
+from .._core.bags import Lookup, Options, stored
 from .._core.modes import SUM, Mode
+from .._core.parts import Product, Rows
 from .base import Backend
 from .cusparse import Cusparse
 from .mkl import Mkl
@@ -68,10 +69,11 @@ def choose_many(options: Sequence[Options], table: Tensor) -> Backend:
 class _Mixed(Backend):
     """Hands each feature of a call to the back end that it names."""
 
-    def pool(self, lookup: Lookup, with_argmax: bool) -> tuple[Tensor, Tensor | None]:
-        table, _, _, options = lookup
-        return choose(options.backend, stored(table), options.mode).pool(lookup, with_argmax)
+    def _pool_one(self, lookup: Lookup, with_argmax: bool) -> tuple[Tensor, Tensor | None]:
+        backend = choose(lookup.options.backend, stored(lookup.table), lookup.options.mode)
+        out, (argmax,) = backend.pool([lookup], with_argmax)
+        return out, argmax
 
-    def accumulate(self, grad: Tensor, transpose: Transpose) -> Tensor:
-        options = transpose.options
-        return choose(options.backend, grad, options.mode).accumulate(grad, transpose)
+    def _multiply_one(self, product: Product) -> Rows:
+        backend = choose(product.options.backend, product.grad, product.options.mode)
+        return backend.multiply([product])[0]

@@ -7,14 +7,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._core.bags import Bags, Lookup, Transpose, row_sparse, sum_dtype
+from .._core.bags import Bags, Lookup, row_sparse, sum_dtype
 from .._core.checks import checked_entries
 from .._core.entries import Entries
-from .._core.modes import Mode
+from .._core.modes import UNPOOLED, Mode
 from .._core.packed import Packed
+from .._core.parts import Erasure, Gradient, Part, Product, Rows
+from .._torch import coo_parts
 from .rules import Update, round_at_random
 
 _BLOCK_ELEMENTS = 1 << 20
+
+Pooled = tuple[Tensor, Sequence[Tensor | None]]  # results side by side, and each one's argmax
 
 
 def widest_float(device: torch.device) -> torch.dtype:
@@ -41,10 +45,12 @@ def scaled(sums: Tensor, bag: Tensor, weights: Tensor | None, mode: Mode) -> Ten
     return mode.denominator.divide(sums, totals)
 
 
-def table_gradient(touched: Tensor, values: Tensor, rows: int, sparse: bool) -> Tensor:
-    if sparse:
-        return row_sparse(touched[None], values, (rows, values.shape[1]))
-    return values.new_zeros((rows, values.shape[1])).index_copy_(0, touched, values)
+def written(rows: Rows, gradient: Gradient) -> Tensor:
+    """The tensor of a gradient that has these sorted, distinct rows."""
+    values = rows.values.to(gradient.dtype)
+    if gradient.sparse:
+        return row_sparse(rows.indices, values, gradient.shape)
+    return values.new_zeros(gradient.shape).index_copy_(0, rows.indices[0], values)
 
 
 def _maxima(
@@ -74,9 +80,10 @@ def _maxima(
 class Backend:
     """The ``torch`` back end, and the base of the others, which override what they do faster.
 
-    A back end has three products of the bags × rows matrix ``A``, and the optimizers' step, without
-    autograd. Shapes, dtypes and devices have been checked; values have not, and each method must
-    raise as `checked_entries` does. Per-id weights are shaped like the ids, in `sum_dtype`.
+    A back end has three products of the bags × rows matrix ``A``, and sums and steps from a
+    gradient's parts, all without autograd. Shapes, dtypes and devices have been checked; values
+    have not, and each method must raise as `checked_entries` does. Per-id weights are shaped like
+    the ids, in `sum_dtype`.
     """
 
     name = "torch"
@@ -106,13 +113,25 @@ class Backend:
             raise RuntimeError(message)
         warnings.warn(message, stacklevel=2)
 
-    def pool(self, lookup: Lookup, with_argmax: bool) -> tuple[Tensor, Tensor | None]:
-        """``A @ table``, and for max, if asked, each maximum's int32 position in the ids or -1."""
+    def pool(self, lookups: Sequence[Lookup], with_argmax: bool) -> Pooled:
+        """``A @ table`` for each lookup, side by side. A quantised table's is the only one.
+
+        For max, if asked, each also gives its maxima's int32 positions in the ids, or -1.
+        """
+        outs, all_argmax = zip(
+            *(self._pool_one(x.as_product(), with_argmax) for x in lookups), strict=True
+        )
+        return outs[0] if len(outs) == 1 else torch.cat(outs, 1), all_argmax
+
+    def _pool_one(self, lookup: Lookup, with_argmax: bool) -> tuple[Tensor, Tensor | None]:
         (table, weights, bags, options), dim = lookup, lookup.table.shape[1]
         entries = _entries(bags, *table.shape)
         if isinstance(table, Packed):  # so that each row is dequantised once
             rows, places = entries.row.unique(return_inverse=True)
             table, entries = table.index_select(0, rows), entries._replace(row=places)
+        if options.mode is UNPOOLED:
+            out = table.new_zeros((bags.size(), dim))
+            return out.index_copy_(0, entries.bag, table.index_select(0, entries.row)), None
         if options.mode.is_max:
             return _maxima(table, entries, bags.size(), with_argmax)
         if weights is not None:
@@ -125,13 +144,16 @@ class Backend:
             sums.index_add_(0, entries.bag[block], values)
         return scaled(sums, entries.bag, weights, options.mode).to(table.dtype), None
 
-    def accumulate(self, grad: Tensor, transpose: Transpose) -> Tensor:
-        """``Aᵀ @ grad``, dense or row-sparse."""
-        weights, argmax, bags, options, (rows, dim), dtype, _ = transpose
+    def multiply(self, products: Sequence[Product]) -> list[Rows]:
+        """``Aᵀ @ grad`` for each product, as sorted, distinct rows."""
+        return list(map(self._multiply_one, products))
+
+    def _multiply_one(self, product: Product) -> Rows:
+        (grad, bags, weights, argmax, options, rows), dim = product, product.grad.shape[1]
         entries = _entries(bags, rows, dim)
         if weights is not None:
             weights = weights.reshape(-1)[entries.position]
-        grad = scaled(grad.to(sum_dtype(dtype)), entries.bag, weights, options.mode)
+        grad = scaled(grad.to(sum_dtype(grad.dtype)), entries.bag, weights, options.mode)
         touched, group, counts = entries.row.unique(return_inverse=True, return_counts=True)
         sums = grad.new_zeros((len(touched), dim))
         for block in _blocks(len(entries.bag), dim):
@@ -144,7 +166,36 @@ class Backend:
             sums.index_add_(0, group[block], values)
         if options.by_frequency:
             sums /= counts[:, None]
-        return table_gradient(touched, sums.to(dtype), rows, options.sparse)
+        return Rows(touched[None], sums)
+
+    def keep(self, gradients: Sequence[Gradient]) -> Sequence[Gradient]:
+        """The same gradients, with parts that nothing the caller writes later can reach."""
+        products = [part for x in gradients for part in x.parts if isinstance(part, Product)]
+        sums = iter(self.multiply(products) if products else ())
+        return [
+            x._replace(parts=tuple(next(sums) if isinstance(p, Product) else p for p in x.parts))
+            for x in gradients
+        ]
+
+    def accumulate(self, gradients: Sequence[Gradient]) -> list[Tensor]:
+        """Each gradient as a new tensor, rounded once. A sparse one has sorted, distinct rows."""
+        results = []
+        for given, kept in zip(gradients, Backend.keep(self, gradients), strict=True):
+            is_sorted = list(map(type, given.parts)) == [Product]
+            rows: Any = kept.parts[0] if is_sorted else self._joined(kept.parts, kept.shape[0])
+            results.append(written(rows, given))
+        return results
+
+    def _joined(self, parts: Sequence[Part], rows: int) -> Rows:
+        listed: list[Rows] = []
+        for part in parts:
+            if isinstance(part, Rows):
+                listed.append(part)
+            elif isinstance(part, Erasure):
+                stays = [~torch.isin(x.indices[0], part.indices) for x in listed]
+                listed = [Rows(i[:, k], v[k]) for (i, v), k in zip(listed, stays, strict=True)]
+        indices, values = zip(*listed, strict=True)
+        return Rows(*self.coalesce(torch.cat(indices, 1), torch.cat(values), rows))
 
     def dots(self, grad: Tensor, table: Tensor, bags: Bags) -> Tensor:
         """``<grad[bag], table[id]>`` for each id that takes part, and 0 for the others."""
@@ -156,17 +207,6 @@ class Backend:
             products = grad.index_select(0, entries.bag[block]) * values
             out.view(-1)[entries.position[block]] = products.sum(1)
         return out
-
-    def pool_many(
-        self, lookups: Sequence[Lookup], with_argmax: bool
-    ) -> tuple[Tensor, list[Tensor | None]]:
-        """`pool` for each lookup of a float table, with the results side by side."""
-        results = [self.pool(lookup, with_argmax) for lookup in lookups]
-        return torch.cat([out for out, _ in results], 1), [argmax for _, argmax in results]
-
-    def accumulate_many(self, grad: Tensor, transposes: Sequence[Transpose]) -> list[Tensor]:
-        """`accumulate` for each transpose's columns of ``grad``."""
-        return [self.accumulate(x.columns_of(grad), x._replace(start=0)) for x in transposes]
 
     def coalesce(self, indices: Tensor, values: Tensor, rows: int) -> tuple[Tensor, Tensor]:
         """Sort ``[1, n]`` indices and sum the values of repeats; `IndexError` if one is outside."""
@@ -181,30 +221,40 @@ class Backend:
         sums = values.new_zeros((len(touched), *values.shape[1:]))
         return touched[None], sums.index_add_(0, group, values)
 
-    def update_at_once(self, updates: tuple[Update, ...]) -> bool:
+    def update_at_once(self, updates: Sequence[Update]) -> bool:
         """Apply updates whose gradients are unchecked: all, or none if any needs more work."""
         return False
 
     def update(self, update: Update) -> None:
-        """Apply an optimizer's rule in place."""
-        parameter, states, indices, values = update[:4]
-        if values.numel() == 0 or self.update_at_once((update,)):
+        """Apply an optimizer's rule in place. `Rows` must be sorted, distinct and in the table."""
+        if isinstance(grad := update.grad, Gradient):
+            if self.update_at_once([update]):
+                return
+            wanted = grad._replace(dtype=sum_dtype(grad.dtype), sparse=not update.sweeps)
+            (total,) = self.accumulate([wanted])
+            grad = Rows(*coo_parts(total)) if wanted.sparse else total
+            update = update._replace(grad=grad, sweeps=False)
+        (indices, values), parameter, states = update.written(), update.parameter, update.states
+        if values.numel() == 0 or self.update_at_once([update]):
             return
         if parameter.dim() == 0:
             parameter, values = parameter[None], values[None]
-            states = tuple(x[None] for x in states)
-        rule: Any = type(update.rule)(*map(float, update.rule))  # a setting may be a tensor
+            states = tuple(x if x is None else x[None] for x in states)
+        rule: Any = type(update.rule)(
+            *map(float, vars(update.rule).values())
+        )  # some may be tensors
         dtype, generator = sum_dtype(parameter.dtype), None
         if dtype is not parameter.dtype:
             generator = torch.Generator(parameter.device).manual_seed(update.seed)
         for block in _blocks(len(values), values[0].numel()):
             rows = block if indices is None else indices[0, block]
-            w, g = parameter[rows].to(dtype), update.sign * values[block]
-            if update.weight_decay:
-                g += update.weight_decay * w
-            own = [state[rows].clone() for state in states]
+            w, g = parameter[rows].to(dtype), rule.sign * values[block]
+            if rule.weight_decay:
+                g += rule.weight_decay * w
+            own: list[Any] = [x if x is None else x[rows].clone() for x in states]
             w = rule.apply(w, g, *own)
             parameter[rows] = round_at_random(w, parameter.dtype, generator) if generator else w
             for state, new in zip(states, own, strict=True):
-                state[rows] = new
+                if state is not None:
+                    state[rows] = new
         update.mark()

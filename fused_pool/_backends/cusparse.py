@@ -9,12 +9,13 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .._core.bags import NO_PADDING, Bags, Lookup, Matrix, Transpose, sum_dtype
+from .._core.bags import NO_PADDING, Bags, Lookup, Matrix, sum_dtype
 from .._core.checks import check_sizes
 from .._core.entries import locate
-from .._core.modes import Mode
+from .._core.modes import UNPOOLED, Mode
 from .._core.packed import Packed
-from .base import Backend, scaled, table_gradient
+from .._core.parts import Product, Rows
+from .base import Backend, scaled
 from .faults import Suspect, explain
 
 _MOST_ELEMENTS = 2**31 - 1  # of a dense operand or a result: the libraries may count in 32 bits
@@ -122,25 +123,29 @@ class Cusparse(Backend):
     def refusal(self, table: Tensor, mode: Mode) -> str | None:
         return None if table.is_cuda else f"it runs on CUDA, and the table is on {table.device}"
 
-    def pool(self, lookup: Lookup, with_argmax: bool) -> tuple[Tensor, Tensor | None]:
+    def _pool_one(self, lookup: Lookup, with_argmax: bool) -> tuple[Tensor, Tensor | None]:
         (table, weights, bags, options), (rows, dim) = lookup, lookup.table.shape
-        if (mode := options.mode).is_max or bags.is_empty():
-            return super().pool(lookup, with_argmax)
+        if (mode := options.mode).is_max or bags.is_empty() or rows == 0:
+            return super()._pool_one(lookup, with_argmax)
         entries = _spread(bags, rows, dim)
+        if mode is UNPOOLED:
+            explain(0, int(entries.faults), [(bags, rows, dim)])
+            out = table.index_select(0, entries.row.clamp(max=rows - 1))
+            return out.masked_fill_(entries.row[:, None] == rows, 0), None
         matrix = _merged(entries, weights, (bags, rows, dim), by_row=False)
         sums = _product(matrix, table)
         if len(sums) < bags.size():
             sums = sums.new_zeros((bags.size(), dim)).index_copy_(0, matrix.lines, sums)
         return _scaled(sums, entries, rows, weights, mode).to(table.dtype).contiguous(), None
 
-    def accumulate(self, grad: Tensor, transpose: Transpose) -> Tensor:
-        weights, _, bags, options, (rows, dim), dtype, _ = transpose
+    def _multiply_one(self, product: Product) -> Rows:
+        (grad, bags, weights, _, options, rows), dim = product, product.grad.shape[1]
         if options.mode.is_max or bags.is_empty():
-            return super().accumulate(grad, transpose)
+            return super()._multiply_one(product)
         entries = _spread(bags, rows, dim)
         matrix = _merged(entries, weights, (bags, rows, dim), by_row=True)
-        grad = _scaled(grad.to(sum_dtype(dtype)), entries, rows, weights, options.mode)
+        grad = _scaled(grad.to(sum_dtype(grad.dtype)), entries, rows, weights, options.mode)
         sums = _product(matrix, grad.contiguous()).contiguous()
         if options.by_frequency:
             sums /= matrix.sizes[:, None]
-        return table_gradient(matrix.lines, sums.to(dtype), rows, options.sparse)
+        return Rows(matrix.lines[None], sums)

@@ -14,6 +14,7 @@ from torch import Tensor
 from .._core.bags import Lookup, stored
 from .._core.modes import Mode
 from .._extension import ops
+from .base import Pooled
 from .native import Native
 
 _IS_SUPPORTED = sys.platform == "linux" and platform.machine() == "x86_64"
@@ -82,10 +83,5 @@ class Mkl(Native):
             return f"it takes float32 and float64 tables, not {kind}"
         return super().refusal(table, mode)
 
-    def pool(self, lookup: Lookup, with_argmax: bool) -> tuple[Tensor, Tensor | None]:
-        return super().pool(_without_overlap(lookup), with_argmax)
-
-    def pool_many(
-        self, lookups: Sequence[Lookup], with_argmax: bool
-    ) -> tuple[Tensor, list[Tensor | None]]:
-        return super().pool_many(list(map(_without_overlap, lookups)), with_argmax)
+    def pool(self, lookups: Sequence[Lookup], with_argmax: bool) -> Pooled:
+        return super().pool(list(map(_without_overlap, lookups)), with_argmax)

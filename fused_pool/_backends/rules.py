@@ -1,49 +1,132 @@
-"""The optimizers' rules in tensor operations. The C++ and Triton kernels have the same ones.
+"""The optimizers' rules, a record each. The C++ and Triton kernels have the same formulas.
 
 A rule's fields are its numbers, in the kernels' order, and its class name is the kernels' name for
 it. ``apply`` takes some rows' weights, gradient and states, changes the states in place, and
 returns the new weights.
 """
 
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from enum import Enum
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
 
+from .._core.parts import Gradient, Rows
 
-class Sgd(NamedTuple):
+
+class State(NamedTuple):
+    """A tensor that a rule keeps for each parameter, in the parameter's sum dtype."""
+
+    name: str
+    by_row: bool = False  # it has one number a row, and not one an element
+    first: str | None = None  # the setting that has its first value, which is otherwise 0
+    only_with: str | None = None  # the number without which it is not kept, and is None
+
+
+class Idle(Enum):
+    """What a zero gradient does to a row and its state."""
+
+    STAYS = "nothing"
+    MOVES = "it may change them"
+    DECAYS = "it shrinks the state, and denormal numbers there make no difference"
+
+
+@dataclass
+class Rule:
+    """One step's numbers. The formula sees ``sign * grad + weight_decay * weight``."""
+
+    STATES: ClassVar[tuple[State, ...]] = ()
+    sign: float
+    weight_decay: float
+
+    def idle(self) -> Idle:
+        return Idle.MOVES
+
+    def kept(self) -> list[State | None]:
+        """Its states, with None for each that these numbers do without."""
+        return [None if x.only_with and not vars(self)[x.only_with] else x for x in self.STATES]
+
+
+def _decays_under(eps: float) -> Idle:
+    return Idle.DECAYS if eps >= 1e-10 else Idle.MOVES  # which drowns a denormal square's root
+
+
+@dataclass
+class Sgd(Rule):
     lr: float
+
+    def idle(self) -> Idle:
+        return Idle.MOVES if self.weight_decay else Idle.STAYS
 
     def apply(self, w: Tensor, g: Tensor) -> Tensor:
         return w - self.lr * g
 
 
-class Momentum(NamedTuple):
+@dataclass
+class Momentum(Rule):
+    STATES = (State("momentum_buffer"),)
     lr: float
     momentum: float
     gain: float  # 1 - dampening
     nesterov: float
+
+    def idle(self) -> Idle:
+        return Idle.DECAYS
 
     def apply(self, w: Tensor, g: Tensor, velocity: Tensor) -> Tensor:
         velocity.mul_(self.momentum).add_(g, alpha=self.gain)
         return w - self.lr * (g + self.momentum * velocity if self.nesterov else velocity)
 
 
-class Adagrad(NamedTuple):
+@dataclass
+class Adagrad(Rule):
+    STATES = (State("sum", first="initial_accumulator_value"),)
     lr: float
     eps: float
+
+    def idle(self) -> Idle:
+        return Idle.MOVES if self.weight_decay or not self.eps else Idle.STAYS  # 0 / 0 is NaN
 
     def apply(self, w: Tensor, g: Tensor, squares: Tensor) -> Tensor:
         return w - self.lr * g / (squares.addcmul_(g, g).sqrt() + self.eps)
 
 
 class RowwiseAdagrad(Adagrad):
+    STATES = (Adagrad.STATES[0]._replace(by_row=True),)
+
     def apply(self, w: Tensor, g: Tensor, squares: Tensor) -> Tensor:
         squares += g.square().flatten(1).mean(1)
         return w - self.lr * g / (squares.sqrt() + self.eps).view(-1, *[1] * (g.dim() - 1))
 
 
-class Adam(NamedTuple):
+@dataclass
+class RmsProp(Rule):
+    STATES = (
+        State("square_avg"),
+        State("momentum_buffer", only_with="momentum"),
+        State("grad_avg", only_with="centered"),
+    )
+    lr: float
+    alpha: float
+    gain: float  # 1 - alpha
+    eps: float
+    momentum: float
+    centered: float
+
+    def idle(self) -> Idle:
+        return _decays_under(self.eps)
+
+    def apply(self, w: Tensor, g: Tensor, square: Tensor, velocity: Any, mean: Any) -> Tensor:
+        square.mul_(self.alpha).addcmul_(g, g, value=self.gain)
+        spread = square - mean.lerp_(g, self.gain).square() if self.centered else square
+        g = g / (spread.sqrt() + self.eps)
+        return w - self.lr * (velocity.mul_(self.momentum).add_(g) if self.momentum else g)
+
+
+@dataclass
+class Adam(Rule):
+    STATES: ClassVar[tuple[State, ...]] = State("exp_avg"), State("exp_avg_sq")
     step_size: float  # lr / (1 - β₁ᵗ)
     gain1: float  # 1 - β₁
     beta2: float
@@ -51,6 +134,9 @@ class Adam(NamedTuple):
     correction: float  # 1 / √(1 - β₂ᵗ)
     eps: float
     keep: float  # what decoupled weight decay leaves of the weights
+
+    def idle(self) -> Idle:
+        return _decays_under(self.eps)
 
     def apply(self, w: Tensor, g: Tensor, mean: Tensor, square: Tensor, most: Any = None) -> Tensor:
         mean.lerp_(g, self.gain1)
@@ -61,46 +147,50 @@ class Adam(NamedTuple):
 
 
 class AmsGrad(Adam):
-    """Adam with a third state, the largest second moment so far."""
+    STATES = *Adam.STATES, State("max_exp_avg_sq")
 
 
-class Ftrl(NamedTuple):
+@dataclass
+class Ftrl(Rule):
+    STATES = State("z"), State("n")
     inverse_lr: float
     l1: float
     l2: float
     beta: float
 
     def apply(self, w: Tensor, g: Tensor, z: Tensor, n: Tensor) -> Tensor:
-        inverse_lr, l1, l2, beta = self
         old_root = n.sqrt()
         root = n.addcmul_(g, g).sqrt()
         growth = torch.where(root == 0, 0, g * g / (root + old_root))
-        z += g - growth * inverse_lr * w
-        divisor = (beta + root) * inverse_lr + l2
-        return torch.where((z.abs() <= l1) | (divisor == 0), 0, (z.sign() * l1 - z) / divisor)
+        z += g - growth * self.inverse_lr * w
+        divisor = (self.beta + root) * self.inverse_lr + self.l2
+        is_zero = (z.abs() <= self.l1) | (divisor == 0)
+        return torch.where(is_zero, 0, (z.sign() * self.l1 - z) / divisor)
 
 
-Rule = Sgd | Momentum | Adagrad | RowwiseAdagrad | Adam | AmsGrad | Ftrl
+RULES = Sgd, Momentum, Adagrad, RowwiseAdagrad, RmsProp, Adam, AmsGrad, Ftrl
 
 
 class Update(NamedTuple):
-    """One step of one parameter. The rule sees ``sign * grad + weight_decay * weight``."""
+    """One step of one parameter."""
 
     parameter: Tensor
-    states: tuple[Tensor, ...]
-    indices: Tensor | None  # [1, n], sorted and distinct; None for every row
-    values: Any  # in the parameter's sum dtype; for `update_at_once`, also a deferred one's parts
+    grad: Tensor | Rows | Gradient  # a tensor has every row, in the parameter's sum dtype
     rule: Rule
-    sign: float
-    weight_decay: float
-    seed: int  # for rounding half types
-    sweeps: bool = False  # the rows that the parts do not list take a zero gradient
+    states: tuple[Tensor | None, ...] = ()
+    seed: int = 0  # for rounding half types
+    sweeps: bool = False  # the rows that a `Gradient` does not list take a zero one
     flushes: bool = False  # denormal numbers may count as zero
     marks: Tensor | None = None  # uint8; each row that the gradient lists gets a 1
 
+    def written(self) -> tuple[Tensor | None, Tensor]:
+        """The indices, or None for every row, and the values of a gradient that has them."""
+        assert not isinstance(self.grad, Gradient)
+        return self.grad if isinstance(self.grad, Rows) else (None, self.grad)
+
     def mark(self) -> None:
-        if self.marks is not None and self.indices is not None:
-            self.marks.index_fill_(0, self.indices[0], 1)
+        if self.marks is not None and isinstance(self.grad, Rows):
+            self.marks.index_fill_(0, self.grad.indices[0], 1)
 
 
 def round_at_random(x: Tensor, dtype: torch.dtype, generator: torch.Generator) -> Tensor:

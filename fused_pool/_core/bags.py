@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, TypeAlias
 import torch
 from torch import Tensor
 
-from .modes import SUM, UNPOOLED, Mode
+from .modes import UNPOOLED, Mode
 from .packed import Packed
 
 HALF_DTYPES = (torch.float16, torch.bfloat16)
@@ -15,6 +15,8 @@ TABLE_DTYPES = (torch.float32, torch.float64, *HALF_DTYPES)
 NO_PADDING = -1
 
 Matrix: TypeAlias = Tensor | Packed  # a table's rows
+# new(Record, fields). A named tuple's own constructor runs in Python, which a small call notices.
+new: Any = tuple.__new__
 
 
 class Bags(NamedTuple):
@@ -91,27 +93,12 @@ class Lookup(NamedTuple):
     options: Options
 
     def as_product(self) -> "Lookup":
-        """The forward product that a back end computes, which knows only the pooling modes."""
+        """The lookup as its forward pass sees it: an unpooled one reads its padding row."""
         table, weights, bags, options = self
         if options.mode is not UNPOOLED:
             return self
         padding = bags.padding if bags.padding == table.shape[0] else NO_PADDING
-        return Lookup(table, weights, Singles(*bags[:4], padding), options._replace(mode=SUM))
-
-
-class Transpose(NamedTuple):
-    """The transpose of a lookup's matrix: all that its table's gradient needs of it."""
-
-    weights: Tensor | None
-    argmax: Tensor | None
-    bags: Bags
-    options: Options
-    shape: tuple[int, int]  # of the table's gradient
-    dtype: torch.dtype
-    start: int = 0  # its first column, where the results of several lookups lie side by side
-
-    def columns_of(self, grad: Tensor) -> Tensor:
-        return grad[:, self.start : self.start + self.shape[1]]
+        return Lookup(table, weights, Singles(*bags[:4], padding), options)
 
 
 def stored(table: Matrix) -> Tensor:

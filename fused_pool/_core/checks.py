@@ -4,13 +4,11 @@ The kernels check as they read and only say that something is wrong; these funct
 find it. The ``torch`` back end runs them first.
 """
 
-import contextlib
-
 import numpy as np
 import torch
 from torch import Tensor
 
-from .._extension import ops
+from .._extension import kernels
 from . import errors
 from .bags import Bags, Singles
 from .entries import Entries, list_entries
@@ -39,9 +37,8 @@ def check_bounds(bags: Bags, rows: int, dim: int) -> None:
     check_sizes(bags, rows, dim)
     if bags.offsets is None and bags.lengths is None:
         return
-    if bags.ids.is_cpu:
-        with contextlib.suppress(ValueError):
-            return ops._cpu_check_bounds(*bags[:4])
+    if bags.ids.is_cpu and kernels.check_bounds(bags) is None:
+        return
     if bags.offsets is not None:
         _check_offsets(bags.offsets, len(bags.ids), bags.open_end)
     if bags.lengths is not None:

@@ -36,8 +36,8 @@ MEAN = Mode("mean", 1, Denominator(lambda w: w, lambda total: total, torch.recip
 SQRTN = Mode("sqrtn", 2, Denominator(lambda w: w * w, torch.sqrt, torch.rsqrt))
 MAX = Mode("max", 3, is_max=True)
 MODES = {mode.name: mode for mode in (SUM, MEAN, SQRTN, MAX)}
-# The sum of a bag of one, except that the padding row is read. It still gets no gradient.
-UNPOOLED = Mode("none", SUM.code)
+# A copy of the row of a bag of one. The padding row is read too, but gets no gradient.
+UNPOOLED = Mode("none", 4)
 
 
 def mode_named(name: str) -> Mode:

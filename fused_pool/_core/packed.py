@@ -22,7 +22,6 @@ class Packed(NamedTuple):
     data: Tensor  # uint8, [rows, row_bytes]
     bits: int
     dim: int
-    like: Tensor | None = None  # a result with no rows, for the direct route
     dtype: torch.dtype = torch.float32
     requires_grad: bool = False
 

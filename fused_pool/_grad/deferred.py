@@ -1,11 +1,10 @@
 """The tensor that stands for a gradient that has not been multiplied out.
 
-Autograd only detaches, copies and adds gradients, which here joins lists of parts. Everything else
-gets the real tensor: Python's calls through ``__torch_function__``, whatever they are, and native
-code's through ``__torch_dispatch__``.
+Autograd only detaches, copies and adds gradients, which here joins lists of parts, and `light` has
+what else can be done without the tensor. Everything else gets the real one: Python's calls through
+``__torch_function__``, and native code's through ``__torch_dispatch__``.
 """
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -14,11 +13,13 @@ from torch.autograd.graph import increment_version
 
 from .. import _torch
 from .._core.bags import sum_dtype
-from . import norm, shares
-from .pending import Part, Pending, erases
+from .._core.parts import Erasure, Gradient, Part, Rows
+from . import light, shares
+from .pending import Pending, no_rows
 
 _aten, _CPU = torch.ops.aten, torch.device("cpu")
 _DETACH = _aten.detach.default
+_DATA: Any = Tensor.data
 
 
 class DeferredGradient(Tensor):
@@ -35,19 +36,25 @@ class DeferredGradient(Tensor):
     @classmethod
     @_torch.untraced
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        own = args[0] if args else None
+        own, kwargs = args[0] if args else None, kwargs or {}
         if func in shares.NORMS and shares.is_tagged(own):
-            return shares.NORMS[func](*args, **kwargs or {})
-        if (answer := _LIGHT_CALLS.get(func)) and (pending := unmultiplied(own)):
-            return answer(pending, func, *args, **kwargs or {})
-        if func.__name__ == "_foreach_zero_":  # which is zero_grad, with `foreach` or `fused`
-            return [grad.zero_() for grad in args[0]]
-        result = func(*real(args), **real(kwargs or {}))
-        if func == _SET_DATA and isinstance(own, DeferredGradient):  # as a module's to() does
-            pending, new = own._pending, real(own)
-            pending.shape, pending.dtype = new.shape, new.dtype
+            return shares.NORMS[func](*args, **kwargs)
+        if pending := unmultiplied(own):
+            if func in light.FACTS:
+                with _torch.without_functions():
+                    return func(*args, **kwargs)
+            if func == _DATA.__get__:
+                return shares.tag_alias(func, args, stand_in(pending))
+            if answer := light.ANSWERS.get(func):
+                result = answer(func, pending, *args[1:], **kwargs)
+                if result is not NotImplemented:
+                    return own if result is light.CHANGED else result
+        elif (each := light.FOR_EACH.get(func.__name__)) and light.is_alike_for_each(args, kwargs):
+            return tuple(each(x, *args[1:], **kwargs) for x in args[0])
+        result = func(*real(args), **real(kwargs))
+        if func == _DATA.__set__ and isinstance(own, DeferredGradient):  # as a module's to() does
             with _torch.without_functions(), torch.inference_mode(False):
-                own.data = stand_in(pending, new.device)
+                own.data = stand_in(own._pending, real(own).device)
         is_in_place = func.__name__.endswith("_") and result is real(own)
         return own if is_in_place else shares.tag_alias(func, args, result)
 
@@ -55,18 +62,20 @@ class DeferredGradient(Tensor):
     def __torch_dispatch__(  # type: ignore[override]
         cls, func: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        if func is _DETACH and (pending := args[0]._pending).written is None:
+        if func is _DETACH and type(value := (pending := args[0]._pending).value) is Gradient:
+            pending.summed = None
             # In torch, too, what is added to a sparse gradient does not reach a detached one.
-            return stand_in((pending.sparse and pending.copy()) or pending)
+            return stand_in(Pending(value) if value.sparse else pending)
         return _dispatch(func, args, kwargs or {})
 
 
 def stand_in(pending: Pending, device: torch.device = _CPU) -> Tensor:
+    value = pending.value
     # `x.data = grad` and `to_dlpack` ask no subclass. Unguarded, they would use a null pointer.
     grad = _torch.make_wrapper(
         DeferredGradient,
-        pending.shape,
-        dtype=pending.dtype,
+        value.shape,
+        dtype=value.dtype,
         device=device,
         _extra_dispatch_keys=_torch.NO_KERNELS,
     )
@@ -77,7 +86,7 @@ def stand_in(pending: Pending, device: torch.device = _CPU) -> Tensor:
 
 def unmultiplied(grad: Any) -> Pending | None:
     """The parts of a gradient, if it is deferred and nothing has needed its tensor yet."""
-    if type(grad) is DeferredGradient and (pending := grad._pending).written is None:
+    if type(grad) is DeferredGradient and not isinstance((pending := grad._pending).value, Tensor):
         return pending
     return None
 
@@ -95,63 +104,6 @@ def real(x: Any) -> Any:
     return x  # the very object: deepcopy's memo is a dict
 
 
-def _of_stand_in(_: Pending, func: Any, *args: Any, **kwargs: Any) -> Any:
-    with _torch.without_functions():
-        return func(*args, **kwargs)
-
-
-def _zero(pending: Pending, _: Any, grad: Tensor) -> Tensor:
-    if not pending.clear():
-        pending.tensor().zero_()
-    return grad
-
-
-def _require_grad(pending: Pending, func: Any, grad: Tensor, requires_grad: bool = True) -> Tensor:
-    return func(pending.tensor()) if requires_grad else grad
-
-
-def _norm(pending: Pending, func: Any, grad: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-    order = args[0] if args else 2
-    is_whole = len(args) <= 1 and not kwargs and isinstance(order, int | float) and order > 0
-    if (
-        is_whole
-        and pending.dtype is sum_dtype(pending.dtype)
-        and _torch.is_eager()
-        and (rows := pending.rows())
-    ):
-        return norm.of_values(rows[1], order)
-    return func(pending.tensor(), *args, **kwargs)
-
-
-def _multiply(pending: Pending, func: Any, grad: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-    factor: Any = args[0] if len(args) == 1 and not kwargs else None
-    is_number = type(factor) is Tensor and factor.shape == () and factor.is_floating_point()
-    is_light = is_number and not factor.requires_grad and pending.dtype is sum_dtype(pending.dtype)
-    # What is not finite reaches a dense gradient's idle rows too.
-    if not (is_light and _torch.is_eager() and factor.isfinite() and pending.scale(float(factor))):
-        func(pending.tensor(), *real(args), **real(kwargs))
-    return grad
-
-
-def _getter(name: str) -> Any:
-    return getattr(Tensor, name).__get__
-
-
-_SET_DATA = Tensor.data.__set__  # type: ignore[attr-defined]
-_ATTRIBUTES = "shape dtype device ndim is_cpu is_cuda is_meta requires_grad grad_fn is_leaf"
-_METHODS = Tensor.size, Tensor.dim, Tensor.numel, Tensor.is_complex, Tensor.is_floating_point
-# What checks, `zero_grad` and torch's clipping ask, which needs no tensor of the table's size.
-_LIGHT_CALLS: dict[Any, Callable[..., Any]] = {
-    **dict.fromkeys([*map(_getter, _ATTRIBUTES.split()), *_METHODS], _of_stand_in),
-    _getter("is_sparse"): lambda pending, *_: pending.sparse,
-    _getter("layout"): lambda pending, *_: torch.sparse_coo if pending.sparse else torch.strided,
-    Tensor.requires_grad_: _require_grad,
-    Tensor.zero_: _zero,
-    Tensor.mul_: _multiply,
-    torch.linalg.vector_norm: _norm,
-}
-
-
 @_torch.untraced
 def _dispatch(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     first = args[0] if args else None
@@ -160,41 +112,49 @@ def _dispatch(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         return first
     if func is _aten.add.Tensor and not kwargs:
         return _sum(*args)
-    if type(first) is DeferredGradient and _is_sparse(first):
+    if type(first) is DeferredGradient:
         own = first._pending
-        if func is _DETACH:  # a view must be strided, as its base is
-            return stand_in(own)
+        if func is _DETACH and (unmultiplied(first) or own.is_sparse()):
+            # A view must be strided, as its base is.
+            gradient = own.gradient() if own.is_sparse() else None
+            return stand_in(Pending(gradient) if gradient else own)
+        # Anomaly mode asks whether any element of a node's result is NaN, and nothing more.
+        if func is _aten.isnan.default and _is_checking_node() and (rows := own.rows()):
+            return rows.values.isnan()
         # Autograd copies in these two steps a gradient that it cannot keep.
-        if func is _aten.new_empty_strided.default and own.shape == tuple(args[1]):
-            empty = Pending((), own.shape, own.dtype, True)
-            empty.clear()
-            return stand_in(empty)
-        if func is _aten.copy_.default and _is_sparse(args[1]) and own.clear():
+        value = own.value
+        is_alike = func is _aten.new_empty_strided.default and value.shape == tuple(args[1])
+        if is_alike and own.is_sparse():
+            return stand_in(Pending(Gradient((no_rows(value),), value.shape, value.dtype, True)))
+        if func is _aten.copy_.default and own.is_sparse() and _is_sparse(args[1]) and own.clear():
             _add_to(own, args[1])
             return first
     return func(*real(args), **real(kwargs))
 
 
+def _is_checking_node() -> bool:
+    return torch.is_anomaly_enabled() and _torch.backward_pass() >= 0
+
+
 def _is_sparse(grad: Tensor) -> bool:
-    return pending.sparse if (pending := unmultiplied(grad)) else real(grad).is_sparse
+    return grad._pending.is_sparse() if type(grad) is DeferredGradient else grad.is_sparse
 
 
 def _parts_for(pending: Pending, term: Any) -> tuple[Part, ...] | None:
     """A term as parts, if it can join these."""
-    if pending.written is not None:
+    if isinstance(value := pending.value, Tensor):
         return None
-    if other := unmultiplied(term):
-        parts = other.parts  # none, if another thread has just multiplied them out
-        fits = (other.shape, other.dtype) == (pending.shape, pending.dtype)
-        return parts if parts and fits and not any(map(erases, parts)) else None
+    if type(term) is DeferredGradient and (other := term._pending.gradient()):
+        fits = (other.shape, other.dtype) == (value.shape, value.dtype)
+        return other.parts if fits and Erasure not in map(type, other.parts) else None
     term = real(term)
     if not (type(term) is Tensor and term.is_sparse and term.is_cpu and not term.requires_grad):
         return None
-    if (term.shape, term.dtype, term.sparse_dim()) != (pending.shape, pending.dtype, 1):
+    if (term.shape, term.dtype, term.sparse_dim()) != (value.shape, value.dtype, 1):
         return None
     indices, values = _torch.coo_parts(term)
     values = values.to(sum_dtype(term.dtype), copy=True, memory_format=torch.contiguous_format)
-    return ((indices.clone(memory_format=torch.contiguous_format), values),)
+    return (Rows(indices.clone(memory_format=torch.contiguous_format), values),)
 
 
 def _add_to(pending: Pending, term: Any) -> None:
@@ -202,7 +162,7 @@ def _add_to(pending: Pending, term: Any) -> None:
         return
     total, term = pending.tensor(), real(term)
     if total.is_sparse and isinstance(term, Tensor) and not term.is_sparse:
-        pending.written = term + total
+        pending.value = term + total
     else:
         total.add_(term)
     increment_version(total)  # autograd counts only the stand-in's, and a graph may have saved this
@@ -210,8 +170,8 @@ def _add_to(pending: Pending, term: Any) -> None:
 
 def _sum(a: Any, b: Any) -> Tensor:
     for own, other in (a, b), (b, a):
-        total = (pending := unmultiplied(own)) and pending.copy()
-        if total and (parts := _parts_for(total, other)):
+        gradient = own._pending.gradient() if type(own) is DeferredGradient else None
+        if gradient and (parts := _parts_for(total := Pending(gradient), other)):
             total.extend(parts, _is_sparse(other))
             return stand_in(total)
     a, b = real((a, b))

@@ -4,6 +4,7 @@ That is the row's optimizer state, its part of ``.grad``, and its part of any gr
 has yet to compute.
 """
 
+import weakref
 from typing import Any
 
 import torch
@@ -12,10 +13,12 @@ from torch.autograd.graph import saved_tensors_hooks
 
 from .._core.bags import row_sparse
 from .._core.id_map import IdMap
+from .._core.parts import Erasure
 from .._torch import coo_parts
-from . import notes
 from .deferred import real, unmultiplied
 from .rows import store_gradient
+
+optimizers = weakref.WeakSet[torch.optim.Optimizer]()  # those that evictions reach
 
 
 def without_evicted(grad: Tensor, id_map: IdMap, clock: int) -> Tensor:
@@ -64,9 +67,9 @@ def forget(table: Tensor, rows: Tensor, id_map: IdMap) -> None:
         with torch.inference_mode(False):
             return forget(table, rows, id_map)
     pending = unmultiplied(table.grad)
-    if not (pending and pending.extend(((rows.long(), None),))) and table.grad is not None:
+    if not (pending and pending.extend((Erasure(rows.long()),))) and table.grad is not None:
         store_gradient(table, _cleared(real(table.grad), rows, 0, id_map))
-    for optimizer in list(notes.optimizers):
+    for optimizer in list(optimizers):
         state = optimizer.state.get(table, {})
         for name, x in state.items():
             if isinstance(x, Tensor) and x.dim() and x.shape[0] == table.shape[0]:
@@ -94,4 +97,4 @@ def track_evictions(optimizer: torch.optim.Optimizer) -> None:
     """
     if not isinstance(optimizer, torch.optim.Optimizer) or isinstance(optimizer, torch.optim.LBFGS):
         raise TypeError(f"expected an optimizer with state by row, not {type(optimizer).__name__}")
-    notes.optimizers.add(optimizer)
+    optimizers.add(optimizer)

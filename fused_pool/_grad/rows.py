@@ -1,20 +1,14 @@
 """Row-sparse gradients from any source, as sorted, distinct rows."""
 
-from typing import NamedTuple
-
 import torch
 from torch import Tensor
 
 from .._backends import default
 from .._core.bags import TABLE_DTYPES, row_sparse, sum_dtype
+from .._core.parts import Rows
 from .._torch import coo_parts
 from .deferred import real
 from .shares import plain
-
-
-class Rows(NamedTuple):
-    indices: Tensor  # [1, n], sorted and distinct
-    values: Tensor  # [n, ...], in the parameter's sum dtype
 
 
 def checked_gradient(parameter: Tensor) -> Tensor | Rows:

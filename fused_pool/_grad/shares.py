@@ -17,14 +17,15 @@ from torch.nn.utils import clip_grad_norm_
 
 from .. import _torch
 from .._core import ranks
-from . import norm, notes
+from .._weight import record
+from . import norm
 
 _library = torch.library.Library("aten", "IMPL")
 
 
 def mark(weight: Tensor, group: ranks.Group, world: int, is_managed: bool) -> None:
     """Note that this is a shard's weight. That of a managed one has the whole table's norm."""
-    own = notes.mark_shard(weight, group)
+    own = record.mark_shard(weight, group)
     own.is_managed, own.has_peers = is_managed, world > 1
     if own.has_peers and not own.is_hooked:
         _guard_torch()
@@ -32,7 +33,7 @@ def mark(weight: Tensor, group: ranks.Group, world: int, is_managed: bool) -> No
             own.is_hooked = bool(_torch.after_accumulation(weight, _tag_gradient))
 
 
-def _whole_norm(own: notes.Notes, order: float, of_share: Callable[[], Tensor]) -> Tensor:
+def _whole_norm(own: record.Record, order: float, of_share: Callable[[], Tensor]) -> Tensor:
     if not (own.is_managed and order > 0):
         raise NotImplementedError(
             "a sharded table's gradient is one rank's share, and clipping by its norm would part "
@@ -46,7 +47,7 @@ def _whole_norm(own: notes.Notes, order: float, of_share: Callable[[], Tensor]) 
 class _DenseShare(Tensor):
     """A shard's dense gradient. Replacing the dense kernel instead would slow every other norm.
 
-    It has its shard's notes as ``_share_of``, and so has a deferred one.
+    It has its shard's record as ``_share_of``, and so has a deferred one.
     """
 
     def _untagged(self) -> Tensor:
@@ -64,7 +65,7 @@ class _DenseShare(Tensor):
             return tag_alias(func, args, func(*args, **kwargs))
 
 
-def _tag(grad: Any, own: notes.Notes) -> None:
+def _tag(grad: Any, own: record.Record) -> None:
     if type(grad) is Tensor:
         grad.__class__ = _DenseShare
     grad._share_of = own
@@ -84,13 +85,13 @@ def tag_alias(func: Any, args: Any, result: Any) -> Any:
 def _tag_gradient(weight: Any) -> None:
     grad = weight.grad
     if (type(grad) is Tensor or hasattr(grad, "_untagged")) and not grad.is_sparse:
-        _tag(grad, notes.read(weight))
+        _tag(grad, record.read(weight))
 
 
 def _tag_gradients() -> None:
     """For those that the program has replaced since the backward pass."""
-    for weight in notes.shards():
-        if weight.is_leaf and notes.read(weight).has_peers:
+    for weight in record.shards():
+        if weight.is_leaf and record.read(weight).has_peers:
             _tag_gradient(weight)
 
 
@@ -130,14 +131,14 @@ _AS_PLAIN[Tensor.__deepcopy__] = copy.deepcopy
 
 
 def _memory(x: Any) -> Any:
-    if hasattr(x, "_pending") and (x := x._pending.written) is None:  # it is still deferred
-        return None
+    if hasattr(x, "_pending") and not isinstance(x := x._pending.value, Tensor):
+        return None  # it is still deferred
     return (_torch.coo_parts(x)[1] if x.is_sparse else x).untyped_storage()
 
 
-def _owners(tensors: list[Tensor]) -> list[notes.Notes]:
-    """The notes of the shards, among several ranks, whose gradients lie in these tensors."""
-    grads = [(x.grad, notes.read(x)) for x in notes.shards() if x.is_leaf]
+def _owners(tensors: list[Tensor]) -> list[record.Record]:
+    """The records of the shards, among several ranks, whose gradients lie in these tensors."""
+    grads = [(x.grad, record.read(x)) for x in record.shards() if x.is_leaf]
     shares = [(grad, own) for grad, own in grads if own.has_peers and grad is not None]
     if len(tensors) == 1 and (same := [own for grad, own in shares if grad is tensors[0]]):
         return same

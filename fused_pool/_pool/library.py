@@ -13,11 +13,12 @@ from torch import Tensor
 
 from .. import _torch
 from .._backends import choose
-from .._core.bags import Bags, Lookup, Options, Transpose, sum_dtype
+from .._core.bags import Bags, Lookup, Options, sum_dtype
 from .._core.checks import checked_entries
 from .._core.modes import SUM, UNPOOLED, Mode, mode_named
 from .._core.packed import Packed, check_packed
-from .._core.writable import READ_ONLY, is_read_only
+from .._core.parts import Gradient, Product
+from .._weight.writable import READ_ONLY, is_read_only
 
 # Exported models store the schemas, so they never change. torch reserves the name "mode".
 _TAIL = (
@@ -67,7 +68,7 @@ def _define(name: str, head: str, result: str, kernel: Any, fake: Any) -> Callab
 
 def _pool(table: Tensor, weights: Any, bags: Bags, options: Options) -> tuple[Tensor, Tensor]:
     backend = choose(options.backend, table, options.mode)
-    out, argmax = backend.pool(Lookup(table, weights, bags, options).as_product(), True)
+    out, (argmax,) = backend.pool([Lookup(table, weights, bags, options)], True)
     return out, out.new_empty(0, dtype=torch.int32) if argmax is None else argmax
 
 
@@ -78,8 +79,9 @@ def _pool_fake(table: Tensor, weights: Any, bags: Bags, options: Options) -> tup
 
 def _accumulate(grad: Tensor, *args: Any) -> Tensor:
     weights, argmax, rows, dtype, bags, options = args
-    transpose = Transpose(weights, argmax, bags, options, (rows, grad.shape[1]), dtype)
-    return choose(options.backend, grad, options.mode).accumulate(grad, transpose)
+    product = Product(grad, bags, weights, argmax, options, rows)
+    gradient = Gradient((product,), (rows, grad.shape[1]), dtype, options.sparse)
+    return choose(options.backend, grad, options.mode).accumulate([gradient])[0]
 
 
 def _accumulate_fake(grad: Tensor, *args: Any) -> Tensor:
@@ -103,7 +105,7 @@ def _dots_fake(grad: Tensor, table: Tensor, bags: Bags, options: Options) -> Ten
 def _packed(data: Tensor, bits: int, dim: int, weights: Any, bags: Bags, options: Options) -> Any:
     check_packed(table := Packed(data, bits, dim))
     backend = choose(options.backend, data, options.mode)
-    return backend.pool(Lookup(table, weights, bags, options).as_product(), False)[0]
+    return backend.pool([Lookup(table, weights, bags, options)], False)[0]
 
 
 def _packed_fake(data: Tensor, bits: int, dim: int, weights: Any, bags: Bags, _: Options) -> Tensor:
@@ -144,7 +146,3 @@ def pool_lookup(lookup: Lookup) -> Tensor:
     if isinstance(table, Packed):
         return _pool_packed(table.data, table.bits, table.dim, weights, bags, options)
     return pool(table, weights, bags, options)[0]
-
-
-def accumulate_transpose(grad: Tensor, x: Transpose) -> Tensor:
-    return accumulate(grad, x.weights, x.argmax, x.shape[0], x.dtype, x.bags, x.options)

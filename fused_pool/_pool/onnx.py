@@ -9,6 +9,7 @@ from torch import Tensor
 
 from .._core.bags import Lookup, sum_dtype
 from .._core.entries import locate
+from .._core.modes import UNPOOLED
 
 
 def pool(lookup: Lookup) -> Tensor:
@@ -26,7 +27,9 @@ def pool(lookup: Lookup) -> Tensor:
         return zeros.scatter_add(0, bag.expand(-1, x.shape[1]), torch.where(used, x, 0))
 
     factors = used.double() if weights is None else weights.flatten()[:, None].double()
-    if mode.is_max:
+    if mode is UNPOOLED:
+        out = torch.where(used, values, 0)
+    elif mode.is_max:
         out = values.new_full((bags.size(), dim), -torch.inf)
         out = out.scatter_reduce(0, bag.expand(-1, dim), values.where(used, -torch.inf), "amax")
         out = torch.where(sums(factors) == 0, 0, out) + sums(values.where(values.isnan(), 0))

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from .. import _torch
 from .._core.bags import Lookup, Matrix, stored
-from .._grad import notes
+from .._weight import record
 from . import autograd, eager, library, onnx
 
 autograd.register()
@@ -17,38 +17,44 @@ SPARSE = (
     "with sparse=True the table gets a sparse gradient, which torch.compile cannot trace; drop "
     "fullgraph=True, or use sparse=False"
 )
+DEFERRED = "an optimizer defers the table's gradient, which torch.compile's graph would write out"
 
 
 def is_eager(table: Tensor, ids: Tensor, weights: Tensor | None = None) -> bool:
     return _torch.is_eager() and eager.is_plain(table, ids, weights) and not table.is_meta
 
 
-def traces_backward(table: Matrix) -> bool:
-    """Whether torch.compile would trace the table's gradient, which it cannot for a sparse one."""
+def why_untraced(table: Matrix, sparse: bool) -> str | None:
+    """Why torch.compile must leave a lookup out of its graph, if it is tracing one."""
     is_traced = torch.compiler.is_dynamo_compiling() and not _torch.is_exporting()
-    return is_traced and table.requires_grad and torch.is_grad_enabled()
+    if not (is_traced and table.requires_grad and torch.is_grad_enabled()):
+        return None
+    if sparse:
+        return SPARSE
+    may_defer = record.is_any_claimed and table.is_cpu and table.dtype is not torch.float16
+    return DEFERRED if may_defer and _torch.may_break_graph() else None
 
 
 def pool(lookup: Lookup) -> Tensor:
     """``A @ table``, as ``[bags, dim]``, with every kind of derivative."""
     table, weights, bags, options = lookup
     if is_eager(stored(table), bags.ids, weights):
-        return eager.pool(lookup)
-    if options.sparse and traces_backward(table):
-        return _untraced_pool(lookup)
+        return eager.pool([lookup])
+    if why := why_untraced(table, options.sparse):
+        return _untraced_pools[why](lookup)
     if options.sparse and not torch.compiler.is_compiling():
-        notes.expect_sparse(stored(table))
+        record.hold(stored(table)).is_sparse_due = True
     is_onnx = torch.compiler.is_exporting() and torch.onnx.is_in_onnx_export()
     return onnx.pool(lookup) if is_onnx else library.pool_lookup(lookup)
 
 
-_untraced_pool = _torch.untraced_because(SPARSE, pool)
+_untraced_pools = {why: _torch.untraced_because(why, pool) for why in (SPARSE, DEFERRED)}
 
 
 def pool_many(lookups: Sequence[Lookup], dtype: torch.dtype) -> Tensor:
     """The results side by side. The lookups share a device and their number of bags."""
     if all(isinstance(x[0], Tensor) and is_eager(x[0], x.bags.ids, x.weights) for x in lookups):
-        return cast(eager.pool_many(lookups), dtype)
+        return cast(eager.pool(lookups), dtype)
     return cast(torch.cat([pool(lookup) for lookup in lookups], 1), dtype)
 
 

@@ -5,30 +5,11 @@ sets it. `torch.distributed.checkpoint` only asks that each exists.
 """
 
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import torch
-from torch import Tensor
-
-from .. import _torch
 
 _T = TypeVar("_T")
-
-
-class Entry:
-    """A copy of an entry. It is no property, so that an attribute or a child of that name wins."""
-
-    def __init__(self, read: Callable[[Any], Tensor]) -> None:
-        self._read = read
-
-    def __set_name__(self, owner: type, name: str) -> None:
-        self._name = name
-
-    def __get__(self, table: Any, owner: type) -> Any:
-        if table is None:
-            return self
-        children = _torch.submodules(table)
-        return children[self._name] if self._name in children else self._read(table)
 
 
 def shaped(*shape: int) -> Callable[[_T], _T]:

@@ -67,9 +67,6 @@ class EmbeddingBagCollection(nn.Module):
     torch.Size([2, 12])
     """
 
-    _known_columns: dict[str, slice]
-    _known_widths: list[int]
-
     def __init__(
         self, tables: Mapping[str, Any], features: Mapping[str, str] | None = None
     ) -> None:
@@ -89,27 +86,20 @@ class EmbeddingBagCollection(nn.Module):
         for feature, name in self._features.items():
             if name not in tables:
                 raise ValueError(f"feature {feature!r} names the unknown table {name!r}")
-        self.columns = self._columns_for(self._feature_widths())
         self._read_tables(is_call=False)
 
     @property
     def columns(self) -> dict[str, slice]:
         """Each feature's slice of the result, which follows a table that has been replaced."""
-        if (widths := self._feature_widths()) != self._known_widths:
-            if torch.compiler.is_compiling():
-                return self._known_columns | self._columns_for(widths)
-            self._known_columns |= self._columns_for(widths)
-            self._known_widths = widths
-        return self._known_columns
-
-    @columns.setter
-    def columns(self, columns: dict[str, slice]) -> None:
-        self._known_columns, self._known_widths = columns, self._feature_widths()
+        tables, columns, end = self._tables(), {}, 0
+        for feature, name in self._features.items():
+            start, end = end, end + tables[name]._result_width()
+            columns[feature] = slice(start, end)
+        return columns
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
-        if "columns" in state:  # where stored collections have them
-            self.columns = vars(self).pop("columns")
+        stale = "columns", "_known_columns", "_known_widths"  # which stored collections have
+        super().__setstate__({name: x for name, x in state.items() if name not in stale})
         self._reveal_tables()
 
     def _reveal_tables(self) -> None:
@@ -117,17 +107,6 @@ class EmbeddingBagCollection(nn.Module):
             if name in self._tables():
                 vars(self.embedding_bags).pop(name, None)  # where stored collections have it
                 self.embedding_bags.__class__ = _Tables
-
-    def _feature_widths(self) -> list[int]:
-        tables = self._tables()
-        return [tables[name]._result_width() for name in self._features.values()]
-
-    def _columns_for(self, widths: list[int]) -> dict[str, slice]:
-        columns, start = {}, 0
-        for feature, width in zip(self._features, widths, strict=True):
-            columns[feature] = slice(start, start + width)
-            start += width
-        return columns
 
     def forward(self, inputs: Any) -> Tensor:
         """Pool a batch of B samples into ``[B, ΣD]``.

@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from .protocol import Table
 
 _T = TypeVar("_T")
-_RAW_IDS = "a hashed table maps its ids outside torch.compile's graph; drop fullgraph=True"
+RAW_IDS = "a hashed table maps its ids outside torch.compile's graph; drop fullgraph=True"
 _LIVE = (
     "a table that a Subscriber refreshes runs outside torch.compile's graph; drop fullgraph=True"
 )
@@ -34,12 +34,9 @@ def _forward(
     is_pooled, gate = table._is_pooled, table._table_gate
     open_end = is_pooled and not table.include_last_offset
     if (options := table._shortcut_options()) is not None:
-        rows, padding_idx = table._pooled_rows(weight), table.padding_idx
-        version = gate and gate.version
-        if is_pooled:
-            out = direct.pool(rows, ids, offsets, lengths, weights, open_end, padding_idx, options)
-        else:
-            out = direct.look_up(rows, ids, padding_idx, options)
+        rows, version = table._pooled_rows(weight), gate and gate.version
+        direct_call = rows, ids, offsets, lengths, weights, open_end, table.padding_idx, options
+        out = direct.pool([direct_call])
         if out is not None and (gate is None or (version is not None and version is gate.version)):
             return out
     call = ids, drop_in_offsets(ids, offsets), lengths, weights, open_end
@@ -61,14 +58,13 @@ def _run(table: "Table", weight: Tensor, *call: Any) -> Tensor:
 
 def why_untraced(table: "Table", weight: Tensor) -> str | None:
     """Why a call runs outside torch.compile's graph, if it does."""
-    if table._is_traceable(weight):
-        return _LIVE if table._is_subscribed else None
-    return _RAW_IDS if table._has_raw_ids() else route.SPARSE
+    return table._why_untraced(weight) or (_LIVE if table._is_subscribed else None)
 
 
 def untraced(call: Callable[..., Tensor]) -> dict[str, Callable[..., Tensor]]:
     """The call outside the graph, by the reason."""
-    return {why: _torch.untraced_because(why, call) for why in (_RAW_IDS, _LIVE, route.SPARSE)}
+    reasons = RAW_IDS, _LIVE, route.SPARSE, route.DEFERRED
+    return {why: _torch.untraced_because(why, call) for why in reasons}
 
 
 _untraced_runs = untraced(_run)
@@ -123,8 +119,8 @@ class Feature(NamedTuple):
 
 def pool_features(features: Sequence[Feature], dtype: torch.dtype) -> Tensor:
     """The call of a collection: the features' results side by side."""
-    calls = ((x.rows, x.call, x.table.padding_idx, x.table._shortcut_options()) for x in features)
-    if (out := direct.pool_many(calls)) is not None:
+    calls = ((x.rows, *x.call, x.table.padding_idx, x.table._shortcut_options()) for x in features)
+    if (out := direct.pool(calls, is_alone=False)) is not None:
         return out
     lookups = read(features)
     batches = by_table(features, lookups)

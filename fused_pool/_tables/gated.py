@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import nullcontext
 from copy import deepcopy
-from functools import cached_property, partial
+from functools import partial
 from typing import Any
 
 import torch
@@ -14,8 +14,8 @@ from .. import _torch
 from .._core.changes import Gate, holding
 from .._core.seal import Seal
 from .._core.tally import Tally
-from .._core.writable import READ_ONLY, would_crash
-from .._grad import notes
+from .._weight import record
+from .._weight.writable import READ_ONLY, would_crash
 from .protocol import Table
 
 IdSummary = tuple[int, int, int]  # how many ids have rows, their checksum, and the evictions so far
@@ -28,6 +28,7 @@ class Gated(Table, is_base=True):
     """
 
     _described_as: str  # for errors
+    _table_gate: Gate
 
     def __init__(self) -> None:
         super().__init__()
@@ -45,21 +46,6 @@ class Gated(Table, is_base=True):
 
     def _end_call(self) -> None:
         self._table_misses.confirm()
-
-    # These three are not pickled, and a subclass's __setstate__ may not call ours.
-
-    @cached_property
-    def _table_gate(self) -> Gate:  # type: ignore[override]
-        return Gate()
-
-    @cached_property
-    def _table_seal(self) -> Seal:
-        state = vars(self).pop("_seal_state", None)
-        return self._first_seal() if state is None else Seal(*state)
-
-    @cached_property
-    def _table_misses(self) -> Tally:
-        return Tally()
 
     def _first_seal(self) -> Seal:
         """That of a table which was stored without one."""
@@ -84,6 +70,8 @@ class Gated(Table, is_base=True):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__({**state, "_table_gate": Gate(), "_table_misses": Tally()})
+        seal = vars(self).pop("_seal_state", None)
+        self._table_seal = self._first_seal() if seal is None else Seal(*seal)
 
     def _entry_names(self) -> Sequence[str]:
         raise NotImplementedError
@@ -172,6 +160,6 @@ def _loaded(old: Tensor, new: Tensor, assign: bool) -> Tensor:
     (holder.register_parameter if is_parameter else holder.register_buffer)("rows", old)
     # Outside inference mode, torch would write to an inference tensor and then raise.
     mode: Any = torch.inference_mode() if old.is_inference() and not assign else nullcontext()
-    with mode, notes.swappable(old):
+    with mode, record.swappable(old):
         holder.load_state_dict({"rows": new}, assign=assign)
     return holder.rows

@@ -16,15 +16,17 @@ from .._core.changes import holding, reading
 from .._core.checks import MAX_IDS, check_bounds
 from .._core.forms import Call, check_dtype, read_call
 from .._core.id_map import COUNTS, Mapped, draw_rows
-from .._core.journal import write_rows
 from .._core.layout import Place
 from .._core.modes import SUM, mode_named
 from .._core.raw_ids import INT64, asked_id, integer
-from .._core.writable import is_read_only
-from .._grad import eviction, notes
+from .._grad import eviction
 from .._pool import eager, route
+from .._weight import record
+from .._weight.journal import write_rows
+from .._weight.writable import is_read_only
 from . import wrappers
 from .attributes import Scalar, shaped
+from .driver import RAW_IDS
 from .hashed_edits import HashedEdits
 from .hashed_format import resharded
 from .protocol import Trainable, Unpooled
@@ -118,8 +120,8 @@ class _Hashed(HashedEdits, is_base=True):
     def _has_raw_ids(self) -> bool:
         return True
 
-    def _is_traceable(self, weight: Tensor) -> bool:
-        return False
+    def _why_untraced(self, weight: Tensor) -> str | None:
+        return RAW_IDS
 
     def _read_call(self, call: Call, rows: Matrix) -> Lookup:
         lookup = read_call(call, rows, self._call_options(self.sparse), None, raw=True)
@@ -170,7 +172,7 @@ class _Hashed(HashedEdits, is_base=True):
 
     def _rows(self, ids: Tensor) -> Mapped:
         id_map, table, calls = self._map(), _torch.parameters(self)["weight"], self._calls
-        notes.mark_hashed(table, id_map)  # the Parameter may have been replaced
+        record.mark_hashed(table, id_map)  # the Parameter may have been replaced
         if is_recomputing():
             self._table_misses.propose(0)
             calls.repeat(mapped := id_map.find(ids, self.padding_idx), id_map)

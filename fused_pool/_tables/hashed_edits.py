@@ -13,10 +13,11 @@ from .._core import ranks
 from .._core.arrays import Array, as_table
 from .._core.changes import holding
 from .._core.id_map import IdMap
-from .._core.journal import write_rows
 from .._core.raw_ids import INT64, integer, read_raw_ids
-from .._core.writable import check_writable, writing
-from .._grad import eviction, notes
+from .._grad import eviction
+from .._weight import record
+from .._weight.journal import write_rows
+from .._weight.writable import check_writable, writing
 from . import wrappers
 from .hashed_state import UNDER_FSDP, HashedState
 
@@ -169,7 +170,7 @@ class HashedEdits(HashedState, is_base=True):
     ) -> int:
         """Remove ids and assign other, distinct ones, as one change. Returns how many it freed."""
         id_map, table = self._ready_map(2), _torch.parameters(self)["weight"]
-        notes.mark_hashed(table, id_map)
+        record.mark_hashed(table, id_map)
         freed, clock = id_map.rows_of(gone).unique(), id_map.clock
         freed, new = freed[freed != self.capacity], gone[:0] if ids is None else ids
         moves_rows = len(freed) + len(new) > 0  # else tables that share the rows are not concerned

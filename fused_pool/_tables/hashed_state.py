@@ -1,5 +1,6 @@
 """A hashed table's rows and id map as one state, which is saved, loaded and shared whole."""
 
+import weakref
 from collections.abc import Callable, Sequence
 from functools import cached_property, partial
 from typing import Any
@@ -14,10 +15,9 @@ from .._core.id_map import LAST_TICK, IdMap, extent
 from .._core.layout import WHOLE, Moves, Place
 from .._core.ranks import is_spread
 from .._core.seal import Seal, checksum, is_spent
-from .._core.writable import READ_ONLY, check_writable, is_read_only
-from .._grad import notes
+from .._weight import record
+from .._weight.writable import READ_ONLY, check_writable, is_read_only
 from . import wrappers
-from .attributes import Entry
 from .gated import Gated, IdSummary
 from .hashed_format import FORMAT_VERSION, NAMES, checked_map, resharded
 from .protocol import SortedIds, Trainable
@@ -47,10 +47,10 @@ class HashedState(Gated, Trainable, is_base=True):
     _described_as = "hashed table"
     _arrived: dict[str, Tensor] | None = None  # a table built on meta takes its entries one by one
 
-    format_version = Entry(lambda _: torch.tensor(FORMAT_VERSION, device="cpu"))
-    ids = Entry(lambda self: self._map().state()["ids"])
-    recency = Entry(lambda self: self._map().state()["recency"])
-    candidates = Entry(lambda self: self._map().state()["candidates"])
+    format_version = property(lambda _: torch.tensor(FORMAT_VERSION, device="cpu"))
+    ids = property(lambda self: self._map().state()["ids"])
+    recency = property(lambda self: self._map().state()["recency"])
+    candidates = property(lambda self: self._map().state()["candidates"])
 
     def reset_parameters(self) -> None:
         """Forget every id."""
@@ -101,8 +101,8 @@ class HashedState(Gated, Trainable, is_base=True):
         self._table_seal.follow(self.weight)
         wrappers.watch(self)
         if not is_spread(self.weight):  # torch could not move one that has a weak reference
-            notes.mark_hashed(self.weight, self._id_map)
-            notes.confirm_with(self.weight, self._confirm_rows)
+            own = record.mark_hashed(self.weight, self._id_map)
+            own.confirm = weakref.WeakMethod(self._confirm_rows)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
         was_meta = self.weight.is_meta

@@ -11,10 +11,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .._core.id_map import IdMap
-from .._core.journal import write_rows
 from .._core.seal import checksum
-from .._core.writable import writing
 from .._extension import use_huge_pages
+from .._weight.journal import write_rows
+from .._weight.writable import writing
 from .packed_table import PackedTable
 
 

@@ -21,7 +21,6 @@ from .._core.raw_ids import asked_id
 from .._core.seal import checksum
 from .._extension import use_huge_pages
 from .._pool import route
-from .attributes import Entry
 from .gated import Gated
 
 FORMAT_VERSION = 1
@@ -50,7 +49,7 @@ class PackedTable(Gated, is_base=True):
     _mapped: tuple[Any, Tensor, IdMap] | None = None  # the map of `ids`, and when it was made
     _has_sorted_ids = True  # as `ids` are when stored; see live_rows.py
 
-    format = Entry(lambda self: torch.tensor(self._format(), device="cpu"))
+    format = property(lambda self: torch.tensor(self._format(), device="cpu"))
 
     def __init__(
         self,
@@ -114,10 +113,11 @@ class PackedTable(Gated, is_base=True):
         return False
 
     def _shortcut_options(self) -> Options | None:
-        return self._call_options(False) if _torch.buffers(self)["ids"] is None else None
+        is_usual = _torch.buffers(self)["ids"] is None and self._like.dtype is torch.float32
+        return self._call_options(False) if is_usual else None
 
     def _pooled_rows(self, weight: Tensor) -> Matrix:
-        return Packed(weight, self.bits, self.embedding_dim, self._like)
+        return Packed(weight, self.bits, self.embedding_dim)
 
     def _result_dtype(self, weight: Tensor) -> torch.dtype:
         return self._like.dtype

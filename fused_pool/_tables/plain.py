@@ -16,13 +16,13 @@ from .._core.bags import Lookup, Matrix, Options, stored
 from .._core.batch import Batch
 from .._core.forms import Call, check_renorm, padding_row, read_call
 from .._core.id_map import draw_rows
-from .._core.journal import expose, write_rows
 from .._core.layout import Place
 from .._core.modes import mode_named
-from .._core.writable import READ_ONLY, check_writable, guard_if_read_only, would_crash
 from .._extension import use_huge_pages
-from .._grad import notes
 from .._pool import route
+from .._weight import record
+from .._weight.journal import expose, write_rows
+from .._weight.writable import READ_ONLY, check_writable, guard_if_read_only, would_crash
 from .protocol import Trainable, Unpooled
 
 _DRAWN_AT_ONCE = 1 << 14
@@ -72,7 +72,7 @@ class _Plain(Trainable, is_base=True):
         if not rest[0].get("assign_to_params_buffers") and any(starmap(would_crash, loaded)):
             return rest[-1].append(f"the table {prefix[:-1]!r} was not loaded: {READ_ONLY}")
         errors = len(rest[-1])
-        with notes.swappable(_torch.parameters(self).get("weight")):
+        with record.swappable(_torch.parameters(self).get("weight")):
             super()._load_from_state_dict(state_dict, prefix, *rest)
         if loaded and len(rest[-1]) == errors and self._intact_at is not None:
             self._intact_at = None
@@ -102,8 +102,8 @@ class _Plain(Trainable, is_base=True):
     def _calls_change_it(self) -> bool:
         return self.max_norm is not None
 
-    def _is_traceable(self, weight: Tensor) -> bool:
-        return not (self.sparse and route.traces_backward(weight))
+    def _why_untraced(self, weight: Tensor) -> str | None:
+        return route.why_untraced(weight, self.sparse)
 
     def _shortcut_options(self) -> Options | None:
         is_usual = self.max_norm is None and not self.scale_grad_by_freq

@@ -15,10 +15,10 @@ from .._core.batch import Batch
 from .._core.changes import Gate
 from .._core.forms import Call, Ids, check_table, read_options, unpooled_options
 from .._core.layout import WHOLE, Moves, Place
-from .._core.writable import guard_if_read_only
 from .._extension import use_huge_pages
-from .._grad import notes
 from .._grad.attach import widen_gradient
+from .._weight import record
+from .._weight.writable import guard_if_read_only
 from . import wrappers
 from .driver import _forward
 
@@ -29,8 +29,8 @@ class Table(nn.Module):
     """An embedding table, as the driver sees it.
 
     A call is read, checked, committed and pooled. Each stage is finished for all of a collection's
-    tables before the next begins, and only the commit changes anything, so no error leaves a
-    change. The names are long because users' subclasses share them.
+    tables before the next begins, and only the commit changes rows or ids, so bad input leaves
+    them as they were.
     """
 
     weight: Tensor
@@ -87,9 +87,9 @@ class Table(nn.Module):
         """Whether the commit may change the table, so that all else must be checked before it."""
         return True
 
-    def _is_traceable(self, weight: Tensor) -> bool:
-        """Whether torch.compile may trace a call. If not, it runs outside the graph."""
-        return True
+    def _why_untraced(self, weight: Tensor) -> str | None:
+        """One of the driver's reasons, if a call must run outside torch.compile's graph."""
+        return None
 
     def _call_options(self, sparse: bool, by_frequency: bool = False) -> Options:
         return read_options(self.mode, sparse, by_frequency, self._table_backend)
@@ -208,7 +208,7 @@ class Trainable(Table, is_base=True):
         return weight
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
-        with notes.swappable(_torch.parameters(self).get("weight")):
+        with record.swappable(_torch.parameters(self).get("weight")):
             super()._apply(fn, recurse)
         self._prepare_table()
         return self

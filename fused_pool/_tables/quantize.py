@@ -99,8 +99,6 @@ def _what_is_packed(table: Any) -> Any:
 
 
 def _replace(model: nn.Module, new: dict[nn.Module, nn.Module]) -> None:
-    for old, replacement in new.items():
-        _torch.share_forward_hooks(old, replacement)
     holders = [x for m in model.modules() for x in (_torch.submodules(m), vars(m))]
 
     def replace() -> None:

@@ -20,7 +20,7 @@ from torch.nn.parallel import DistributedDataParallel
 from .. import _torch
 from .._core import ranks
 from .._core.seal import checksum
-from .._grad import notes
+from .._weight import record
 
 if TYPE_CHECKING:
     from .protocol import Trainable
@@ -167,7 +167,7 @@ def is_under_fsdp(table: Trainable) -> bool:
 
 def _overlap(shard: Trainable, group: ranks.Group) -> bool:
     """Whether the group has a rank that holds other rows of the shard's table."""
-    own = notes.read(next(shard.parameters())).group or dist.group.WORLD
+    own = record.read(next(shard.parameters())).group or dist.group.WORLD
     return len({*dist.get_process_group_ranks(own)} & {*dist.get_process_group_ranks(group)}) > 1
 
 

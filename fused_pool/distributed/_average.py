@@ -10,16 +10,17 @@ from torch import Tensor
 from .._backends import default
 from .._core import ranks
 from .._core.bags import row_sparse, sum_dtype
-from .._grad import notes
-from .._grad.rows import Rows, checked_gradient
+from .._core.parts import Rows
+from .._grad.rows import checked_gradient
+from .._weight import record
 
 _NONE, _DENSE = -1, -2  # in place of a number of rows
 
 
 def _checked(parameter: Tensor) -> Tensor | Rows | None:
-    if notes.read(parameter).is_shard:
+    if record.read(parameter).is_shard:
         raise ValueError("a sharded table's gradient is already the mean; leave it out")
-    if notes.read(parameter).is_hashed:
+    if record.read(parameter).is_hashed:
         raise ValueError(
             "a hashed table's replicas give one id different rows; use fused_pool.distributed.shard"
         )

@@ -9,9 +9,11 @@ from torch.autograd.function import once_differentiable
 
 from .. import _torch
 from .._backends import default
+from .._backends.base import Backend, written
 from .._core.bags import Bags, Lookup, Options
-from .._extension import ops
-from .._grad.attach import Edge, attach
+from .._core.parts import Gradient, Rows
+from .._extension import accepted, kernels
+from .._grad.attach import attach
 from .._pool import eager
 from ._exchange import Flats
 from ._replies import Replies
@@ -31,26 +33,17 @@ def in_one_call(replies: Replies, uses: Sequence[Use]) -> Tensor | None:
     learners = replies.learners()
     if not (replies.is_native and _torch.is_eager() and len(learners) in (0, len(replies.widths))):
         return None
-    # Laid out as csrc/ops/combine.cpp reads them.
-    tensors: list[Tensor | None] = []
-    integers: list[int] = []
-    for table, weights, (ids, offsets, lengths, open_end, padding), options in uses:
-        is_plain = eager.is_plain(replies.flats[0], ids, weights)
+    for _, weights, bags, options in uses:
+        is_plain = eager.is_plain(replies.flats[0], bags.ids, weights)
         if options.mode.is_max or options.by_frequency or not is_plain:
             return None
-        tensors += ids, offsets, lengths, weights
-        integers += table, offsets is not None, lengths is not None, weights is not None
-        integers += open_end, padding, options.mode.code
-    given = [x for x in tensors if x is not None]
-    layout = *replies.exchange.asking[:2], replies.widths
-    out = ops._cpu_combine(replies.flats, *layout, given, integers)
+    layout = replies.exchange.asking, replies.widths, uses
+    out = accepted(kernels.combine(replies.flats, *layout))
     if not learners:
         return out
-
-    def gradient(saved: Sequence[Tensor], grad: Tensor) -> Flats:
-        return ops._cpu_spread(grad, *layout, list(saved), integers)
-
-    return _attach(out, replies, learners, given, gradient)
+    # They are saved too, so that autograd refuses any that has changed.
+    saved = [x for use in uses for x in (use.weights, *use.bags[1:3]) if x is not None]
+    return _attach(out, replies, learners, saved, lambda x: accepted(kernels.spread(x, *layout)))
 
 
 def as_lookups(replies: Replies, uses: Sequence[Use]) -> list[Lookup]:
@@ -58,7 +51,7 @@ def as_lookups(replies: Replies, uses: Sequence[Use]) -> list[Lookup]:
     layout, learners = replies.exchange.asking, replies.learners()
     tables = layout.by_table(replies.flats, replies.widths)
 
-    def gradient(_: Any, *grads: Tensor) -> Flats:
+    def gradient(*grads: Tensor) -> Flats:
         return layout.by_rank(dict(zip(learners, map(_every_row, grads), strict=True)))
 
     if learners:
@@ -79,25 +72,28 @@ def _every_row(grad: Tensor) -> Tensor:
 def _attach(
     results: Any, replies: Replies, learners: list[int], saved: Sequence[Tensor], gradient: Any
 ) -> Any:
-    """``gradient`` gives the replies', from the saved tensors and the results' gradients."""
+    """``gradient`` gives the replies', from the results'."""
     weights, _, _, sparse, _ = zip(*(replies.shards[t] for t in learners), strict=True)
-    backward = partial(_backward, replies.way_back(learners), gradient)
-    return attach(results, weights, sparse, saved, backward)
+    parts_of = partial(_parts, replies.way_back(learners), gradient)
+    return attach(results, weights, sparse, saved, parts_of, _Summed())
 
 
-def _backward(
-    collect: Any, gradient: Any, saved: Any, edges: list[Edge], is_plain: bool, *grads: Tensor
-) -> list[Tensor]:
-    means = _means(collect, partial(gradient, saved), *grads)
-    means = [means] if isinstance(means, Tensor) else means  # torch unwraps one
-    return [
-        edge.defer([_torch.coo_parts(x)])
-        if is_plain and edge.defers()
-        else edge.send([x], is_plain)
-        for edge, x in zip(edges, means, strict=True)
-    ]
+def _parts(collect: Any, gradient: Any, _: Any, *grads: Tensor) -> list[tuple[Rows]]:
+    means: list[Rows] = []
+    values = _means(collect, gradient, means, *grads)
+    values = [values] if isinstance(values, Tensor) else values  # torch unwraps one
+    return [(Rows(mean.indices, own),) for mean, own in zip(means, values, strict=True)]
 
 
 @once_differentiable
-def _means(collect: Any, gradient: Any, *grads: Tensor) -> Any:
-    return tuple(collect(gradient(*grads)))
+def _means(collect: Any, gradient: Any, means: list[Rows], *grads: Tensor) -> Any:
+    """Adds each shard's rows to ``means``, and returns their values."""
+    means += collect(gradient(*grads))
+    return tuple(x.values for x in means)
+
+
+class _Summed(Backend):
+    """The back end of gradients whose only part is new, sorted rows, as a shard's is."""
+
+    def accumulate(self, gradients: Sequence[Gradient]) -> list[Tensor]:
+        return [written(rows, x) for x in gradients for rows in x.parts if isinstance(rows, Rows)]

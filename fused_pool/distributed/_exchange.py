@@ -21,7 +21,7 @@ Flats = Sequence[Tensor]  # the other ranks' shares, and this rank's, which stay
 class Layout(NamedTuple):
     """Where a message's requests lie, and so their replies. A table of width 0 takes no part."""
 
-    sizes: Tensor  # the last two, as the native operators take them
+    sizes: Tensor  # the last two, as the kernels take them
     rank: int
     requests: Counts
     words: Counts

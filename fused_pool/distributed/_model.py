@@ -12,12 +12,12 @@ from .. import _torch
 from .._core import ranks
 from .._core.layout import WHOLE, Place
 from .._core.raw_ids import INT64, integer
-from .._grad import notes
 from .._tables import wrappers
 from .._tables.collection import EmbeddingBagCollection
 from .._tables.convert import unusable_weight
 from .._tables.hashed_state import HashedState
 from .._tables.protocol import Trainable
+from .._weight import record
 from . import _ddp
 from ._choice import as_ours, choose
 from ._replicas import keep_equal
@@ -103,7 +103,7 @@ def _can_draw(table: Any) -> bool:
 
 
 def _swap(a: Tensor, b: Tensor) -> None:
-    with notes.swappable(a, always=True), notes.swappable(b, always=True):
+    with record.swappable(a, always=True), record.swappable(b, always=True):
         torch.utils.swap_tensors(a, b)
 
 

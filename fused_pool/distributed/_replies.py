@@ -9,15 +9,16 @@ from torch import Tensor
 
 from .._backends import NATIVE, choose
 from .._core import ranks
-from .._core.bags import NO_PADDING, Bags, Lookup, Options, Transpose, row_sparse, sum_dtype
+from .._core.bags import NO_PADDING, Bags, Lookup, Options, sum_dtype
 from .._core.batch import Batch
-from .._core.modes import SUM
-from .._extension import ops
+from .._core.modes import SUM, UNPOOLED
+from .._core.parts import Product, Rows
+from .._extension import accepted, kernels
 from .._tables import driver
 from .._tables.protocol import Trainable
 from ._exchange import Exchange, Flats
 
-_OPTIONS = Options(SUM, sparse=True)
+_OPTIONS = Options(UNPOOLED, sparse=True)
 
 
 class Served(NamedTuple):
@@ -28,6 +29,15 @@ class Served(NamedTuple):
     idle: int  # the row number that gets no gradient, or NO_PADDING
     sparse: bool
     backend: str | None
+
+
+class Learner(NamedTuple):
+    """One shard, as it collects its gradient. One that has none has a dim of 0."""
+
+    rows: int = 0
+    dim: int = 0
+    idle: int = NO_PADDING
+    backend: str | None = None
 
 
 class _Inbox:
@@ -89,13 +99,13 @@ class Replies(NamedTuple):
         learns = torch.is_grad_enabled()
         return [t for t, x in enumerate(self.shards) if learns and x.weight.requires_grad]
 
-    def way_back(self, learners: list[int]) -> Callable[[Flats], list[Tensor]]:
+    def way_back(self, learners: list[int]) -> Callable[[Flats], list[Rows]]:
         """What turns the gradient of these tables' replies into that of their shards."""
-        rows, dims, idle = ([0] * len(self.shards) for _ in range(3))
+        each = [Learner()] * len(self.shards)
         for t in learners:
-            (rows[t], dims[t]), idle[t] = self.shards[t].weight.shape, self.shards[t].idle
-        backends = None if self.is_native else [x.backend for x in self.shards]
-        return partial(_collect, self.exchange, self.inbox, backends, rows, dims, idle)
+            weight, _, idle, _, backend = self.shards[t]
+            each[t] = Learner(weight.shape[0], weight.shape[1], idle, backend)
+        return partial(_collect, self.exchange, self.inbox, each, self.is_native)
 
 
 def serve(tables: list[Trainable], message: Tensor, exchange: Exchange) -> Replies:
@@ -143,34 +153,26 @@ def _commit(
 
 def _reply(served: list[Served], inbox: _Inbox, exchange: Exchange, is_native: bool) -> Flats:
     if is_native:
-        weights, unknown, *_ = map(list, zip(*served, strict=True))
-        return ops._cpu_reply(inbox.message, *exchange.asked[:2], weights, unknown)
+        return accepted(kernels.reply(inbox.message, exchange.asked, served))
     replies = {}
     for t, (weight, padding, _, _, backend) in enumerate(served):
         lookup = Lookup(weight.detach(), None, _singly(inbox.ids(t), padding), _OPTIONS)
-        replies[t] = choose(backend, weight, SUM).pool(lookup, False)[0]
+        replies[t] = choose(backend, weight, SUM).pool([lookup], False)[0]
     return exchange.asked.by_rank(replies)
 
 
 def _collect(
-    exchange: Exchange,
-    inbox: _Inbox,
-    backends: list[str | None] | None,
-    rows: list[int],
-    dims: list[int],
-    idle: list[int],
-    own: Flats,
-) -> list[Tensor]:
-    """The gradient of each shard that has a dim: the mean over ranks of what its replies got."""
-    flats, asked = exchange.to_owners(own, dims), exchange.asked
-    shapes = {t: shape for t, shape in enumerate(zip(rows, dims, strict=True)) if shape[1]}
-    if backends is None:
-        parts = ops._cpu_collect(inbox.message, *asked[:2], flats, rows, dims, idle)
-        return list(map(row_sparse, parts[::2], parts[1::2], shapes.values()))
+    exchange: Exchange, inbox: _Inbox, learners: list[Learner], is_native: bool, own: Flats
+) -> list[Rows]:
+    """The gradient of each shard that has one: the mean over ranks of what its replies got."""
+    dims, asked = [x.dim for x in learners], exchange.asked
+    flats = exchange.to_owners(own, dims)
+    if is_native:
+        return [Rows(*x) for x in accepted(kernels.collect(inbox.message, asked, learners, flats))]
     arrived, means = asked.by_table(flats, dims), []
-    for t, shape in shapes.items():
-        grad, bags = arrived[t], _singly(inbox.ids(t), idle[t])
-        transpose = Transpose(None, None, bags, _OPTIONS, shape, grad.dtype)
-        total = choose(backends[t], grad, SUM).accumulate(grad, transpose)
-        means.append(total.div_(len(asked.words)))
+    for t, (rows, dim, idle, backend) in enumerate(learners):
+        if dim:
+            product = Product(arrived[t], _singly(inbox.ids(t), idle), None, None, _OPTIONS, rows)
+            means += choose(backend, arrived[t], SUM).multiply([product])
+            means[-1].values.div_(len(asked.words))
     return means

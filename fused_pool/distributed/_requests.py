@@ -3,7 +3,7 @@
 `csrc/cpu/requests.h` describes both, and chooses between them for each table.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import islice
 from typing import Any, NamedTuple
 
@@ -13,10 +13,21 @@ from torch import Tensor
 from .._core.bags import NO_PADDING, Bags, Lookup, Options, sum_dtype
 from .._core.batch import Batch
 from .._core.modes import SUM
-from .._extension import ops
+from .._extension import accepted, kernels
 from .._tables.protocol import Trainable
 from ._combine import Use
 from ._replies import Replies, are_native
+
+
+class Asking(NamedTuple):
+    """What this rank's batch needs of one table."""
+
+    features: list[Bags]  # on the host
+    rows: int  # on all the ranks; -1 for raw ids
+    row_bytes: int
+    left_out: int | None
+    counts_repeats: bool
+    may_sum: bool
 
 
 class Requests(NamedTuple):
@@ -24,8 +35,8 @@ class Requests(NamedTuple):
 
     message: Tensor
     sizes: Tensor  # [ranks, tables, 2]: the requests, and their words in the message
-    sums: list[int]  # whether each table asks for partial sums
-    entries: list[Tensor]  # for each feature one tensor, or three for partial sums
+    sums: Sequence[bool]  # whether each table asks for partial sums
+    entries: Sequence[Tensor]  # for each feature one tensor, or three for partial sums
 
 
 def _left_out(table: Trainable, lookup: Lookup) -> int | None:
@@ -46,21 +57,28 @@ def _may_sum(table: Trainable, lookups: list[Lookup]) -> bool:
 
 def request(batches: dict[Any, Batch], ranks: int) -> Requests:
     """Raises, without naming the culprit, if an id or an offset is bad."""
-    # Laid out as csrc/ops/requests.cpp reads them.
-    tensors: list[Tensor | None] = []
-    integers: list[int] = []
     is_native = are_native(batches)  # other back ends reply with single rows
+    askings = []
     for table, batch in batches.items():
         (rows, dim), dtype = (first := batch.lookups[0]).table.shape, first.table.dtype
-        padding = _left_out(table, first)
-        integers += -1 if table._has_raw_ids() else rows, dim * dtype.itemsize
-        integers += padding is not None, padding or 0, table._repeats_counted() > 1
-        integers += is_native and _may_sum(table, batch.lookups), len(batch.lookups)
-        for _, _, (ids, offsets, lengths, open_end, _), _ in batch.lookups:
-            tensors += ids, offsets, lengths
-            integers += offsets is not None, lengths is not None, open_end
-    on_host = [x if x.is_cpu else x.cpu() for x in tensors if x is not None]
-    return Requests(*ops._cpu_request(on_host, integers, ranks))
+        asking = Asking(
+            [_on_host(x.bags) for x in batch.lookups],
+            -1 if table._has_raw_ids() else rows,
+            dim * dtype.itemsize,
+            _left_out(table, first),
+            table._repeats_counted() > 1,
+            is_native and _may_sum(table, batch.lookups),
+        )
+        askings.append(asking)
+    return Requests(*accepted(kernels.request(askings, ranks)))
+
+
+def _on_host(bags: Bags) -> Bags:
+    return (
+        bags
+        if bags.ids.is_cpu
+        else Bags._make(x.cpu() if isinstance(x, Tensor) else x for x in bags)
+    )
 
 
 def uses_of(requests: Requests, batches: dict[Any, Batch], replies: Replies) -> Iterator[list[Use]]:

@@ -89,9 +89,7 @@ class Sharded(nn.Module):
         super().__setattr__(name, value)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
-        if "columns" in state:  # where stored modules have them
-            self.columns = vars(self).pop("columns")
+        super().__setstate__({k: x for k, x in state.items() if k != "columns"})  # once stored
         self._mark_shards()
 
     def forward(self, *arguments: Any, **keywords: Any) -> Tensor:
@@ -143,7 +141,6 @@ _untraced_forward = _torch.untraced_because(
 def take_hooks(module: nn.Module, sharded: Sharded, keeps_weights: bool) -> None:
     name, depth = f"the {type(module).__name__}", 1 + keeps_weights
     carry_over(module, sharded, name, True, depth, keeps_weights)
-    _torch.share_forward_hooks(module, sharded)
 
 
 def shard(module: nn.Module, group: ranks.Group = None) -> nn.Module:

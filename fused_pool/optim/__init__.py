@@ -7,7 +7,7 @@ lists, and their state, so a step's cost does not depend on the size of the tabl
 from .._grad import norm as _sparse_norm
 from .._grad.eviction import track_evictions
 from ._clip import clip_grad_norm_, clip_grad_value_
-from ._optimizers import FTRL, SGD, Adagrad, Adam, AdamW, RowwiseAdagrad
+from ._optimizers import FTRL, SGD, Adagrad, Adam, AdamW, RMSprop, RowwiseAdagrad
 
 __all__ = [
     "FTRL",
@@ -15,6 +15,7 @@ __all__ = [
     "Adagrad",
     "Adam",
     "AdamW",
+    "RMSprop",
     "RowwiseAdagrad",
     "clip_grad_norm_",
     "clip_grad_value_",

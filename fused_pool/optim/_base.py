@@ -3,6 +3,7 @@
 import hashlib
 import warnings
 from collections.abc import Callable
+from operator import is_
 from typing import Any, NamedTuple
 
 import torch
@@ -10,17 +11,17 @@ from torch import Tensor
 
 from .. import _torch
 from .._backends import default
-from .._backends.rules import Rule, Update
-from .._core.bags import HALF_DTYPES, TABLE_DTYPES, sum_dtype
-from .._core.journal import journal_of, journals
+from .._backends.rules import Idle, Update
+from .._core.bags import HALF_DTYPES, TABLE_DTYPES, new, sum_dtype
+from .._core.parts import Gradient, Rows
 from .._core.ranks import is_spread
-from .._core.writable import check_writable
-from .._grad import notes
-from .._grad.deferred import real, unmultiplied
-from .._grad.rows import Rows, checked_gradient
-from ._state import Group, StatefulOptimizer
+from .._grad.deferred import DeferredGradient, real, unmultiplied
+from .._grad.rows import checked_gradient
+from .._weight.writable import check_writable
+from ._plan import Group, GroupPlan, Slot, facts_of
+from ._state import EXACT_STEPS, StatefulOptimizer, step_tensor
 
-_new = tuple.__new__  # a named tuple's own constructor runs in Python, once for each parameter
+_NO_STATE: dict[Any, Any] = {}
 
 
 class Dense(NamedTuple):
@@ -28,42 +29,37 @@ class Dense(NamedTuple):
 
     parameters: list[Tensor]
     grads: list[Tensor]
-    states: list[list[Tensor]]  # by name, and then by parameter
+    states: dict[str | None, list[Tensor]]  # by name, and then by parameter
     steps: list[int]  # taken so far
 
-    def has_complex(self) -> bool:
-        return any(parameter.is_complex() for parameter in self.parameters)
-
-    def step_tensors(self, group: Group) -> list[Tensor]:
-        return [
-            torch.full((), step, dtype=torch.float32, device=p.device if group["fused"] else "cpu")
+    def lists(self, group: Group, *names: str) -> Any:
+        """The parameters, their gradients, the named states, and copies of the step counts."""
+        is_fused = group.get("fused")
+        steps = [
+            torch.full((), step, dtype=torch.float32, device=p.device if is_fused else "cpu")
             for p, step in zip(self.parameters, self.steps, strict=True)
         ]
+        return [self.parameters, self.grads, *(self.states.get(x, []) for x in names), steps]
+
+    def complexity(self) -> Group:
+        return {"has_complex": any(parameter.is_complex() for parameter in self.parameters)}
 
 
-# A parameter, its states, the steps that it has taken, its number among all, and its version.
-_Job = tuple[Tensor, tuple[Tensor, ...], int, int, int]
-Plan = list[tuple[Group, list[_Job]]]
+class _Job(NamedTuple):
+    """One parameter that has a gradient, with all that its step needs."""
+
+    plan: GroupPlan
+    slot: Slot
+    grad: Any
+    state: dict[
+        str | None, Any
+    ]  # its own if the slot has facts, or else one that is yet to be kept
+    step: int  # taken so far
+    version: int
 
 
 class RowOptimizer(StatefulOptimizer):
-    """The base of our optimizers. A subclass names its state and picks a rule."""
-
-    def _rule(self, group: Group, parameter: Tensor, step: int) -> Rule:
-        """The rule for a parameter's step, counted from 1."""
-        raise NotImplementedError
-
-    def _weight_decay(self, group: Group) -> float:
-        """How much of the weights is added to the gradient."""
-        return float(group.get("weight_decay", 0))
-
-    def _moves_idle_rows(self, group: Group) -> bool:
-        """Whether a zero gradient may change a row or its state."""
-        return True
-
-    def _may_flush(self, group: Group) -> bool:
-        """Whether the state of an idle row decays, and denormal numbers make no difference."""
-        return False
+    """The base of our optimizers. A subclass gives its rule's numbers, and calls torch's step."""
 
     def _has_torch_rule(self, parameter: Tensor) -> bool:
         return True
@@ -79,7 +75,7 @@ class RowOptimizer(StatefulOptimizer):
         # A subclass's own step is wrapped by torch, which has then run the hooks.
         if _torch.is_watched(self) and type(self).step is RowOptimizer.step:
             return _watched_step(self) if closure is None else _watched_step(self, closure)
-        return _step(self, closure)
+        return self._step(closure)
 
     # torch's wrapper for hooks and the profiler takes longer than a small step, so it is
     # applied above, and only when one of them is there.
@@ -92,166 +88,180 @@ class RowOptimizer(StatefulOptimizer):
             for parameter in group["params"]:
                 parameter.grad = None
 
-    def _plan(self) -> Plan:
-        """Check the settings and the states, and allocate those that are missing."""
-        plan, number = [], -1
-        self._claim()
-        for group in self.param_groups:
-            self._check(group)
-            names, jobs = self._state_names(group), []
-            for parameter in group["params"]:
-                number += 1
-                if parameter.grad is not None:
+    def _step(self, closure: Callable[[], Any] | None = None) -> Any:
+        loss = None
+        if closure is not None:
+            with torch.enable_grad():
+                loss = closure()
+        with torch.set_grad_enabled(False):  # lighter than no_grad, which a small step would notice
+            jobs = self._jobs()
+            if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
+                self._check_replayable(jobs)
+            updates, for_torch, journals = self._sort_out(jobs, trusting=True)
+            try:
+                if updates and not default(updates[0].parameter).update_at_once(updates):
+                    updates, for_torch, journals = self._sort_out(jobs, trusting=False)
+                    for update in updates:
+                        default(update.parameter).update(update)
+                for journal in journals:
+                    journal.close()
+                for plan, dense in for_torch.items():
+                    self._torch_step(plan.group, dense)
+                self._record(jobs)
+            except BaseException:
+                self._record([x for x in jobs if _torch.version(x.slot.parameter) != x.version])
+                raise
+        return loss
+
+    def _jobs(self) -> list[_Job]:
+        """Check whatever has changed since the last step, and allocate states that are missing."""
+        groups, jobs = self.param_groups, []
+        is_current = len(groups) == len(self._plan)
+        for plan, group in zip(self._plan, groups, strict=False):
+            own = group["params"]
+            is_current &= plan.group is group and len(own) == len(plan.parameters)
+            is_current &= all(map(is_, own, plan.parameters))
+        if not is_current:
+            self._make_plan()
+        for plan in self._plan:
+            settings = plan.group.values()
+            if not (len(settings) == len(plan.settings) and all(map(is_, settings, plan.settings))):
+                self._check_group(plan)
+            for slot in plan.slots:
+                if (grad := (parameter := slot.parameter).grad) is None:
+                    continue
+                is_plain = (
+                    type(parameter) in _torch.PLAIN_TYPES and parameter.layout is torch.strided
+                )
+                if is_plain and not parameter.untyped_storage().resizable():
                     check_writable(parameter)
-                    if confirm := notes.read(parameter).confirm():
-                        confirm()
-                    early = self._early.pop(id(parameter), None) if self._early else None
-                    if early is not None and early is self.state.get(parameter):
-                        del self.state[parameter]  # its shape or its settings may have changed
-                    state = self.state.get(parameter, {})
-                    states = tuple([self._state(group, parameter, n, state.get(n)) for n in names])
-                    step, version = int(state.get("step", 0)), _torch.version(parameter)
-                    jobs.append((parameter, states, step, number, version))
-            plan.append((group, jobs))
-        return plan
+                if confirm := slot.record.confirm():
+                    confirm()
+                state = self.state.get(parameter, _NO_STATE)
+                try:
+                    facts = list(map(facts_of, (parameter, *map(state.get, plan.kept))))
+                except AttributeError:
+                    facts = []
+                if facts != slot.facts or state is _NO_STATE:
+                    state = self._checked_state(plan, slot)
+                version = -1 if slot.is_inference else _torch.count_of_changes(parameter)
+                jobs.append(
+                    new(_Job, (plan, slot, grad, state, int(state.get("step", 0)), version))
+                )
+        return jobs
 
     def _sort_out(
-        self, plan: Plan, trusting: bool
-    ) -> tuple[list[Update], list[tuple[Group, Dense]]]:
-        """Divide the work between our rules and torch's, checking the gradients on the way.
+        self, jobs: list[_Job], trusting: bool
+    ) -> tuple[list[Update], dict[GroupPlan, Dense], list[Any]]:
+        """Our rules' updates, the parameters for torch's, and the journals that have been opened.
 
         When ``trusting``, row-sparse and deferred gradients are passed on for the kernel to check.
         """
-        updates, for_torch, watches = [], [], self._watches
-        for group, jobs in plan:
-            dense, defers = [], group.get("defer", False)
-            sign, decay = -1.0 if group["maximize"] else 1.0, self._weight_decay(group)
-            for parameter, states, step, number, _ in jobs:
-                indices, values, is_dense = _gradient(parameter, trusting, defers)
-                if watches and (watch := watches.get(id(parameter))) and watch.is_sparse_due:
-                    watch.is_sparse_due = False
-                    if is_dense and self._watches:
-                        self._warn_of_density(parameter)
-                is_whole = is_dense and type(values) is not tuple
-                sweeps = is_dense and not is_whole and self._moves_idle_rows(group)
-                marks = _marks(parameter, is_whole or sweeps) if journals else None
-                if is_whole and self._is_for_torch(group, parameter, values):
-                    dense.append((parameter, values.to(parameter.dtype), states, step))
-                    continue
-                rule = self._rule(group, parameter, step + 1)
-                seed = _seed(group["seed"], number, step) if parameter.dtype in HALF_DTYPES else 0
-                if is_whole:
-                    values = values.to(sum_dtype(parameter.dtype)).resolve_neg()
-                    if is_spread(parameter):
-                        parameter, states, values = _own_pieces(parameter, states, values)
-                flushes = is_dense and defers and self._may_flush(group)
-                how = rule, sign, decay, seed, sweeps, flushes, marks
-                updates.append(_new(Update, (parameter, states, indices, values, *how)))
-            if dense:
-                parameters, grads, own, steps = map(list, zip(*dense, strict=True))
-                by_name = list(map(list, zip(*own, strict=True)))
-                for_torch.append((group, Dense(parameters, grads, by_name, steps)))
-        return updates, for_torch
+        updates, for_torch, journals = [], dict[GroupPlan, Dense](), []
+        for plan, slot, grad, state, step, _ in jobs:
+            parameter, group, record = slot.parameter, plan.group, slot.record
+            if (rule := self._rule(group, parameter, step + 1)) is None:
+                continue
+            if type(grad) is DeferredGradient and trusting and plan.defers:
+                grad = grad._pending.value
+            if type(grad) is not Gradient or grad.shape != parameter.shape:
+                grad = _read(parameter, plan, trusting)
+            is_whole = isinstance(grad, Tensor)
+            is_dense = is_whole or (type(grad) is Gradient and not grad.sparse)
+            if record.is_sparse_due:
+                record.is_sparse_due = False
+                if is_dense and not self._has_warned:
+                    self._warn_of_density(parameter)
+            idle = rule.idle() if is_dense else Idle.STAYS
+            sweeps, marks = idle is not Idle.STAYS and not is_whole, None
+            if journal := record.journal():
+                if is_whole or sweeps:
+                    journal.expose()
+                elif (marks := journal.open()) is not None:
+                    journals.append(journal)
+            if is_whole and self._is_for_torch(plan, parameter, grad):
+                dense = for_torch.get(plan) or for_torch.setdefault(plan, Dense([], [], {}, []))
+                dense.parameters.append(parameter)
+                dense.grads.append(grad.to(parameter.dtype))
+                dense.steps.append(step)
+                for name in plan.kept:
+                    dense.states.setdefault(name, []).append(state[name])
+                continue
+            states = tuple(map(state.get, plan.names))
+            seed = _seed(plan.seed, slot.number, step) if parameter.dtype in HALF_DTYPES else 0
+            if is_whole and not (grad.dtype is parameter.dtype is torch.float32):
+                grad = grad.to(sum_dtype(parameter.dtype))
+            if is_whole and type(parameter) not in _torch.PLAIN_TYPES and is_spread(parameter):
+                parameter, states, grad = _own_pieces(parameter, states, grad)
+            flushes = plan.defers and idle is Idle.DECAYS
+            updates.append(
+                new(Update, (parameter, grad, rule, states, seed, sweeps, flushes, marks))
+            )
+        return updates, for_torch, journals
 
     def _warn_of_density(self, table: Tensor) -> None:
-        self._watches = None
+        self._has_warned = True
         warnings.warn(
             f"the table of shape {list(table.shape)} has sparse=True, but another use of its "
             "weight, such as a full softmax or an L2 term, has made its gradient dense. The step "
             "is right, but it moves every row, and its cost follows the size of the table",
-            stacklevel=6,
+            stacklevel=5,
         )
 
-    def _is_for_torch(self, group: Group, parameter: Tensor, grad: Tensor) -> bool:
+    def _is_for_torch(self, plan: GroupPlan, parameter: Tensor, grad: Tensor) -> bool:
         """Whether torch's rule takes a dense gradient. Raises if ours cannot either."""
         if self._has_torch_rule(parameter) and parameter.dtype not in HALF_DTYPES:
-            if group["fused"] and parameter.is_complex():
+            if plan.group.get("fused") and parameter.is_complex():
                 raise ValueError("fused=True cannot update complex parameters")
-            return not (group.get("defer") and _suits_our_kernel(parameter, grad))
+            return not (plan.defers and _suits_our_kernel(parameter, grad))
         if parameter.dtype not in TABLE_DTYPES:
             raise TypeError(f"{type(self).__name__} cannot update {parameter.dtype}")
         return False
 
-    def _check_replayable(self, plan: Plan) -> None:
+    def _check_replayable(self, jobs: list[_Job]) -> None:
         """Raise unless every later step is this one again, as a CUDA graph would have it."""
-        for group, jobs in plan:
-            for parameter, states, step, _, _ in jobs:
-                kept, grad = self.state.get(parameter, {}).values(), parameter.grad
-                assert grad is not None
-                if (
-                    not {*map(id, states)} <= {*map(id, kept)}  # a replay would zero new states
-                    or grad.is_sparse
-                    or parameter.dtype in HALF_DTYPES  # its rounding is seeded by the count
-                    or self._rule(group, parameter, step + 1)
-                    != self._rule(group, parameter, step + 2)
-                ):
-                    raise RuntimeError(
-                        f"{type(self).__name__}.step() cannot be captured in a CUDA graph, which "
-                        "would repeat this step's count and rows for ever; call it outside"
-                    )
+        for plan, slot, grad, state, step, _ in jobs:
+            parameter, group = slot.parameter, plan.group
+            kept = self.state.get(parameter, {})
+            if (
+                any(state[x] is not kept.get(x) for x in plan.kept)  # a replay would zero it again
+                or grad.is_sparse
+                or parameter.dtype in HALF_DTYPES  # its rounding is seeded by the count
+                or self._rule(group, parameter, step + 1) != self._rule(group, parameter, step + 2)
+            ):
+                raise RuntimeError(
+                    f"{type(self).__name__}.step() cannot be captured in a CUDA graph, which "
+                    "would repeat this step's count and rows for ever; call it outside"
+                )
 
-    def _update_parameters(self) -> None:
-        plan = self._plan()
-        if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
-            self._check_replayable(plan)
-        updates, for_torch = self._sort_out(plan, trusting=True)
-        try:
-            if updates and not default(updates[0].parameter).update_at_once(tuple(updates)):
-                updates, for_torch = self._sort_out(plan, trusting=False)
-                for update in updates:
-                    default(update.parameter).update(update)
-            for update in updates if journals else ():
-                if update.marks is not None and (journal := journal_of(update.parameter)):
-                    journal.close()
-            for group, dense in for_torch:
-                self._torch_step(group, dense)
-            self._record(plan, everything=True)
-        except BaseException:
-            self._record(plan, everything=False)
-            raise
-
-    def _record(self, plan: Plan, everything: bool) -> None:
-        """Keep the new states and count the step: of all, or of the parameters that have moved."""
-        for group, jobs in plan:
-            names = self._state_names(group)
-            for parameter, states, step, _, version in jobs:
-                if everything or _torch.version(parameter) != version:
-                    self.state[parameter].update(zip(names, states, strict=True), step=step + 1)
+    def _record(self, jobs: list[_Job]) -> None:
+        """Keep the new states, and count the step. It is safe to repeat."""
+        for plan, slot, _, state, step, _ in jobs:
+            if slot.facts is None:
+                (kept := self.state[slot.parameter]).update(state)
+                state = kept
+            if slot.counts:
+                if type(count := state.get("step")) is Tensor and step + 1 < EXACT_STEPS:
+                    count.fill_(step + 1)
+                else:
+                    state["step"] = step_tensor(step + 1)
+            if slot.facts is None:
+                slot.facts = list(map(facts_of, (slot.parameter, *map(state.get, plan.kept))))
 
 
-def _step(optimizer: RowOptimizer, closure: Callable[[], Any] | None = None) -> Any:
-    loss = None
-    if closure is not None:
-        with torch.enable_grad():
-            loss = closure()
-    with torch.set_grad_enabled(False):  # lighter than no_grad, which a small step would notice
-        optimizer._update_parameters()
-    return loss
+_watched_step = _torch.untraced(torch.optim.Optimizer.profile_hook_step(RowOptimizer._step))
 
 
-_watched_step = _torch.untraced(torch.optim.Optimizer.profile_hook_step(_step))
-
-
-def _gradient(parameter: Tensor, trusting: bool, defers: bool) -> tuple[Tensor | None, Any, bool]:
-    """The indices and values for an `Update`, and whether they stand for every row."""
-    grad: Any = parameter.grad
-    if trusting and defers and (pending := unmultiplied(grad)) and pending.shape == parameter.shape:
-        return None, pending.parts, not pending.sparse
-    grad = real(grad)
+def _read(parameter: Tensor, plan: GroupPlan, trusting: bool) -> Any:
+    """A parameter's gradient as an `Update` has it. A deferred one is summed, which checks it."""
+    pending = unmultiplied(parameter.grad) if plan.defers else None
+    is_deferred = pending and pending.value.shape == parameter.shape and pending.rows()
+    if pending and is_deferred and (gradient := pending.gradient()):
+        return gradient
+    grad: Any = real(parameter.grad)
     if trusting and grad.is_sparse and grad.sparse_dim() == 1 and grad.shape == parameter.shape:
-        return *_torch.coo_parts(grad), False
-    checked = checked_gradient(parameter)
-    return (*checked, False) if isinstance(checked, Rows) else (None, checked, True)
-
-
-def _marks(parameter: Tensor, may_move_all: bool) -> Tensor | None:
-    """Where the step is to mark its rows, if the parameter is a table that is published."""
-    if (journal := journal_of(parameter)) is None:
-        return None
-    if may_move_all:
-        journal.expose()
-        return None
-    return journal.open()
+        return new(Rows, _torch.coo_parts(grad))
+    return checked_gradient(parameter)
 
 
 def _suits_our_kernel(parameter: Tensor, grad: Tensor) -> bool:
@@ -264,7 +274,11 @@ def _suits_our_kernel(parameter: Tensor, grad: Tensor) -> bool:
 def _own_pieces(parameter: Any, states: tuple[Any, ...], grad: Any) -> tuple[Any, Any, Any]:
     """This rank's pieces of DTensors."""
     grad = grad.redistribute(placements=parameter.placements)
-    return parameter.to_local(), tuple(x.to_local() for x in states), grad.to_local()
+    return (
+        parameter.to_local(),
+        tuple(x if x is None else x.to_local() for x in states),
+        grad.to_local(),
+    )
 
 
 def _seed(*numbers: int) -> int:

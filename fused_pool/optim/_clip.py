@@ -12,10 +12,11 @@ from torch import Tensor
 from .._core import ranks
 from .._core.bags import row_sparse
 from .._core.forms import check_renorm
-from .._grad import notes
+from .._core.parts import Rows
 from .._grad.deferred import real, unmultiplied
-from .._grad.rows import Rows, checked_gradient, store_gradient
+from .._grad.rows import checked_gradient, store_gradient
 from .._torch import coo_parts, untraced
+from .._weight import record
 from ._norm import Shards, joint_norm
 
 
@@ -28,8 +29,8 @@ def _gradients(parameters: Tensor | Iterable[Tensor]) -> dict[Tensor, Tensor | R
 def _gradient(parameter: Tensor) -> Tensor | Rows:
     """A deferred gradient stays one, so that a dense table's is never written whole."""
     pending = unmultiplied(parameter.grad)
-    rows = pending.rows() if pending and pending.shape == parameter.shape else None
-    return Rows(*rows) if rows else checked_gradient(parameter)
+    rows = pending.rows() if pending and pending.value.shape == parameter.shape else None
+    return rows or checked_gradient(parameter)
 
 
 def _values(grad: Tensor | Rows) -> Tensor:
@@ -54,7 +55,7 @@ def _writable(grads: dict[Tensor, Tensor | Rows]) -> list[tuple[Tensor, Tensor |
 
 def _store(parameter: Tensor, grad: Tensor | Rows, values: Tensor) -> None:
     """Make ``values`` the gradient, unless they were changed where it holds them."""
-    if (pending := unmultiplied(parameter.grad)) and pending.replace(((grad[0], values),)):
+    if (pending := unmultiplied(parameter.grad)) and pending.replace(Rows(grad[0], values)):
         return
     old = real(parameter.grad)
     if isinstance(grad, Rows) and not old.is_sparse:  # another thread has multiplied it out
@@ -95,8 +96,8 @@ def clip_grad_norm_(
     """
     listed = [parameters] if isinstance(parameters, Tensor) else list(parameters)
     shards: Shards = {}
-    for parameter in (p for p in listed if notes.read(p).is_shard):
-        shards.setdefault(notes.read(parameter).group, []).append(parameter)
+    for parameter in (p for p in listed if record.read(p).is_shard):
+        shards.setdefault(record.read(parameter).group, []).append(parameter)
     with contextlib.ExitStack() as stack:
         for group in shards:
             stack.enter_context(ranks.together(group))

@@ -11,7 +11,8 @@ from .._backends.base import widest_float
 from .._backends.faults import is_capturing
 from .._core import ranks
 from .._core.bags import HALF_DTYPES
-from .._grad import norm, notes
+from .._grad import norm
+from .._weight import record
 
 Shards = dict[ranks.Group, list[Tensor]]  # the sharded tables' parameters, by their group
 
@@ -54,7 +55,7 @@ def _joint(
         if ranks.is_spread(x):
             groups, piece = _piece(x)
             spread.setdefault(groups, []).append(_norm(piece, order, unit))
-        elif notes.read(parameter).is_shard:
+        elif record.read(parameter).is_shard:
             by_parameter[parameter] = _norm(x, order, unit)
         else:
             norms.append(_norm(x, order, unit))

@@ -1,30 +1,32 @@
 """Each optimizer's arguments, state and numbers."""
 
 import math
-from typing import Any
+from typing import Any, ClassVar
 
-import torch
 from torch import Tensor
 from torch.optim.adagrad import adagrad
 from torch.optim.adam import adam
 from torch.optim.optimizer import ParamsT
+from torch.optim.rmsprop import rmsprop
 from torch.optim.sgd import sgd
 
 from .._backends import rules
-from ._base import Dense, Plan, RowOptimizer
-from ._state import Group, check_number
+from ._base import Dense, RowOptimizer
+from ._plan import Group
+from ._state import FORMAT_VERSION, check_number
+
+_SIGNS = 1.0, -1.0  # of the gradient, by `maximize`
+_OWN_FORMAT = {"format_version": FORMAT_VERSION}  # for the optimizers that torch does not have
 
 
 def _arguments(constructor_locals: Group) -> Group:
     """A constructor's arguments after ``params``, which are the optimizer's defaults."""
-    # torch.distributed.checkpoint wants each setting in the checkpoint, and older ones lack defer.
-    absent = "self", "params", "__class__", "defer" if constructor_locals["defer"] is False else ""
-    return {name: x for name, x in constructor_locals.items() if name not in absent}
+    return {k: x for k, x in constructor_locals.items() if k not in ("self", "params", "__class__")}
 
 
 def _settings(group: Group, *names: str) -> Group:
     """Arguments for torch's step, as plain numbers: it refuses some tensors only midway."""
-    chosen = {x: group[x] for x in (*names, "lr", "weight_decay", "maximize", "foreach", "fused")}
+    chosen = {x: group[x] for x in (*names, "lr", "weight_decay", "maximize", "foreach")}
     return {name: float(x) if isinstance(x, Tensor) else x for name, x in chosen.items()}
 
 
@@ -47,7 +49,8 @@ class SGD(RowOptimizer):
     """
 
     _numbers = ("lr", "momentum", "dampening", "weight_decay")
-    _all_states = ("momentum_buffer",)
+    _rules = rules.Sgd, rules.Momentum
+    _counts_steps = False  # as in torch, unless the count seeds the rounding
 
     def __init__(
         self,
@@ -72,34 +75,26 @@ class SGD(RowOptimizer):
         if group["nesterov"] and (group["momentum"] == 0 or group["dampening"] != 0):
             raise ValueError("nesterov needs a momentum above 0 and no dampening")
 
-    def _state_names(self, group: Group) -> tuple[str, ...]:
-        return self._all_states if group["momentum"] else ()
-
-    def _moves_idle_rows(self, group: Group) -> bool:
-        return bool(group["momentum"] or group["weight_decay"])
-
-    def _may_flush(self, group: Group) -> bool:
-        return bool(group["momentum"])
-
-    def _gain(self, group: Group, parameter: Tensor) -> float:
+    def _gain(self, group: Group, parameter: Any) -> float:
         # As in torch, the gradient that starts a buffer is not dampened.
         state = self.state.get(parameter, {})
         return 1 - group["dampening"] if "momentum_buffer" in state and state.get("step", 1) else 1
 
-    def _rule(self, group: Group, parameter: Tensor, step: int) -> rules.Rule:
+    def _rule(self, group: Group, parameter: Tensor | None, step: int) -> rules.Rule:
+        shared = _SIGNS[bool(group["maximize"])], group["weight_decay"], group["lr"]
         if not group["momentum"]:
-            return rules.Sgd(group["lr"])
-        gain = self._gain(group, parameter)
-        return rules.Momentum(group["lr"], group["momentum"], gain, bool(group["nesterov"]))
+            return rules.Sgd(*shared)
+        gain = self._gain(group, parameter) if group["dampening"] else 1
+        return rules.Momentum(*shared, group["momentum"], gain, bool(group["nesterov"]))
 
     def _torch_step(self, group: Group, dense: Dense) -> None:
         gains = [self._gain(group, parameter) for parameter in dense.parameters]
-        buffers = dense.states[0] if dense.states else [None] * len(gains)
+        buffers = dense.states.get("momentum_buffer", [None] * len(gains))
         for gain in set(gains):
             chosen = [i for i in range(len(gains)) if gains[i] == gain]
             lists: list[Any] = [[x[i] for i in chosen] for x in (*dense[:2], buffers)]
             dampening = 0 if gain == 1 else group["dampening"]
-            sgd(*lists, dampening=dampening, **_settings(group, "momentum", "nesterov"))
+            sgd(*lists, dampening=dampening, **_settings(group, "momentum", "nesterov", "fused"))
 
 
 class Adagrad(RowOptimizer):
@@ -111,7 +106,7 @@ class Adagrad(RowOptimizer):
     """
 
     _numbers = ("lr", "lr_decay", "weight_decay", "initial_accumulator_value", "eps")
-    _all_states = ("sum",)
+    _rules: ClassVar[tuple[type[rules.Adagrad], ...]] = (rules.Adagrad,)
 
     def __init__(
         self,
@@ -138,15 +133,14 @@ class Adagrad(RowOptimizer):
         for state in self.state.values():
             state["sum"].share_memory_()
 
-    def _moves_idle_rows(self, group: Group) -> bool:
-        return bool(group["weight_decay"] or not group["eps"])  # 0 / 0 is NaN
-
-    def _rule(self, group: Group, parameter: Tensor, step: int) -> rules.Rule:
-        return rules.Adagrad(group["lr"] / (1 + (step - 1) * group["lr_decay"]), group["eps"])
+    def _rule(self, group: Group, parameter: Tensor | None, step: int) -> rules.Rule:
+        rule = self._rules[-1 if parameter is None or parameter.dim() > 1 else 0]
+        lr = group["lr"] / (1 + (step - 1) * group["lr_decay"])
+        return rule(_SIGNS[bool(group["maximize"])], group["weight_decay"], lr, group["eps"])
 
     def _torch_step(self, group: Group, dense: Dense) -> None:
-        lists = dense.parameters, dense.grads, dense.states[0], dense.step_tensors(group)
-        adagrad(*lists, has_complex=dense.has_complex(), **_settings(group, "lr_decay", "eps"))
+        settings = dense.complexity() | _settings(group, "lr_decay", "eps", "fused")
+        adagrad(*dense.lists(group, "sum"), **settings)
 
 
 class RowwiseAdagrad(Adagrad):
@@ -158,15 +152,53 @@ class RowwiseAdagrad(Adagrad):
     >>> optimizer = RowwiseAdagrad(fp.EmbeddingBag(10, 4, sparse=True).parameters(), lr=0.1)
     """
 
-    def _state_shape(self, parameter: Tensor) -> torch.Size:
-        return parameter.shape[:1]
+    _rules = rules.Adagrad, rules.RowwiseAdagrad
+    _implied = _OWN_FORMAT
 
     def _has_torch_rule(self, parameter: Tensor) -> bool:
         return parameter.dim() < 2
 
-    def _rule(self, group: Group, parameter: Tensor, step: int) -> rules.Rule:
-        rule = super()._rule(group, parameter, step)
-        return rule if parameter.dim() < 2 else rules.RowwiseAdagrad(*rule)
+
+class RMSprop(RowOptimizer):
+    """`torch.optim.RMSprop`, lazy on sparse gradients: only a touched row's averages decay.
+
+    The state is ``square_avg``, with ``momentum_buffer`` if there is a momentum and ``grad_avg``
+    if ``centered``, all shaped like the parameter. ``seed``, ``defer`` and errors are as in `SGD`.
+
+    >>> optimizer = RMSprop(fp.EmbeddingBag(10, 4, sparse=True).parameters(), lr=1e-3)
+    """
+
+    _numbers = ("lr", "alpha", "eps", "weight_decay", "momentum")
+    _rules = (rules.RmsProp,)
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float | Tensor = 1e-2,
+        alpha: float = 0.99,
+        eps: float = 1e-8,
+        weight_decay: float = 0,
+        momentum: float = 0,
+        centered: bool = False,
+        capturable: bool = False,
+        foreach: bool | None = None,
+        maximize: bool = False,
+        differentiable: bool = False,
+        *,
+        seed: int = 0,
+        defer: bool = False,
+    ) -> None:
+        super().__init__(params, _arguments(locals()))
+
+    def _rule(self, group: Group, parameter: Tensor | None, step: int) -> rules.Rule:
+        shared = _SIGNS[bool(group["maximize"])], group["weight_decay"], group["lr"]
+        own = group["eps"], group["momentum"], bool(group["centered"])
+        return rules.RmsProp(*shared, group["alpha"], 1 - group["alpha"], *own)
+
+    def _torch_step(self, group: Group, dense: Dense) -> None:
+        lists = dense.lists(group, "square_avg", "grad_avg", "momentum_buffer")
+        settings = dense.complexity() | _settings(group, "alpha", "eps", "momentum", "centered")
+        rmsprop(*lists, **settings)
 
 
 class Adam(RowOptimizer):
@@ -179,7 +211,7 @@ class Adam(RowOptimizer):
     """
 
     _numbers = ("lr", "eps", "weight_decay")
-    _all_states = ("exp_avg", "exp_avg_sq", "max_exp_avg_sq")
+    _rules = rules.Adam, rules.AmsGrad
 
     def __init__(
         self,
@@ -208,28 +240,21 @@ class Adam(RowOptimizer):
         check_number("betas[0]", group["betas"][0], below=1)
         check_number("betas[1]", group["betas"][1], below=1)
 
-    def _state_names(self, group: Group) -> tuple[str, ...]:
-        return self._all_states if group["amsgrad"] else self._all_states[:2]
-
-    def _may_flush(self, group: Group) -> bool:
-        return bool(group["eps"] >= 1e-10)  # which drowns the root of a denormal second moment
-
-    def _weight_decay(self, group: Group) -> float:
-        return 0.0 if group["decoupled_weight_decay"] else super()._weight_decay(group)
-
-    def _rule(self, group: Group, parameter: Tensor, step: int) -> rules.Rule:
-        lr, beta1, beta2 = map(float, (group["lr"], *group["betas"]))
+    def _rule(self, group: Group, parameter: Tensor | None, step: int) -> rules.Rule:
+        lr, decay, beta1, beta2 = map(float, (group["lr"], group["weight_decay"], *group["betas"]))
         step_size, correction = lr / (1 - beta1**step), 1 / math.sqrt(1 - beta2**step)
-        keep = 1 - lr * group["weight_decay"] if group["decoupled_weight_decay"] else 1
+        decay, keep = (0, 1 - lr * decay) if group["decoupled_weight_decay"] else (decay, 1)
         rule = rules.AmsGrad if group["amsgrad"] else rules.Adam
-        return rule(step_size, 1 - beta1, beta2, 1 - beta2, correction, group["eps"], keep)
+        own = step_size, 1 - beta1, beta2, 1 - beta2, correction, group["eps"], keep
+        return rule(_SIGNS[bool(group["maximize"])], decay, *own)
 
     def _torch_step(self, group: Group, dense: Dense) -> None:
-        means, squares, most = [*dense.states, []][:3]
-        lists = dense.parameters, dense.grads, means, squares, most, dense.step_tensors(group)
-        settings = _settings(group, "amsgrad", "eps", "decoupled_weight_decay")
-        beta1, beta2 = map(float, group["betas"])
-        adam(*lists, beta1=beta1, beta2=beta2, has_complex=dense.has_complex(), **settings)
+        lists = dense.lists(group, "exp_avg", "exp_avg_sq", "max_exp_avg_sq")
+        settings = dense.complexity() | _settings(
+            group, "amsgrad", "eps", "decoupled_weight_decay", "fused"
+        )
+        settings["beta1"], settings["beta2"] = map(float, group["betas"])
+        adam(*lists, **settings)
 
 
 class AdamW(Adam):
@@ -240,6 +265,8 @@ class AdamW(Adam):
 
     >>> optimizer = AdamW(fp.EmbeddingBag(10, 4, sparse=True).parameters(), weight_decay=0.1)
     """
+
+    _implied: ClassVar[Group] = {"decoupled_weight_decay": True}  # whatever a loaded state says
 
     def __init__(
         self,
@@ -258,7 +285,7 @@ class AdamW(Adam):
         seed: int = 0,
         defer: bool = False,
     ) -> None:
-        super().__init__(params, **_arguments(locals()), decoupled_weight_decay=True)
+        RowOptimizer.__init__(self, params, _arguments(locals()))
 
 
 class FTRL(RowOptimizer):
@@ -270,13 +297,15 @@ class FTRL(RowOptimizer):
 
     A touched weight is computed from ``z`` and ``n`` alone, which start at 0. So the first step
     shrinks an initial weight by ``|g| / (beta + |g|)``; ``beta=0`` keeps it. The state is shaped
-    like the parameter. ``seed``, ``defer`` and errors are as in `SGD`.
+    like the parameter. A step with ``lr=0`` changes nothing. ``seed``, ``defer`` and errors are as
+    in `SGD`.
 
     >>> optimizer = FTRL(fp.EmbeddingBag(10, 4, sparse=True).parameters(), l1=0.01)
     """
 
     _numbers = ("lr", "l1", "l2", "beta")
-    _all_states = ("z", "n")
+    _rules = (rules.Ftrl,)
+    _implied = _OWN_FORMAT
 
     def __init__(
         self,
@@ -292,24 +321,11 @@ class FTRL(RowOptimizer):
     ) -> None:
         super().__init__(params, _arguments(locals()))
 
-    def _check(self, group: Group) -> None:
-        super()._check(group)
-        if group["lr"] == 0:
-            raise ValueError("lr = 0, but FTRL divides by it")
-
-    def _plan(self) -> Plan:
-        groups = self.param_groups
-        grads = (p.grad for group in groups for p in group["params"] if p.grad is not None)
-        # torch.distributed.checkpoint asks for the state with a step that must change nothing.
-        if all(group["lr"] == 0 for group in groups) and not any(
-            x.is_sparse or x.any() for x in grads
-        ):
-            self._allocate(lambda parameter: parameter.grad is not None)
-            return []
-        return super()._plan()
-
     def _has_torch_rule(self, parameter: Tensor) -> bool:
         return False
 
-    def _rule(self, group: Group, parameter: Tensor, step: int) -> rules.Rule:
-        return rules.Ftrl(1 / group["lr"], group["l1"], group["l2"], group["beta"])
+    def _rule(self, group: Group, parameter: Tensor | None, step: int) -> rules.Rule | None:
+        if group["lr"] == 0:
+            return None
+        own = 1 / group["lr"], group["l1"], group["l2"], group["beta"]
+        return rules.Ftrl(_SIGNS[bool(group["maximize"])], 0, *own)

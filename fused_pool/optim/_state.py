@@ -11,15 +11,17 @@ from torch import Tensor, nn
 from torch.optim.optimizer import ParamsT
 
 from .. import _torch
+from .._backends.rules import Rule, State
 from .._core.bags import HALF_DTYPES
 from .._core.layout import moved
 from .._core.ranks import is_spread
 from .._extension import use_huge_pages, with_room
-from .._grad import notes
+from .._grad import eviction
+from .._weight import record
+from ._plan import Group, GroupPlan, Slot, check_distinct, make_plan
 
-FORMAT_VERSION = 1  # of state dicts; each parameter group carries it
-
-Group = dict[str, Any]
+FORMAT_VERSION = 1  # of state dicts. A group that does not say has version 1
+EXACT_STEPS = 2**24  # float32 counts no further
 
 
 @dataclass
@@ -27,6 +29,13 @@ class _Loaded:
     """Carries a tensor through torch's loading, which would cast it to the parameter's dtype."""
 
     tensor: Tensor
+
+
+def step_tensor(count: int) -> Tensor:
+    """A number of steps, as torch's optimizers keep it."""
+    with torch.inference_mode(False):
+        dtype = torch.float32 if count < EXACT_STEPS else torch.float64
+        return torch.tensor(count, dtype=dtype, device="cpu")
 
 
 def check_number(name: str, value: Any, below: float = math.inf) -> None:
@@ -39,31 +48,43 @@ def check_number(name: str, value: Any, below: float = math.inf) -> None:
 
 
 class StatefulOptimizer(torch.optim.Optimizer):
-    """An optimizer without its step. A subclass names its settings and its state."""
+    """An optimizer without its step. A subclass names its settings and its rules.
+
+    Groups and states have the keys that torch's optimizer of the same name has, since
+    `torch.distributed.checkpoint` asks a checkpoint for every key. So a group has ``defer`` only if
+    it was given its own, and ``seed`` only if that is not 0.
+    """
 
     _numbers: ClassVar[tuple[str, ...]]  # the settings that must be finite and not negative
-    _all_states: ClassVar[tuple[str, ...]]
+    _rules: ClassVar[tuple[type[Rule], ...]]  # all that it may pick
+    _implied: ClassVar[Group] = {}  # what each group has, though it is no argument
+    _counts_steps: ClassVar[bool] = True
+    _has_warned = False
 
     def __init__(self, params: ParamsT, defaults: Group) -> None:
-        defaults = {**defaults, "format_version": FORMAT_VERSION}
         self._check(defaults)
         self._early: dict[int, Any] = {}  # states that only stand in until a first step
-        self._claimed: Any = None, []
-        self._watches: dict[int, notes.Wish] | None = {}  # by id(); None once it has warned
         super().__init__(params, defaults)
-        notes.optimizers.add(self)
+        self._allocate_if_widened()
+        self._make_plan()
+        eviction.optimizers.add(self)
 
-    def _state_names(self, group: Group) -> tuple[str, ...]:
-        return self._all_states
+    def _rule(self, group: Group, parameter: Tensor | None, step: int) -> Rule | None:
+        """The rule for a parameter's step, counted from 1, or None if the step is to do nothing.
 
-    def _state_shape(self, parameter: Tensor) -> torch.Size:
-        return parameter.shape
+        Without a parameter it is any rule that has the group's states.
+        """
+        raise NotImplementedError
+
+    def _states(self, group: Group) -> list[State | None]:
+        rule = self._rule(group, None, 1)
+        return list(self._rules[0].STATES) if rule is None else rule.kept()
 
     def _check(self, group: Group) -> None:
         for name in self._numbers:
             if not (type(value := group[name]) in (float, int) and 0 <= value < math.inf):
                 check_number(name, value)
-        if type(group["seed"]) is not int:
+        if type(group.get("seed", 0)) is not int:
             raise TypeError(f"seed must be an integer, not {group['seed']!r}")
         if type(group.get("defer", False)) is not bool:
             raise TypeError(f"defer must be True or False, not {group['defer']!r}")
@@ -73,22 +94,43 @@ class StatefulOptimizer(torch.optim.Optimizer):
             raise ValueError("fused and foreach cannot both be True")
 
     def add_param_group(self, param_group: Group) -> None:
-        if isinstance(param_group, dict):
-            self._check({**self.defaults, **param_group})
+        if not isinstance(param_group, dict):
+            return super().add_param_group(param_group)  # which raises
+        self._check({**self._implied, **self.defaults, **param_group})
+        has_defer = "defer" in param_group
         super().add_param_group(param_group)
-        self._allocate_if_widened()
-        self._claim()
+        try:
+            check_distinct(param_group["params"])
+        except ValueError:
+            self.param_groups.pop()
+            raise
+        param_group.update(self._implied | param_group)
+        if not has_defer:
+            del param_group["defer"]
+        self._drop_usual_seed(param_group)
+        if "_plan" in vars(self):  # else the constructor does both, once
+            self._allocate_if_widened()
+            self._make_plan()
 
-    def _claim(self) -> None:
-        """Tell backward which gradients to defer. Being out of date costs only speed."""
-        groups = self.param_groups
-        sizes = [(len(group["params"]), bool(group.get("defer"))) for group in groups]
-        if sizes != self._claimed[0]:
-            parameters = (p for group in groups if group.get("defer") for p in group["params"])
-            self._claimed = sizes, [notes.wish(notes.claims, p) for p in parameters]
-            if self._watches is not None:
-                tables = (p for group in groups for p in group["params"] if _may_be_table(p))
-                self._watches = {id(table): notes.wish(notes.watches, table) for table in tables}
+    def _drop_usual_seed(self, group: Group) -> None:
+        if not (group.get("seed") or self.defaults["seed"]):
+            group.pop("seed", None)
+
+    def _make_plan(self, is_checked: bool = True) -> None:
+        if is_checked:
+            check_distinct([p for group in self.param_groups for p in group["params"]])
+        plan = make_plan(self.param_groups)
+        for own in plan:
+            own.claim(bool(own.group.get("defer", self.defaults["defer"])))
+            if not is_checked:
+                own.group = {}  # so that the next step makes the plan again
+        self._plan: list[GroupPlan] = plan
+
+    def _check_group(self, plan: GroupPlan) -> None:
+        self._check(group := plan.group)
+        plan.claim(group.get("defer", self.defaults["defer"]))
+        names = tuple(x and x.name for x in self._states(group))
+        plan.adopt(names, group.get("seed", self.defaults["seed"]))
 
     def _allocate_if_widened(self) -> None:
         """Lacking state, torch.distributed.checkpoint sets gradients of the parameters' dtype."""
@@ -102,44 +144,36 @@ class StatefulOptimizer(torch.optim.Optimizer):
         for group in self.param_groups:
             for p in group["params"]:
                 if not nn.parameter.is_lazy(p) and is_wanted(p) and not self.state.get(p):
-                    states = {n: self._state(group, p, n, None) for n in self._state_names(group)}
-                    self.state[p] = new[id(p)] = {**states, "step": 0}
+                    states = self._fit_states(group, p, {})
+                    self.state[p] = new[id(p)] = {**states, "step": step_tensor(0)}
         return new
 
-    def _state(self, group: Group, parameter: Tensor, name: str, old: Tensor | None) -> Tensor:
-        """``old`` if the kernels can use it as it is; else a copy of it, or a new state."""
-        if old is None:
-            value = float(group.get("initial_accumulator_value", 0))
-            state = self._new_state(parameter)
-            return state.fill_(complex(value, value) if state.is_complex() else value)
-        self._check_state(parameter, name, old)
-        if old.dtype is _state_dtype(parameter) and old.device == parameter.device:
-            return old
-        return self._new_state(parameter).copy_(old.detach())
+    def _checked_state(self, plan: GroupPlan, slot: Slot) -> dict[Any, Any]:
+        """A parameter's state as the kernels can use it, for the step to keep if it succeeds."""
+        parameter, slot.facts = slot.parameter, None
+        old = self.state.get(parameter, {})
+        slot.counts = self._counts_steps or "step" in old or parameter.dtype in HALF_DTYPES
+        slot.is_inference = parameter.is_inference()
+        if self._early.pop(id(parameter), None) is old and not old["step"]:
+            del self.state[parameter]  # its shape or its settings may have changed
+            old = {}
+        state = self._fit_states(plan.group, parameter, old)
+        return state | {"step": step_tensor(int(old.get("step", 0)))} if slot.counts else state
 
-    def _check_state(self, parameter: Tensor, name: str, state: Any) -> None:
-        shape = self._state_shape(parameter)
-        if not isinstance(state, Tensor) or state.shape != shape:
-            raise ValueError(
-                f"the state {name!r} of a parameter of shape {list(parameter.shape)} must be a "
-                f"tensor of shape {list(shape)}, not {getattr(state, 'shape', state)}"
-            )
-
-    def _new_state(self, parameter: Tensor) -> Tensor:
-        shape, dtype = self._state_shape(parameter), _state_dtype(parameter)
-        like = parameter  # torch's fused steps need its strides, and FSDP its placement
-        if shape != parameter.shape and is_spread(parameter):
-            _check_whole_rows(parameter)
-            like = parameter.detach().flatten(1)[:, 0].contiguous()
-        state = with_room(
-            lambda: (
-                torch.empty_like(like, dtype=dtype)
-                if shape == like.shape
-                else like.new_empty(shape, dtype=dtype)
-            )
-        )
-        use_huge_pages(state)
-        return state
+    def _fit_states(
+        self, group: Group, parameter: Tensor, old: dict[str, Any]
+    ) -> dict[str, Tensor]:
+        """Each old state if the kernels can use it as it is; else a copy of it, or a new one."""
+        states = {}
+        for kind in filter(None, self._states(group)):
+            if (state := old.get(kind.name)) is None:
+                value, state = float(group.get(kind.first or "", 0)), _new_state(kind, parameter)
+                state.fill_(complex(value, value) if state.is_complex() else value)
+            _check_state(kind, parameter, state)
+            if state.dtype is not _state_dtype(parameter) or state.device != parameter.device:
+                state = _new_state(kind, parameter).copy_(state.detach())
+            states[kind.name] = state
+        return states
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Load a copy of our state, or of torch's optimizer of the same name.
@@ -156,12 +190,14 @@ class StatefulOptimizer(torch.optim.Optimizer):
             raise ValueError(f"the saved groups have {sizes[0]} parameters, but these {sizes[1]}")
         groups, states = [], dict(saved["state"])
         for old, current in zip(*both, strict=True):
-            group = {**self.defaults, **{k: x for k, x in current.items() if k == "defer"}, **old}
-            if group["format_version"] != FORMAT_VERSION:
+            group = {k: x for k, x in self.defaults.items() if k != "defer"}
+            group |= {k: x for k, x in current.items() if k == "defer"} | old
+            if (version := group.get("format_version", 1)) != FORMAT_VERSION:
                 raise ValueError(
-                    f"the state has format version {group['format_version']}, and this release "
-                    f"reads version {FORMAT_VERSION}: upgrade fused_pool"
+                    f"the state has format version {version}, and this release reads version "
+                    f"{FORMAT_VERSION}: upgrade fused_pool"
                 )
+            group |= self._implied
             self._check(group)
             groups.append(group)
             for key, parameter in zip(old["params"], current["params"], strict=True):
@@ -171,41 +207,77 @@ class StatefulOptimizer(torch.optim.Optimizer):
 
     def _copy_state(self, group: Group, parameter: Tensor, saved: dict[str, Any]) -> dict[str, Any]:
         tensors = {name: x for name, x in saved.items() if name != "step" and x is not None}
-        if not set(self._state_names(group)) <= set(tensors) <= set(self._all_states):
+        kinds = {kind.name: kind for rule in self._rules for kind in rule.STATES}
+        needed = {kind.name for kind in self._states(group) if kind}
+        if not needed <= set(tensors) <= set(kinds):
             raise ValueError(
                 f"the saved state has {sorted(tensors)}, but {type(self).__name__} keeps "
-                f"{sorted(self._state_names(group))}"
+                f"{sorted(needed)}"
             )
-        # torch's SGD counts no steps, but has state only once it has taken one.
-        state: dict[str, Any] = {"step": int(saved.get("step", 1))}
-        check_number("step", state["step"])
+        state: dict[str, Any] = {}
+        if "step" in saved or self._counts_steps or parameter.dtype in HALF_DTYPES:
+            # torch's SGD counts no steps, but has state only once it has taken one.
+            check_number("step", step := int(saved.get("step", 1)))
+            state["step"] = _Loaded(step_tensor(step))
         for name, tensor in tensors.items():
-            if notes.read(parameter).is_hashed and isinstance(tensor, Tensor) and tensor.dim():
+            if record.read(parameter).is_hashed and isinstance(tensor, Tensor) and tensor.dim():
                 tensor = _resized(tensor, parameter)
-            self._check_state(parameter, name, tensor)
-            state[name] = _Loaded(self._new_state(parameter).copy_(tensor.detach().to_dense()))
+            _check_state(kinds[name], parameter, tensor)
+            copy = _new_state(kinds[name], parameter).copy_(tensor.detach().to_dense())
+            state[name] = _Loaded(copy)
         return state
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         for values in state["state"].values():
             values.update({name: x.tensor for name, x in values.items() if isinstance(x, _Loaded)})
-        own = {"_early": {}, "_claimed": (None, []), "_watches": vars(self).get("_watches", {})}
-        super().__setstate__(state | own)
-        self._claim()
-        notes.optimizers.add(self)
+            if type(values.get("step")) is int:
+                values["step"] = step_tensor(values["step"])
+        # Only arguments are defaults. Stored optimizers have more, and torch adds one.
+        defaults = {"defer": False, **state.get("defaults", vars(self).get("defaults", {}))}
+        super().__setstate__(state | {"_early": {}})
+        others = {"format_version", *self._implied}
+        self.defaults = {name: x for name, x in defaults.items() if name not in others}
+        for group in self.param_groups:
+            group.pop("format_version", None)
+            group.update(self._implied)
+            self._drop_usual_seed(group)
+        self._make_plan(is_checked=False)
+        eviction.optimizers.add(self)
+
+
+def _state_shape(kind: State, parameter: Tensor) -> torch.Size:
+    return parameter.shape[:1] if kind.by_row else parameter.shape
+
+
+def _check_state(kind: State, parameter: Tensor, state: Any) -> None:
+    shape = _state_shape(kind, parameter)
+    if not isinstance(state, Tensor) or state.shape != shape:
+        raise ValueError(
+            f"the state {kind.name!r} of a parameter of shape {list(parameter.shape)} must be a "
+            f"tensor of shape {list(shape)}, not {getattr(state, 'shape', state)}"
+        )
+
+
+def _new_state(kind: State, parameter: Tensor) -> Tensor:
+    shape, dtype = _state_shape(kind, parameter), _state_dtype(parameter)
+    like = parameter  # torch's fused steps need its strides, and FSDP its placement
+    if shape != parameter.shape and is_spread(parameter):
+        _check_whole_rows(parameter)
+        like = parameter.detach().flatten(1)[:, 0].contiguous()
+    empty = (
+        partial(torch.empty_like, like) if shape == like.shape else partial(like.new_empty, shape)
+    )
+    use_huge_pages(state := with_room(lambda: empty(dtype=dtype)))
+    return state
 
 
 def _resized(state: Tensor, table: Tensor) -> Tensor:
     """A state by row, for a hashed table that may have been loaded from another capacity."""
-    id_map = notes.read(table).id_map()
+    id_map = record.read(table).id_map()
     if id_map is not None and id_map.origin and id_map.origin[0] == len(state):
         return moved(lambda _: state.detach(), id_map.origin[1], len(table))
     growth = max(len(table) - len(state), 0), *state.shape[1:]
     return torch.cat([state, state.new_zeros(growth)]) if growth[0] else state
-
-
-def _may_be_table(parameter: Tensor) -> bool:
-    return not nn.parameter.is_lazy(parameter) and parameter.dim() == 2
 
 
 def _has_wider_gradient(parameter: Tensor) -> bool:

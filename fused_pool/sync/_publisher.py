@@ -13,7 +13,6 @@ from torch import Tensor, nn
 
 from .._core import ranks
 from .._core.changes import holding
-from .._core.journal import Backlog, journal_of
 from .._core.layout import WHOLE
 from .._core.packed import pack_table
 from .._tables.hooks import current_weight
@@ -21,6 +20,7 @@ from .._tables.packed_table import check_bits
 from .._tables.protocol import Table, Trainable
 from .._tables.quantize import choose_tables
 from .._tables.quantized import renorm_of
+from .._weight.journal import Backlog, journal_of
 from . import _format
 from ._format import Entry, Header
 from ._model import Slot, gates_of, slots_of, unread_row

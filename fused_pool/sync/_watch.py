@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from .. import _torch
-from .._core.journal import expose, journals
+from .._weight.journal import expose
 from ..optim._base import RowOptimizer
 
 _DATA: Any = Tensor.data
@@ -27,7 +27,7 @@ def watch_writers() -> None:
 
 @_torch.untraced
 def _before_step(optimizer: torch.optim.Optimizer, *_: Any) -> None:
-    if journals and not isinstance(optimizer, RowOptimizer):
+    if not isinstance(optimizer, RowOptimizer):
         for group in optimizer.param_groups:
             for parameter in group["params"]:
                 expose(parameter)

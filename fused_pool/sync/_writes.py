@@ -11,14 +11,14 @@ import torch
 from torch import Tensor, nn
 
 from .._core.id_map import state_of
-from .._core.journal import write_rows
 from .._core.layout import Place
 from .._core.packed import pack_table
-from .._core.writable import is_read_only, writing
 from .._extension import use_huge_pages
 from .._tables.hashed_format import FORMAT_VERSION
 from .._tables.live_rows import prepare_all, prepare_some
 from .._tables.protocol import Table
+from .._weight.journal import write_rows
+from .._weight.writable import is_read_only, writing
 from ._format import Changes, Entry
 from ._model import Slot, unread_row
 

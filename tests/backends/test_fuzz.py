@@ -1,26 +1,25 @@
-"""Anyone can call torch.ops. With any arguments, a native operator must answer or raise.
+"""Anyone can call torch.ops. With any arguments, a native function must answer or raise.
 
 The sanitizer run is what shows that it stays in bounds.
 """
 
-import contextlib
+import dataclasses
 import random
 
 import pytest
 import torch
 from hypothesis import settings
 
-from fused_pool._backends.rules import Adagrad
-from fused_pool._extension import (
-    direct_accumulate,
-    direct_add,
-    direct_capture,
-    direct_look_up,
-    direct_multiply,
-    direct_pool,
-    direct_update,
-    ops,
-)
+from fused_pool._backends.rules import Adagrad, RmsProp, Rule, Update
+from fused_pool._core.bags import Bags, Lookup, Options
+from fused_pool._core.modes import MAX, MEAN, SQRTN, SUM, UNPOOLED, Mode
+from fused_pool._core.packed import Packed
+from fused_pool._core.parts import Erasure, Gradient, Product, Rows
+from fused_pool._extension import accepted, kernels, ops
+from fused_pool.distributed._combine import Use
+from fused_pool.distributed._exchange import Layout
+from fused_pool.distributed._replies import Learner, Served
+from fused_pool.distributed._requests import Asking
 
 NUMBERS = [-1, 0, 1, 2, 3, 4, 8, 2**31, -(2**63), 2**63 - 1]
 DTYPES = [torch.int64, torch.int32, torch.float32, torch.float64, torch.float16, torch.uint8]
@@ -28,35 +27,42 @@ DTYPES = [torch.int64, torch.int32, torch.float32, torch.float64, torch.float16,
 
 def valid_calls(handle):
     ids, offsets, table = torch.tensor([0, 3, 3, 1]), torch.tensor([0, 1, 4]), torch.ones(4, 3)
-    bags, grad, rows = [ids, offsets, None, False, 1], table[:2], torch.tensor([[0, 2]])
-    packed, argmax = torch.zeros(4, 6, dtype=torch.uint8), grad.int()
-    use, how = (ids.float(), *bags, 1, 4, 3, 0), (Adagrad(0.1, 1.0), 1.0, 0.0, 0)
-    parts = *direct_capture(grad, (use,)), (rows, None), (rows, grad + 1)
-    marks = packed[:, 0].clone()
-    message, sizes = torch.tensor([0, 3, 1, 2, 3, 1, 0]), torch.tensor([[[2, 2]], [[2, 5]]])
-    features = [ids, offsets] * 2, [0, 1, 0, 0, 0, 4, 1] * 2
+    bags, grad, rows = Bags(ids, offsets, None, False, 1), table[:2], torch.tensor([[0, 2]])
+    packed, lines = torch.zeros(4, 6, dtype=torch.uint8), Bags(ids[:, None], None, None, False, -1)
+    mean = Lookup(table, ids.float(), bags, Options(MEAN))
+    most = Lookup(table, None, bags, Options(MAX))
+    product = Product(grad, bags, ids.float(), None, Options(MEAN), 4)
+    winners = Product(grad, bags, None, grad.int(), Options(MAX), 4)
+    parts = Gradient((product, Erasure(rows[0]), Rows(rows, grad + 1)), (4, 3), torch.float32, True)
+    marks, rule = packed[:, 0].clone(), Adagrad(1.0, 0.0, 0.1, 1.0)
+    update = Update(table, Rows(rows, grad + 1), rule, (table + 1,), marks=marks)
+    optional = RmsProp(1.0, 0.0, 0.1, 0.9, 0.1, 1.0, 0.0, 1.0), (table + 1, None, table * 0)
+    message = torch.tensor([0, 3, 1, 2, 3, 1, 0])
+    layout = Layout(torch.tensor([[[2, 2]], [[2, 5]]]), 1, None, None)
+    uses, flats = [Use(0, None, bags._replace(padding=4), Options(MEAN))] * 2, [grad.flatten()] * 2
+    long = Bags(torch.arange(40)[None], None, None, False, -1)
     return {
-        "_cpu_pool": [table, ids.float(), *bags, 1, True, False],
-        "_cpu_pool_packed": [packed, 4, 3, ids.float(), *bags, 2],
-        "_cpu_accumulate": [grad, None, argmax, *bags, 3, 4, torch.float32, True, False, False],
-        "_cpu_dots": [grad, table, *bags],
-        "_cpu_pool_many": [[table, ids, offsets] * 2, [1, 0, 0, 1, 3, 1, 1, 0, 0, -1, 0, 0], False],
-        "_cpu_accumulate_many": [
-            grad,
-            [ids, offsets, argmax],
-            [4, 0, 3, 1, 0, 0, 1, 3, 1, 0, 1],
-            False,
-        ],
-        "_cpu_check_bounds": bags[:4],
+        "pool": [[mean], True, False, True],
+        "pool many": [[most, mean._replace(options=Options(SUM))], True, False, False],
+        "pool packed": [[Lookup(Packed(packed, 4, 3), ids.float(), bags, Options(SQRTN))], 0, 0, 0],
+        "pool unpooled": [[Lookup(table, None, lines, Options(UNPOOLED))], False, False, True],
+        "dots": [grad, table, bags],
+        "check_bounds": [bags],
+        "accumulate": [[parts, parts._replace(parts=(winners,))], False],
+        "accumulate dense": [[parts._replace(dtype=torch.float16, sparse=False)], False],
+        "keep": [[parts._replace(parts=(product._replace(grad=torch.ones(2, 6)[:, 3:]),))]],
+        "step": [[update]],
+        "step dense": [[Update(table, table + 2, *optional)]],
+        "step deferred": [[update._replace(grad=parts)]],
+        "step sweeping": [[update._replace(grad=parts, sweeps=True, flushes=True)]],
+        "request": [[Asking([bags, lines], 4, 8, 1, True, False)], 3],
+        "request sums": [[Asking([long], 40, 2**14, 1, False, True)], 3],
+        "reply": [message, layout, [Served(table, 1, 1, True, None)]],
+        "collect": [message, layout, [Learner(4, 3, 1)], flats],
+        "combine": [flats, layout, [3], uses],
+        "spread": [grad.repeat(1, 2), layout, [3], uses],
         "_cpu_coalesce": [rows.flip(1), grad, 4],
-        "_cpu_merge": [rows, grad, rows + 1, grad, 4],
         "_cpu_owners": [ids, 3],
-        "_cpu_request": [[ids, offsets, rows], [*(4, 8, 1, 1, 1, 0, 2), 1, 0, 0, 0, 0, 0], 3],
-        "_cpu_request sums": [[torch.arange(40)[None]], [40, 2**14, 1, 1, 0, 1, 1, 0, 0, 0], 3],
-        "_cpu_reply": [message, sizes, 1, [table], [1]],
-        "_cpu_collect": [message, sizes, 0, [grad.flatten()] * 2, [4], [3], [1]],
-        "_cpu_combine": [[grad.flatten()] * 2, sizes, 1, [3], *features],
-        "_cpu_spread": [grad.repeat(1, 2), sizes, 0, [3], *features],
         "_cpu_draw_rows": [table, ids, ids, 1, 1.0],
         "_map_create": [4, 2, offsets, torch.tensor([2, 0, 1]), rows, 0, 3, 0],
         "_map_assign": [handle, ids, 1, torch.tensor([0, 3, 0]), 0, 0],
@@ -69,57 +75,27 @@ def valid_calls(handle):
         "_map_owners": [handle, ids],
         "_cpu_take_marks": [marks.repeat(20)],
         "_cpu_hash_rows": [packed.repeat(1, 3)],
-        "pool": [table, ids.float(), *bags, 1],
-        "pool packed": [packed, None, *bags, 3, 4, table],
-        "look_up": [table, ids],
-        "look_up packed": [packed, rows, 4, table],
-        "accumulate": [grad, ids.float(), *bags, 1, 4],
-        "update": [table, (table + 1,), rows, grad + 1, *how, False, False, marks],
-        "update deferred": [table, (table + 1,), None, parts, *how, False, False, marks],
-        "update sweeping": [table, (table + 1,), None, parts, *how, True, True, None],
-        "capture": [grad, use],
-        "multiply": [parts, 4, 3],
-        "add": [parts, table + 1, marks],
     }
-
-
-def multiply(parts, rows, dim):
-    def empty(count):
-        return torch.empty(1, count, dtype=torch.int64), torch.empty(count, dim % 9)
-
-    with contextlib.suppress(TypeError):  # as it has no other way to decline
-        return direct_multiply(parts, rows, empty)
-
-
-def add(parts, sums, marks):
-    with contextlib.suppress(TypeError):
-        direct_add(parts, sums, marks)
-        return sums
-
-
-DIRECT = {
-    "pool": direct_pool,
-    "look_up": direct_look_up,
-    "accumulate": direct_accumulate,
-    "update": lambda *arguments: direct_update((arguments,)),
-    "capture": lambda grad, use: direct_capture(grad, (use,)),
-    "multiply": multiply,
-    "add": add,
-}
 
 
 def call(name, arguments):
     if name.startswith("_"):
-        return getattr(ops, name.split()[0])(*arguments)
-    result = DIRECT[name.split()[0]](*arguments)
-    if result is None:
-        raise ValueError("declined")
-    return result
+        return getattr(ops, name)(*arguments)
+    return accepted(getattr(kernels, name.split()[0])(*arguments))
 
 
 def damaged(value, rng):
-    if isinstance(value, Adagrad):  # the wrong count of numbers, or a rule that does not exist
-        return type(rng.choice(["Adagrad", "Adam", "Other"]), (tuple,), {})(damaged((*value,), rng))
+    if isinstance(value, Rule):  # the wrong count of numbers, or a rule that does not exist
+        other = type(rng.choice(["Adagrad", "Adam", "Other"]), (), {})()
+        vars(other).update(enumerate(damaged((*vars(value).values(),), rng)))
+        return other
+    if isinstance(value, Mode):
+        return dataclasses.replace(value, code=rng.choice(NUMBERS))
+    if isinstance(value, torch.dtype):
+        return rng.choice(DTYPES)
+    if hasattr(value, "_fields"):
+        name = rng.choice(value._fields)
+        return value._replace(**{name: damaged(getattr(value, name), rng)})
     if type(value) in (list, tuple):
         at = rng.randrange(len(value))
         return type(value)(
@@ -149,8 +125,8 @@ def test_damaged_arguments(name):
         arguments = list(valid)
         for i in rng.sample(range(len(valid)), rng.randint(1, min(2, len(valid)))):
             arguments[i] = damaged(valid[i], rng)
-        if name == "_cpu_accumulate" and (arguments[9], arguments[11]) == (2**31, False):
-            continue  # a valid request for a dense gradient of 24 GiB, on which ASan aborts
+        if name == "accumulate dense" and any(2**31 in x.shape for x in arguments[0]):
+            continue  # a valid request for a dense gradient of 12 GiB, on which ASan aborts
         try:
             result = call(name, arguments)
         except (IndexError, ValueError, RuntimeError):

@@ -12,8 +12,10 @@ from test_sharding import _single_bags, _trains_as_one_process
 from torch.testing import assert_close
 
 import fused_pool as fp
-from fused_pool._extension import ops, supported_isas
+from fused_pool._core.bags import Bags
+from fused_pool._extension import kernels, ops, supported_isas
 from fused_pool.distributed import _replies, shard
+from fused_pool.distributed._requests import Asking
 
 ROWS, DIM = 5000, 24
 
@@ -136,9 +138,8 @@ def test_each_rank_and_table_may_ask_in_another_way():
 def test_the_requests_hold_each_bags_ids(ranks):
     ids = torch.randperm(20_000, generator=torch.manual_seed(0)).view(4, -1)
     for rows, bags in (20_000, ids), (20_000, ids.view(-1, 1)), (20_000, ids % 50):
-        message, sizes, (sums,), entries = ops._cpu_request(
-            [bags], [rows, 64, 0, 0, 0, 1, 1, 0, 0, 0], ranks
-        )
+        asking = Asking([Bags(bags, None, None, False, -1)], rows, 64, None, False, True)
+        message, sizes, (sums,), entries = kernels.request([asking], ranks)
         assert sums == (bags is ids)
         asked = []
         for rank, (share, (count, _)) in enumerate(

@@ -14,8 +14,10 @@ from torch import nn
 from torch.testing import assert_close
 
 import fused_pool as fp
-from fused_pool import _extension
+from fused_pool._core.bags import Bags
+from fused_pool._extension import kernels
 from fused_pool.distributed import load, save, shard
+from fused_pool.distributed._requests import Asking
 
 RULES = [
     *((getattr(fp.optim, name), {}) for name in ("RowwiseAdagrad", "AdamW", "FTRL")),
@@ -164,7 +166,8 @@ def test_meta_tables_start_the_same_on_any_number_of_ranks():
 @pytest.mark.parametrize(("spread", "rows"), [(1, 4000), (1, -1), (2**32, -1)])
 def test_low_ids_spread_evenly(spread, rows):
     ids = torch.arange(4000)[:, None] * spread
-    sizes = _extension.ops._cpu_request([ids], [rows, 4, 0, 0, 0, 0, 1, 0, 0, 0], 4)[1]
+    asking = Asking([Bags(ids, None, None, False, -1)], rows, 4, None, False, False)
+    sizes = kernels.request([asking], 4)[1]
     assert sizes[:, 0, 0].sum() == 4000 and sizes.max() < 1100
 
 

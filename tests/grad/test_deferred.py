@@ -198,7 +198,7 @@ def test_parts_are_summed_early_to_bound_their_memory(monkeypatch, limit, value)
     bag, optimizer = after_backward(True)
     for _ in range(49):
         bag(IDS).backward(UPSTREAM)
-        assert len(unmultiplied(bag.weight.grad)._parts) <= 6
+        assert len(getattr(unmultiplied(bag.weight.grad).value, "parts", ())) <= 6
     optimizer.step()
     assert torch.equal(bag.weight, 1 - 50 * GRADIENT)
 

@@ -67,7 +67,7 @@ def test_calls_of_every_form_add_up(isa, parts, mode, sparse):
             ids.split(lengths), start, per_sample_weights=by_bag, grad_output=upstream, **options
         )
         expected[result.rows] -= result.grad_rows
-    assert bool(unmultiplied(weight.grad).running) is (parts == "running")
+    assert hasattr(unmultiplied(weight.grad).value, "marks") is (parts == "running")
     optimizer.step()
     assert_close(weight.detach(), expected.float(), rtol=1e-5, atol=1e-4)
 
@@ -216,7 +216,7 @@ def test_it_resumes_bit_for_bit_and_goes_on_deferring():
     model, optimizer = model_and_optimizer()
     train(model, optimizer, range(3))
     torch.save([model.state_dict(), optimizer.state_dict()], file := io.BytesIO())
-    pickled, loaded = pickle.loads(pickle.dumps((model, optimizer))), model_and_optimizer(False)
+    pickled, loaded = pickle.loads(pickle.dumps((model, optimizer))), model_and_optimizer()
     for target, state in zip(loaded, torch.load(io.BytesIO(file.getvalue())), strict=True):
         target.load_state_dict(state)
     expected = train(model, optimizer, range(3, 6))
@@ -225,12 +225,14 @@ def test_it_resumes_bit_for_bit_and_goes_on_deferring():
         assert all(unmultiplied(p.grad) for p in other[0].parameters())
 
 
-def test_a_state_without_the_setting_keeps_the_optimizers_own():
-    state = model_and_optimizer(False)[1].state_dict()
-    assert "defer" not in state["param_groups"][0]
-    optimizer = model_and_optimizer()[1]
-    optimizer.load_state_dict(state)
-    assert optimizer.param_groups[0]["defer"]
+@pytest.mark.parametrize("saved", [{}, {"defer": False}, {"defer": True}])
+@pytest.mark.parametrize("defer", [False, True])
+def test_only_a_groups_own_setting_is_saved_and_loaded(defer, saved):
+    other = fp.optim.AdamW([{"params": model_and_optimizer()[0].parameters(), **saved}], defer=True)
+    model, optimizer = model_and_optimizer(defer)
+    optimizer.load_state_dict(other.state_dict())
+    backward(model, 0)
+    assert {bool(unmultiplied(p.grad)) for p in model.parameters()} == {saved.get("defer", defer)}
 
 
 def test_it_is_a_setting_of_a_group():

@@ -25,6 +25,10 @@ TORCH_RULES = [
     ("Adam", {"amsgrad": True, "betas": (0.5, 0.6), "eps": 0.1}),
     ("Adam", {"amsgrad": True, "weight_decay": 0.1}),
     ("AdamW", {"weight_decay": 0.3}),
+    ("RMSprop", {"eps": 1e-3}),
+    ("RMSprop", {"momentum": 0.5, "alpha": 0.8, "weight_decay": 0.1, "eps": 1e-3}),
+    ("RMSprop", {"centered": True, "alpha": 0.9, "maximize": True, "eps": 1e-3}),
+    ("RMSprop", {"centered": True, "momentum": 0.5, "alpha": 0.9, "eps": 0.1}),
 ]
 OWN_RULES = [
     ("RowwiseAdagrad", {}),
@@ -96,8 +100,15 @@ def test_sparse_steps(default_backend, name, options, dtype):
         assert torch.equal(parameter[8], first[8])
 
 
-@pytest.mark.parametrize("how", [{}, {"foreach": True}, {"fused": True}])
-@pytest.mark.parametrize(("name", "options"), TORCH_RULES)
+@pytest.mark.parametrize(
+    ("name", "options", "how"),
+    [
+        (*rule, how)
+        for rule in TORCH_RULES
+        for how in ({}, {"foreach": True}, {"fused": True})
+        if not (rule[0] == "RMSprop" and "fused" in how)  # which it does not have
+    ],
+)
 def test_dense_steps_are_torchs_own(name, options, how):
     ours = [nn.Parameter(torch.randn(shape)) for shape in [(), (5,), (4, 3)]]
     theirs = copy.deepcopy(ours)
@@ -141,7 +152,7 @@ def test_scalar_and_empty_parameters(default_backend, name):
     assert scalar.item() == vector.item() != 2
 
 
-@pytest.mark.parametrize("name", ["SGD", "Adagrad", "Adam", "AdamW"])
+@pytest.mark.parametrize("name", ["SGD", "Adagrad", "RMSprop", "Adam", "AdamW"])
 def test_arguments_are_torchs(name):
     def arguments(kind):
         return [(p.name, p.default) for p in inspect.signature(kind).parameters.values()]
@@ -225,7 +236,7 @@ def test_half_step_is_the_float32_step_rounded(default_backend, name, options, d
     optimizer = make(name, [half, wide], **options)
     optimizer.step()
     assert_close(half.float(), wide, rtol=torch.finfo(dtype).eps, atol=2**-24)
-    assert_close(optimizer.state[half], optimizer.state[wide])
+    assert_close(optimizer.state[half], {"step": T(1.0), **optimizer.state[wide]})
 
 
 def model_and_optimizer(name, options, dtype):
@@ -321,7 +332,7 @@ def test_state_that_does_not_fit_is_refused_whole():
         ("Adam", {"betas": (0.9, 1.0)}),
         ("Adam", {"betas": 0.9}),
         ("AdamW", {"weight_decay": math.inf}),
-        ("FTRL", {"lr": 0}),
+        ("RMSprop", {"alpha": -1}),
         ("FTRL", {"l1": -1}),
     ],
 )

@@ -49,7 +49,7 @@ def test_it_clips_as_it_does_dense_gradients(parts, kind, sparse, defer, most, o
         optimizer.step()
         results.append((norm, model.state_dict()))
     assert_close(*results)
-    assert bool(unmultiplied(model[0].weight.grad)) == (defer and not foreach)
+    assert bool(unmultiplied(model[0].weight.grad)) == defer
 
 
 @pytest.mark.parametrize("defer", [False, True])

@@ -6,8 +6,8 @@ from conftest import HAS_MKL
 from helpers import DTYPES, MODES, T
 
 import fused_pool as fp
-from fused_pool._backends import BACKENDS, native
-from fused_pool._grad import attach
+from fused_pool._backends import BACKENDS, Backend
+from fused_pool._extension import kernels
 from fused_pool._grad.deferred import unmultiplied
 from fused_pool._pool import direct, eager, library
 from fused_pool._tables import driver
@@ -32,24 +32,22 @@ def taken(monkeypatch):
     def watch(holder, name, route):
         original = getattr(holder, name)
 
-        def watched(*arguments):
-            result = original(*arguments)
-            routes.extend([] if result is None else [route])
+        def watched(*arguments, **options):
+            result = original(*arguments, **options)
+            is_declined = isinstance(result, str) or (holder is direct and result is None)
+            routes.extend([] if is_declined else [route])
             return result
 
         monkeypatch.setattr(holder, name, watched)
 
-    watch(direct, "direct_pool", "direct")
-    watch(direct, "direct_look_up", "direct")
-    watch(eager, "direct_accumulate", "direct accumulate")
+    watch(direct, "pool", "direct")
     watch(eager, "pool", "eager")
     watch(library, "pool_lookup", "operator")
-    watch(library, "accumulate_transpose", "operator")
     watch(driver, "read", "stages")
-    watch(native, "direct_update", "direct update")
-    watch(attach, "merge", "merge")
-    for name in ("pool_many", "accumulate", "accumulate_many", "coalesce"):
-        watch(BACKENDS["native"], name, name)
+    for name in ("accumulate", "keep", "step"):
+        watch(kernels, name, name)
+    watch(Backend, "accumulate", "part by part")
+    watch(BACKENDS["native"], "coalesce", "coalesce")
     return lambda: [routes.pop(0) for _ in list(routes)]
 
 
@@ -67,7 +65,7 @@ def test_function(taken, form, dtype):
     assert taken() == ["direct", "accumulate"]
     call["weight"].grad = None
     fp.embedding_seq_pool(**call, sparse=True).square().sum().backward()
-    assert taken() == ["direct", "direct " * (dtype.itemsize > 2) + "accumulate"]
+    assert taken() == ["direct", "accumulate"]
 
 
 @pytest.mark.parametrize("mode", MODES)
@@ -85,7 +83,7 @@ def test_serving(taken, mode):
     [
         (table, "direct"),
         (lambda: table(dtype=torch.bfloat16), "direct"),
-        (lambda: table(mode="max"), "eager"),
+        (lambda: table(mode="max"), "direct"),
         (lambda: fp.HashedEmbeddingBag(4, 3, include_last_offset=True), "eager"),
     ],
 )
@@ -93,15 +91,14 @@ def test_training_step(taken, make, route, rule):
     module = make()
     module(IDS, OFFSETS).square().sum().backward()
     getattr(fp.optim, rule)(module.parameters()).step()
-    is_direct = module.mode != "max" and module.weight.dtype is torch.float32
-    assert taken() == [route, "direct " * is_direct + "accumulate", "direct update"]
+    assert taken() == [route, "accumulate", "step"]
 
 
 def test_unpooled_training_step(taken):
     module = fp.Embedding(4, 3, padding_idx=0, sparse=True)
     module(IDS.expand(2, 3)).square().sum().backward()
     fp.optim.SGD(module.parameters()).step()
-    assert taken() == ["direct", "direct accumulate", "direct update"]
+    assert taken() == ["direct", "accumulate", "step"]
 
 
 @pytest.mark.parametrize("sparse", [False, True])
@@ -113,17 +110,20 @@ def test_a_deferred_step_writes_no_gradient(taken, dtype, sparse):
     plain(IDS, OFFSETS).sum().backward()
     collection({"a": (IDS, OFFSETS, WEIGHTS.to(dtype)), "b": (IDS, OFFSETS)}).sum().backward()
     optimizer.step()
-    assert taken() == ["direct", "stages", "pool_many", "direct update"]
+    assert taken() == ["direct", "keep", "stages", "eager", "keep", "step"]
     assert all(unmultiplied(p.grad) for p in collection.parameters())
 
 
-def test_only_the_features_of_one_call_are_merged(taken):
-    module = table()
-    collection = fp.EmbeddingBagCollection({"t": module}, {"a": "t", "b": "t"})
+def test_the_features_of_one_table_are_summed_in_one_call(taken):
+    collection = fp.EmbeddingBagCollection({"t": table()}, {"a": "t", "b": "t"})
     collection({"a": (IDS, OFFSETS), "b": (IDS + 1, OFFSETS)}).sum().backward()
-    assert taken()[-1] == "merge"
-    (module(IDS, OFFSETS) + module(IDS + 1, OFFSETS)).sum().backward()
-    assert "merge" not in taken()
+    assert taken() == ["direct", "accumulate"]
+
+
+def test_quantised_tables_are_served_in_one_call(taken):
+    collection = fp.quantize(fp.EmbeddingBagCollection({"a": table(), "b": table()}))
+    collection({"a": (IDS, OFFSETS), "b": (IDS, OFFSETS)})
+    assert taken() == ["direct"]
 
 
 @pytest.mark.parametrize("is_raw", [False, True])
@@ -132,7 +132,7 @@ def test_collection_is_one_call_each_way(taken, is_raw):
     collection = fp.EmbeddingBagCollection(tables)
     collection({"a": (IDS, OFFSETS, WEIGHTS), "b": (IDS, OFFSETS)}).sum().backward()
     fp.optim.SGD(collection.parameters()).step()
-    assert taken() == [*["stages"] * is_raw, "pool_many", "accumulate_many", "direct update"]
+    assert taken() == [*(["stages", "eager"] if is_raw else ["direct"]), "accumulate", "step"]
 
 
 @pytest.mark.parametrize("name", ["native", *["mkl"] * HAS_MKL])

@@ -13,7 +13,7 @@ from torch import nn
 from torch.nn.utils import prune
 
 import fused_pool as fp
-from fused_pool._core import journal
+from fused_pool._weight import journal
 
 IDS = T([[3, 17, 3], [40, 17, 5]])
 TOUCHED = [3, 5, 17, 40]

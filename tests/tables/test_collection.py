@@ -52,7 +52,7 @@ def test_one_native_call_and_no_concatenation():
     with torch.profiler.profile() as profile:
         collection(batch())
     names = [event.name for event in profile.events()]
-    assert [name for name in names if "::_cpu" in name] == ["fused_pool::_cpu_pool_many"]
+    assert [name for name in names if "fused_pool" in name] == ["fused_pool::native_pool"]
     assert "aten::cat" not in names
 
 

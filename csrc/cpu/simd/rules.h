@@ -76,6 +76,20 @@ template <class T>
 using AmsGrad = AdamFamily<T, true>;
 
 template <class T>
+struct RmsProp {
+  static constexpr int kStates = 3, kNeeded = 1;
+  T lr, alpha, gain, eps, momentum, centered;
+
+  template <class V>
+  FP_INLINE V operator()(V w, V g, V* state) const {
+    V square = state[0] = alpha * state[0] + gain * g * g;
+    const V mean = state[2] += gain * (g - state[2]);
+    if (centered != 0) square -= mean * mean;
+    return w - lr * (state[1] = momentum * state[1] + g / (square_root(square) + eps));
+  }
+};
+
+template <class T>
 struct Ftrl {
   static constexpr int kStates = 2;
   T inverse_lr, l1, l2, beta;

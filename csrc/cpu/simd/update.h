@@ -58,6 +58,12 @@ FP_INLINE void prefetch_outer(const void* from, int64_t bytes) {
 template <class Rule>
 constexpr bool kIsRowwise = requires { Rule::kRowwise; };
 
+template <class Rule>
+constexpr int kNeeded = [] {
+  if constexpr (requires { Rule::kNeeded; }) return Rule::kNeeded;
+  return Rule::kStates;
+}();
+
 // A kDim other than 0 is the width, which lets the compiler unroll the short loops of one row.
 template <class W, class Rule, int64_t kDim>
 void update_rows(const Update& task) {
@@ -78,6 +84,7 @@ void update_rows(const Update& task) {
   const auto state_of = [&](int s, int64_t row) {
     return static_cast<T*>(u.states[s]) + row * state_dim;
   };
+  const auto has = [&](int s) { return s < kNeeded<Rule> || u.states[s]; };
   const auto grad_of = [&](int64_t i) {
     return static_cast<const T*>(u.grad.data) + i * u.grad.stride;
   };
@@ -91,8 +98,7 @@ void update_rows(const Update& task) {
     if (i < u.grad.rows && !u.is_tile) prefetch_outer(grad_of(i), at_most_512(dim * sizeof(T)));
     prefetch_outer(weights_of(row_of(i)), weight_bytes);
     for (int s = 0; s < Rule::kStates; ++s) {
-      const T* state = state_of(s, row_of(i));
-      prefetch_outer(state, kIsRowwise<Rule> ? 1 : state_bytes);
+      if (has(s)) prefetch_outer(state_of(s, row_of(i)), kIsRowwise<Rule> ? 1 : state_bytes);
     }
   };
   const int64_t bytes = weight_bytes + Rule::kStates * state_bytes;
@@ -110,10 +116,14 @@ void update_rows(const Update& task) {
     const T* grad = grad_of(i);
     const uint64_t key = kSame<W, T> ? 0 : mix64(u.seed + row * 0x9e3779b97f4a7c15);
     const auto columns = [&]<int L>(int64_t at, Lanes<L> lanes) __attribute__((always_inline)) {
-      Vec<T, L> state[R::kStates + 1];
-      for (int s = 0; s < R::kStates; ++s) state[s] = load<L>(state_of(s, row) + at);
+      Vec<T, L> state[R::kStates + 1] = {};
+      for (int s = 0; s < R::kStates; ++s) {
+        if (has(s)) state[s] = load<L>(state_of(s, row) + at);
+      }
       auto w = row_rule(load<L>(weights + at), gradient(grad, weights, at, lanes), state);
-      for (int s = 0; s < R::kStates; ++s) store<L>(state_of(s, row) + at, state[s]);
+      for (int s = 0; s < R::kStates; ++s) {
+        if (has(s)) store<L>(state_of(s, row) + at, state[s]);
+      }
       if constexpr (!kSame<W, T>) w = round_at_random<W, L>(w, random_bits<L>(key, at));
       store<L>(weights + at, w);
     };
@@ -166,16 +176,22 @@ void update_any_width(const Update& u) {
 template <template <class> class Rule>
 constexpr UpdateRule entry(const char* name) {
   using R = Rule<float>;
-  return {name, sizeof(R) / sizeof(float), R::kStates, kIsRowwise<R>, [](const Update& u) {
-            with_type(u.weight.dtype, [&]<class W>(W) { update_any_width<W, Rule<SumOf<W>>>(u); });
-          }};
+  return {
+      name, sizeof(R) / sizeof(float), R::kStates, kNeeded<R>, kIsRowwise<R>, [](const Update& u) {
+        with_type(u.weight.dtype, [&]<class W>(W) { update_any_width<W, Rule<SumOf<W>>>(u); });
+      }};
 }
 
 constexpr UpdateRule kRules[] = {
-    entry<Sgd>("Sgd"),         entry<Momentum>("Momentum"),
-    entry<Adagrad>("Adagrad"), entry<RowwiseAdagrad>("RowwiseAdagrad"),
-    entry<Adam>("Adam"),       entry<AmsGrad>("AmsGrad"),
-    entry<Ftrl>("Ftrl"),       {},
+    entry<Sgd>("Sgd"),
+    entry<Momentum>("Momentum"),
+    entry<Adagrad>("Adagrad"),
+    entry<RowwiseAdagrad>("RowwiseAdagrad"),
+    entry<Adam>("Adam"),
+    entry<AmsGrad>("AmsGrad"),
+    entry<RmsProp>("RmsProp"),
+    entry<Ftrl>("Ftrl"),
+    {},
 };
 
 }  // namespace

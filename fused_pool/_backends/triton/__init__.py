@@ -10,10 +10,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..._core.bags import Bags, Lookup, Options, Transpose, sum_dtype
+from ..._core.bags import Bags, Lookup, Options, sum_dtype
 from ..._core.checks import check_sizes
 from ..._core.modes import SUM, Mode
-from ..base import Backend, table_gradient
+from ..._core.parts import Product, Rows
+from ..base import Backend, Pooled
 from ..faults import explain, flags_for, new_flags, raise_if_set
 from ..rules import Update
 
@@ -62,10 +63,10 @@ def _kernels(name: str) -> Any:
     return importlib.import_module(f"{__name__}.{name}")
 
 
-def _scaled(grad: Tensor, transpose: Transpose) -> Tensor:
+def _scaled(product: Product) -> Tensor:
     """Each bag's gradient over its denominator, which comes from pooling a column of ones."""
-    weights, _, bags, options, (rows, _), dtype, _ = transpose
-    grad, denominator = grad.to(sum_dtype(dtype)), options.mode.denominator
+    grad, bags, weights, _, options, rows = product
+    grad, denominator = grad.to(sum_dtype(grad.dtype)), options.mode.denominator
     if denominator is None:
         return grad
     terms = None if weights is None else denominator.term(weights.double())
@@ -92,17 +93,10 @@ class Triton(Backend):
             return "it needs an NVIDIA GPU of compute capability 8.0 or more"
         return None
 
-    def pool(self, lookup: Lookup, with_argmax: bool) -> tuple[Tensor, Tensor | None]:
-        if lookup.bags.size() <= 0:
-            return super().pool(lookup, with_argmax)
-        out, (argmax,) = self.pool_many([lookup], with_argmax)
-        return out, argmax
-
-    def pool_many(
-        self, lookups: Sequence[Lookup], with_argmax: bool
-    ) -> tuple[Tensor, list[Tensor | None]]:
+    def pool(self, lookups: Sequence[Lookup], with_argmax: bool) -> Pooled:
         if lookups[0].bags.size() <= 0:
-            return super().pool_many(lookups, with_argmax)
+            return super().pool(lookups, with_argmax)
+        lookups = [x.as_product() for x in lookups]
         calls = [(x.bags, x.table.shape[0], x.table.shape[1]) for x in lookups]
         for call in calls:
             check_sizes(*call)
@@ -112,37 +106,27 @@ class Triton(Backend):
             raise_if_set(flags, calls)
         return results
 
-    def accumulate(self, grad: Tensor, transpose: Transpose) -> Tensor:
-        if transpose.bags.is_empty():
-            return super().accumulate(grad, transpose)
-        return self._accumulate_filled(grad, [transpose])[0]
+    def multiply(self, products: Sequence[Product]) -> list[Rows]:
+        filled = [x for x in products if not x.bags.is_empty()]
+        results = iter(self._multiply_filled(filled) if filled else ())
+        return [self._multiply_one(x) if x.bags.is_empty() else next(results) for x in products]
 
-    def accumulate_many(self, grad: Tensor, transposes: Sequence[Transpose]) -> list[Tensor]:
-        filled = [x for x in transposes if not x.bags.is_empty()]
-        results = iter(self._accumulate_filled(grad, filled) if filled else ())
-        return [
-            self.accumulate(x.columns_of(grad), x) if x.bags.is_empty() else next(results)
-            for x in transposes
-        ]
-
-    def _accumulate_filled(self, grad: Tensor, transposes: Sequence[Transpose]) -> list[Tensor]:
-        calls = [(x.bags, *x.shape) for x in transposes]
-        # For each transpose, its two flags and then its number of groups.
-        status, all_groups = grad.new_zeros((len(calls), 3), dtype=torch.int32), []
+    def _multiply_filled(self, products: Sequence[Product]) -> list[Rows]:
+        calls = [(x.bags, x.rows, x.grad.shape[1]) for x in products]
+        # For each product, its two flags and then its number of groups.
+        status, all_groups = products[0].grad.new_zeros((len(calls), 3), dtype=torch.int32), []
         for i, call in enumerate(calls):
             check_sizes(*call)
             row, bag = _kernels("bags").spread(*call[:2], status[i])
             all_groups.append(_kernels("group").by_row(row, bag, call[1], status[i, 2]))
 
         results = []
-        for x, groups, (*flags, count) in zip(transposes, all_groups, status.tolist(), strict=True):
+        for x, groups, (*flags, count) in zip(products, all_groups, status.tolist(), strict=True):
             explain(flags[0], flags[1], calls)
-            source = _scaled(x.columns_of(grad), x)
-            sums = _kernels("accumulate").sum_groups(source, groups, count, x.weights, x.argmax)
+            sums = _kernels("accumulate").sum_groups(_scaled(x), groups, count, x.weights, x.argmax)
             if x.options.by_frequency:
                 sums /= groups.offsets[: count + 1].diff()[:, None]
-            values, touched = sums.to(x.dtype), groups.rows[:count]
-            results.append(table_gradient(touched, values, x.shape[0], x.options.sparse))
+            results.append(Rows(groups.rows[None, :count], sums))
         return results
 
     def dots(self, grad: Tensor, table: Tensor, bags: Bags) -> Tensor:
@@ -162,13 +146,13 @@ class Triton(Backend):
         sums = _kernels("accumulate").sum_groups(values.reshape(len(keys), -1), groups, int(count))
         return groups.rows[None, : len(sums)], sums.view(-1, *values.shape[1:])
 
-    def update_at_once(self, updates: tuple[Update, ...]) -> bool:
+    def update_at_once(self, updates: Sequence[Update]) -> bool:
         kernels, first = _kernels("update"), updates[0].parameter
         if not all(kernels.can_update(update, first.device) for update in updates):
             return False
-        sparse, flag = [x for x in updates if x.indices is not None], new_flags(first.device)
+        sparse, flag = [x for x in updates if isinstance(x.grad, Rows)], new_flags(first.device)
         for update in sparse:
-            _kernels("group").check_rows(update.indices, update.parameter.shape[0], flag)
+            _kernels("group").check_rows(update.written()[0], update.parameter.shape[0], flag)
         if sparse and any(flag.tolist()):
             return False
         for update in updates:

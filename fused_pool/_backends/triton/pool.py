@@ -16,8 +16,8 @@ from . import launch
 from .bags import describe, extent_of
 from .launch import Variant, divide, integers, kernel, narrow, pointer, whole, widen
 
-_MODES = modes.SUM, modes.MEAN, modes.SQRTN, modes.MAX  # those that the kernel has
-_SUM, _MEAN, _SQRTN, _MAX = (tl.constexpr(mode.code) for mode in _MODES)
+_MODES = modes.SUM, modes.MEAN, modes.SQRTN, modes.MAX, modes.UNPOOLED  # those that it has
+_SUM, _MEAN, _SQRTN, _MAX, _UNPOOLED = (tl.constexpr(mode.code) for mode in _MODES)
 _JOB_FIELDS = tl.constexpr(16)
 _LONG = 128  # ids a bag, on average
 
@@ -144,6 +144,8 @@ def _pool_tile(
         result, position, bad_id = _max(result, source, extent, BITS, AHEAD // 2)
         at = pointer(argmax, tl.int32, 1) + bag * dim + column
         tl.store(at, position, in_tile & (argmax != 0))
+    elif mode == _UNPOOLED:
+        result, _, bad_id = _fetch(source, start, extent[1] > 0, BITS)
     elif weights != 0:
         result, bad_id = _sum(result, source, extent, factors, mode, True, BITS, AHEAD // 2)
     else:

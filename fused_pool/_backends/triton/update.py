@@ -1,15 +1,14 @@
 """The optimizers' rules, with the names and numbers of `fused_pool._backends.rules`."""
 
 import functools
-from typing import get_args
 
 import torch
 import triton
 import triton.language as tl
-from torch import Tensor
 
 from ..._core.bags import TABLE_DTYPES, sum_dtype
-from ..rules import RowwiseAdagrad, Rule, Update
+from ..._core.parts import Gradient
+from ..rules import RULES, Update
 from . import launch
 from .launch import Variant, divide, kernel, pointer, root, whole, widen
 
@@ -32,6 +31,12 @@ def _rule(
     elif RULE == "Adagrad":
         lr, eps = n[:2]
         w -= divide(lr * g, root(_add_to(states[0], mask, 1, g * g)) + eps)
+    elif RULE == "RmsProp":
+        lr, alpha, gain, eps, momentum, centered = n[:6]
+        square = _add_to(states[0], mask, alpha, gain * g * g)
+        mean = _add_to(states[2], mask & (centered != 0), alpha, gain * g)
+        spread = root(tl.where(centered != 0, square - mean * mean, square))
+        w -= lr * _add_to(states[1], mask & (momentum != 0), momentum, divide(g, spread + eps))
     elif RULE == "Adam" or RULE == "AmsGrad":
         step_size, gain1, beta2, gain2, correction, eps, keep = n
         mean = tl.load(states[0], mask, 0)
@@ -177,17 +182,18 @@ def _variant(rule: str, dtype: torch.dtype, lanes: int) -> Variant:
     )
 
 
-VARIANTS = [_variant(rule.__name__, *types) for rule in get_args(Rule) for types in launch.TYPES]
+VARIANTS = [_variant(rule.__name__, *types) for rule in RULES for types in launch.TYPES]
 
 
 def can_update(job: Update, device: torch.device) -> bool:
     """Whether the kernel can walk the tensors as they are. It does not look at their values."""
-    parameter, states, indices, values = job[:4]
+    if isinstance(job.grad, Gradient):
+        return False
+    parameter, (indices, values) = job.parameter, job.written()
     rows = parameter.shape[:1] if indices is None else indices.shape[1:]
     has_gaps = parameter.dim() == 2 and parameter.stride(0) > parameter.shape[1]
     return (
         parameter.dtype in TABLE_DTYPES
-        and isinstance(values, Tensor)  # and not a deferred gradient's parts
         and parameter.device == values.device == device
         and parameter.dim() > 0
         and parameter.numel() > 0
@@ -195,18 +201,20 @@ def can_update(job: Update, device: torch.device) -> bool:
         and not parameter.is_neg()
         and values.dtype is sum_dtype(parameter.dtype)
         and values.shape == (*rows, *parameter.shape[1:])
-        and all(state.is_contiguous() for state in states)
+        and all(state is None or state.is_contiguous() for state in job.states)
     )
 
 
 def update(job: Update) -> None:
     """Launch one update, whose rows are sorted, distinct and inside the parameter."""
-    if not (count := len(job.values)):
+    (indices, values), numbers = job.written(), vars(job.rule).values()
+    if not (count := len(values)):
         return
     table = job.parameter.detach()
     table = table if table.dim() == 2 else table.view(len(table), -1)
-    rows, grad = launch.flat(job.indices), job.values.resolve_neg().contiguous().view(count, -1)
-    matrices = [x.view(len(table), -1) for x in job.states if type(job.rule) is not RowwiseAdagrad]
+    rows, grad = launch.flat(indices), values.resolve_neg().contiguous().view(count, -1)
+    states = zip(job.states, job.rule.STATES, strict=True)
+    matrices = [x.view(len(table), -1) for x, kind in states if x is not None and not kind.by_row]
     lanes = launch.lanes(table.dtype, table, grad, *matrices)
     run = _variant(type(job.rule).__name__, table.dtype, lanes)
     run(
@@ -214,5 +222,5 @@ def update(job: Update) -> None:
         *(launch.address(table), table.stride(0), table.shape[1]),
         *(launch.address(rows), launch.address(grad), count, job.seed),
         *map(launch.address, (*job.states, None, None, None)[:3]),
-        *map(float, (job.sign, job.weight_decay, *job.rule, *[0] * (7 - len(job.rule)))),
+        *map(float, (*numbers, *[0] * (9 - len(numbers)))),
     )

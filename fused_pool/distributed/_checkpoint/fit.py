@@ -8,8 +8,8 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from ..._core.layout import Moves, moved
-from ..._core.writable import check_writable
 from ..._tables.protocol import Table, Trainable
+from ..._weight.writable import check_writable
 from .._names import Names
 from .stored import Stored
 

@@ -15,9 +15,9 @@ from torch import Tensor, nn
 
 from ... import _torch
 from ..._core.id_map import IdMap
-from ..._core.writable import writing
 from ..._tables.gated import Gated
 from ..._tables.protocol import Trainable
+from ..._weight.writable import writing
 from .._names import TABLES
 
 _CHUNK = 1 << 15  # elements exchanged at once: they stay in the cache, and wake no threads

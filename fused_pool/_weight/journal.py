@@ -14,13 +14,11 @@ import torch
 from torch import Tensor
 
 from .. import _torch
+from .._core.id_map import IdMap
 from .._extension import ops
-from .id_map import IdMap
+from . import record
 
 _SAMPLED_ROWS = 256
-
-# By id() of the table. A WeakValueDictionary runs in Python, which a small step would notice.
-journals: dict[int, Callable[[], "Journal | None"]] = {}
 
 
 class _Changed(NamedTuple):
@@ -59,8 +57,8 @@ class Journal:
         self.lock = threading.RLock()  # publishers take turns
         self._id_map: Callable[[], IdMap | None] = lambda: None
         self._restart()
-        key = id(table)
-        journals[key] = weakref.ref(self, lambda _: journals.pop(key, None))
+        self._record = record.hold(table)
+        self._record.journal = weakref.ref(self)
 
     def _restart(self) -> None:
         with torch.inference_mode(False):
@@ -127,7 +125,7 @@ class Journal:
 
 
 def journal_of(table: Tensor) -> Journal | None:
-    return held() if (held := journals.get(id(table))) else None
+    return record.read(table).journal()
 
 
 def expose(table: Any) -> None:

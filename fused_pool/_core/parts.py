@@ -1,0 +1,44 @@
+"""A table's gradient before it is written out: a list of parts, each a record of tensors."""
+
+from typing import NamedTuple, TypeAlias
+
+import torch
+from torch import Tensor
+
+from .bags import Bags, Options
+
+
+class Product(NamedTuple):
+    """One lookup's share of its table's gradient, ``Aᵀ @ grad``, not yet multiplied out."""
+
+    grad: Tensor  # of the lookup's result: [bags, dim]
+    bags: Bags
+    weights: Tensor | None
+    argmax: Tensor | None
+    options: Options
+    rows: int  # of the table
+
+
+class Rows(NamedTuple):
+    """Some rows of a gradient, written out."""
+
+    indices: Tensor  # [1, n], int64
+    values: Tensor  # [n, ...], in the sum dtype
+
+
+class Erasure(NamedTuple):
+    """Rows that lose what the parts before have given them, as evicted ones must."""
+
+    indices: Tensor  # [n], int64
+
+
+Part: TypeAlias = Product | Rows | Erasure
+
+
+class Gradient(NamedTuple):
+    """The sum of some parts, at least one of which is no erasure, and the tensor that it makes."""
+
+    parts: tuple[Part, ...]
+    shape: tuple[int, int]
+    dtype: torch.dtype
+    sparse: bool

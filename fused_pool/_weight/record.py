@@ -1,0 +1,128 @@
+"""The one record of who owns a parameter's rows.
+
+Optimizers and collectives get a parameter without its table, and a table's backward pass does not
+get the optimizer, so they meet here. Records are found by the parameter's id(): an attribute would
+be pickled with it.
+"""
+
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._core.id_map import IdMap
+from .._core.ranks import Group
+
+nobody: Any = type(None)  # called, it answers as a dead weak reference does, and as quickly
+
+
+class Record:
+    """What is known of one parameter. Whoever holds a record must hold its parameter too."""
+
+    # Of a table of raw ids. Both references are weak.
+    is_hashed = False
+    id_map: Callable[[], IdMap | None] = nobody
+    confirm: Callable[[], Callable[[], None] | None] = nobody  # that the rows are with their ids
+    # Of a shard.
+    is_shard = False
+    group: Group = None
+    has_peers = False  # the group has other ranks
+    is_managed = False  # by `shard_tables`
+    is_hooked = False  # to recognise its dense gradient
+    # Of its optimizers and publishers, which end these weak references by letting go.
+    claim: "Callable[[], Claim | None]" = nobody
+    journal: Callable[[], Any] = nobody
+    is_sparse_due = False  # a call has asked for a sparse gradient since the last step
+
+    ending: Any = None  # a finalizer that holds the record for as long as the parameter lives
+
+
+class Claim:
+    """The wish of a parameter's optimizers, for as long as they hold it, to defer its gradient."""
+
+
+_NOTHING = Record()
+records: dict[int, Callable[[], Record | None]] = {}  # a WeakValueDictionary would run in Python
+_claims = set["weakref.ref[Claim]"]()
+is_any_claimed = False  # a plain flag, so that torch.compile can guard on it
+
+
+def read(parameter: Any) -> Record:
+    """A parameter's record, or an empty one that must not be written."""
+    return records.get(id(parameter), nobody)() or _NOTHING
+
+
+def hold(parameter: Tensor) -> Record:
+    """A parameter's record, which lasts while anyone holds it."""
+    if (record := records.get(key := id(parameter), nobody)()) is None:
+        records[key] = weakref.ref(record := Record(), partial(_forget, records, key))
+    return record
+
+
+def _forget(records: dict[int, Any], key: int, ref: Any) -> None:
+    # It takes what it needs as arguments, since a module's names are gone when Python ends.
+    if records.get(key) == ref:
+        del records[key]
+
+
+def claim(record: Record) -> Claim:
+    if (found := record.claim()) is None:
+        record.claim = ref = weakref.ref(found := Claim(), partial(_toggle, _claims))
+        _toggle(_claims, ref)
+    return found
+
+
+def _toggle(claims: set[Any], ref: Any) -> None:
+    global is_any_claimed
+    claims ^= {ref}
+    is_any_claimed = bool(claims)
+
+
+def _for_life(parameter: Tensor) -> Record:
+    """A parameter's record, which from now on lasts as long as the parameter."""
+    if (record := hold(parameter)).ending is None:
+        record.ending = weakref.finalize(parameter, _end, id(parameter), record)
+        record.ending.atexit = False
+    return record
+
+
+def _end(key: int, record: Record) -> None:
+    _forget(records, key, weakref.ref(record))  # a shard's gradient may go on holding it
+
+
+@contextmanager
+def swappable(parameter: Tensor | None, always: bool = False) -> Iterator[None]:
+    """Let torch swap a parameter's contents, which it refuses while there is a weak reference."""
+    is_swapping = always or torch.__future__.get_swap_module_params_on_conversion()
+    if parameter is None or not is_swapping or (record := read(parameter)).ending is None:
+        yield
+        return
+    record.ending.detach()
+    record.ending = None
+    try:
+        yield
+    finally:
+        _for_life(parameter)
+
+
+def mark_hashed(parameter: Tensor, id_map: IdMap | None) -> Record:
+    record = _for_life(parameter)
+    if (old := record.id_map()) is not None and old is not id_map and not old.is_retired:
+        raise ValueError("hashed tables cannot share a weight; share the whole module")
+    record.is_hashed, record.id_map = True, nobody if id_map is None else weakref.ref(id_map)
+    return record
+
+
+def mark_shard(parameter: Tensor, group: Group) -> Record:
+    record = _for_life(parameter)
+    record.is_shard, record.group = True, group
+    return record
+
+
+def shards() -> list[Tensor]:
+    endings = [x.ending for ref in list(records.values()) if (x := ref()) and x.is_shard]
+    return [alive[0] for ending in endings if ending and (alive := ending.peek())]
