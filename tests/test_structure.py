@@ -107,7 +107,8 @@ def test_public_names_are_listed_and_documented():
 def test_public_things_are_where_they_say():
     """Tools find source, and tell private classes from public ones, by ``__module__``."""
     for name, value in programs.public_values().items():
-        assert re.search(f"(class|def) {name.rpartition('.')[2]}", inspect.getsource(value))
+        if ".testing." not in name:  # whose strategies hypothesis has rewritten
+            assert re.search(f"(class|def) {name.rpartition('.')[2]}", inspect.getsource(value))
     assert "._" in fp.optim.AdamW.__module__
 
 

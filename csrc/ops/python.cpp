@@ -21,7 +21,8 @@ Kind kinds[] = {{ScalarType::Float, dlpack::kFloat, 32, "float32", nullptr},
                 {ScalarType::BFloat16, dlpack::kBFloat, 16, "bfloat16", nullptr},
                 {ScalarType::Byte, dlpack::kUInt, 8, "uint8", nullptr}};
 const dlpack::Exchange* exchange;
-PyObject *tensor_type, *as_contiguous, *as_float32;  // the last two are keyword arguments
+PyObject *tensor_type, *empty_function;
+PyObject *as_contiguous, *as_float32;  // keyword arguments
 
 template <class Test>
 const Kind& find_kind(Test test) {
@@ -32,6 +33,12 @@ const Kind& find_kind(Test test) {
 
 bool is_negated(PyObject* tensor) {
   return truth(owned(PyObject_CallMethodObjArgs(tensor, interned<"is_neg">(), nullptr)).get());
+}
+
+Owned sizes_of(const std::vector<int64_t>& shape) {
+  std::vector<Owned> sizes;
+  for (const int64_t size : shape) sizes.push_back(owned(PyLong_FromLongLong(size)));
+  return tuple_of(sizes);
 }
 
 // Calls a method that allocates. torch cannot ask our cache to give way, so that is done here.
@@ -55,6 +62,7 @@ void set_up_python() {
   };
   for (Kind& kind : kinds) kind.dtype = find(kind.name);
   tensor_type = find("Tensor");
+  empty_function = find("empty");
   as_float32 = owned(Py_BuildValue("{sN}", "dtype", find("float32"))).release();
   as_contiguous =
       owned(Py_BuildValue("{sN}", "memory_format", find("contiguous_format"))).release();
@@ -160,17 +168,12 @@ Owned cloned(PyObject* tensor) {
 }
 
 Owned new_empty(PyObject* like, Dtype dtype, const std::vector<int64_t>& shape) {
-  std::vector<Owned> sizes;
-  for (const int64_t size : shape) sizes.push_back(owned(PyLong_FromLongLong(size)));
   PyObject* keywords = dtype == Dtype::kFloat32 ? as_float32 : nullptr;
-  return allocating(like, interned<"new_empty">(), pack(tuple_of(sizes)), keywords);
+  return allocating(like, interned<"new_empty">(), pack(sizes_of(shape)), keywords);
 }
 
 Result::Result(std::vector<int64_t> shape, ScalarType type)
-    : shape_(std::move(shape)),
-      type_(type),
-      layout_(shape_, type),
-      buffer_(std::max<size_t>(layout_.bytes, 1)) {}
+    : shape_(std::move(shape)), type_(type), layout_(shape_, type), buffer_(layout_.bytes) {}
 
 Owned Result::tensor() {
   struct Owner {
@@ -178,6 +181,10 @@ Owned Result::tensor() {
     dlpack::Managed managed;
   };
   const Kind& kind = find_kind([&](const Kind& x) { return x.type == type_; });
+  if (layout_.bytes == 0) {  // torch resizes an empty sparse gradient to add to it
+    const Owned keywords = owned(Py_BuildValue("{sOss}", "dtype", kind.dtype, "device", "cpu"));
+    return owned(PyObject_Call(empty_function, pack(sizes_of(shape_)).get(), keywords.get()));
+  }
   auto* owner = new Owner{std::move(*this), {}};
   Result& x = owner->result;
   const auto release = [](dlpack::Managed* managed) { delete static_cast<Owner*>(managed->owner); };

@@ -43,7 +43,8 @@ class DeferredGradient(Tensor):
             if func in light.FACTS:
                 with _torch.without_functions():
                     return func(*args, **kwargs)
-            if func == _DATA.__get__:
+            # What is added to a sparse gradient would not reach its `.data`, so that is written.
+            if func == _DATA.__get__ and not pending.is_sparse():
                 return shares.tag_alias(func, args, stand_in(pending))
             if answer := light.ANSWERS.get(func):
                 result = answer(func, pending, *args[1:], **kwargs)

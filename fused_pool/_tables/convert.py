@@ -42,8 +42,9 @@ def convert(
         TypeError: ``model`` is no `torch.nn.Module`, or an option is no bool.
         ValueError: ``backend`` is unknown.
 
-    >>> type(convert(torch.nn.Sequential(torch.nn.Embedding(10, 4)), embeddings=True)[0])
-    <class 'fused_pool.Embedding'>
+    >>> model = convert(torch.nn.Sequential(torch.nn.Embedding(10, 4)), embeddings=True)
+    >>> type(model[0]) is fp.Embedding
+    True
     """
     tables = tables_of(model, embeddings)
     if not isinstance(sparse, bool | None):

@@ -5,16 +5,21 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
+from .. import _torch
 from .._backends import BACKENDS
 from .._core.arrays import Array
 from .._core.changes import holding
+from .._core.forms import Ids
 from .._core.modes import mode_named
 from .._core.packed import pack_table
 from .._core.seal import checksum
+from .driver import _forward
 from .gated import Gated
 from .hooks import carry_over, current_weight
 from .packed_table import PackedTable, check_bits
 from .protocol import SortedIds, Table, Trainable, Unpooled
+
+torch.fx.wrap("_forward")
 
 _Quantized = TypeVar("_Quantized", bound=PackedTable)
 
@@ -70,6 +75,19 @@ class QuantizedEmbeddingBag(PackedTable):
             TypeError: ``bag`` is no embedding table.
         """
         return _from_float(cls, bag, bits, nn.EmbeddingBag)
+
+    def forward(
+        self,
+        input: Ids,
+        offsets: Array | None = None,
+        per_sample_weights: Array | None = None,
+        *,
+        lengths: Array | None = None,
+    ) -> Tensor:
+        """Pool each bag, with the forms, results and errors of `EmbeddingBag.forward`."""
+        # Its own, as torch.compile allows a function only eight variants.
+        data = _torch.buffers(self)["weight"]  # a small call would notice nn.Module's search
+        return _forward(self, data, input, offsets, lengths, per_sample_weights)
 
 
 class QuantizedEmbedding(Unpooled, PackedTable):

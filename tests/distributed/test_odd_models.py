@@ -50,13 +50,12 @@ def _tables_that_shard_made(rank):
 
 def _a_model_that_is_a_table(rank):
     calls, table = [], bag(sparse=True)
-    hook = table.register_forward_hook(lambda *_: calls.append(1))
+    table.register_forward_hook(lambda *_: calls.append(1))
     wrapped = DistributedDataParallel(shard_tables(table.eval()))
     assert not table.training
     for _ in range(2):
         (out := wrapped(T([[rank, 3]]))).sum().backward()
-        hook.remove()
-    assert column(out) == [1000 + 10**rank] and calls == [1]
+    assert column(out) == [1000 + 10**rank] and calls == [1, 1]
     assert column(next(table.parameters()).grad) == [[1, 0], [1, 2]][rank]
     with pytest.raises(AttributeError, match="no whole weight"):
         _ = table.weight
