@@ -17,13 +17,29 @@ namespace {
 
 constexpr size_t kHugePage = size_t{2} << 20;
 constexpr size_t kMostBuffers = 256;
-constexpr std::align_val_t kCacheLine{64};
+constexpr size_t kCacheLine = 64;
 
 #if defined(__SANITIZE_ADDRESS__)
 // Exact sizes from the heap, so that the sanitizer sees every overrun.
 bool is_cached(size_t) { return false; }
+void* allocate_small(size_t bytes) { return ::operator new(bytes, std::align_val_t{kCacheLine}); }
+void free_small(void* data) { ::operator delete(data, std::align_val_t{kCacheLine}); }
 #else
 bool is_cached(size_t bytes) { return bytes >= kSmallestCached; }
+
+// Aligned by hand, with the gap's length in its last byte: malloc's own way takes several times
+// as long, which a call on hundreds of tables notices.
+void* allocate_small(size_t bytes) {
+  auto* start = static_cast<uint8_t*>(::operator new(bytes + kCacheLine));
+  const auto gap =
+      static_cast<uint8_t>(kCacheLine - reinterpret_cast<uintptr_t>(start) % kCacheLine);
+  start[gap - 1] = gap;
+  return start + gap;
+}
+void free_small(void* data) {
+  auto* aligned = static_cast<uint8_t*>(data);
+  ::operator delete(aligned - aligned[-1]);
+}
 #endif
 
 // Mapped directly, so that releasing a block always returns it to the system.
@@ -153,7 +169,7 @@ Buffer::Buffer(size_t bytes) {
   if (bytes == 0) return;
   Block block{nullptr, bytes};
   const auto allocate = [&](size_t room) {
-    block = is_cached(bytes) ? map_block(room) : Block{::operator new(bytes, kCacheLine), bytes};
+    block = is_cached(bytes) ? map_block(room) : Block{allocate_small(bytes), bytes};
   };
   try {
     if (is_cached(bytes)) block = Cache::get().take(bytes);
@@ -174,7 +190,7 @@ Buffer::~Buffer() {
       munmap(data_, bytes_);
     }
   } else if (data_) {
-    ::operator delete(data_, kCacheLine);
+    free_small(data_);
   }
 }
 

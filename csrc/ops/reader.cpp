@@ -55,8 +55,7 @@ View Reader::copy_of(PyObject* tensor, const View& view) {
   return copy;
 }
 
-View Reader::flat(PyObject* tensor) {
-  const View view = view_of(tensor);
+View Reader::flat(PyObject* tensor, const View& view) {
   return lies_there(view) && view.is_contiguous() ? view : copy_of(tensor, view);
 }
 
@@ -111,16 +110,16 @@ Bags& Reader::bags(PyObject* record, PyObject* weights, const Matrix& table, int
     if (bounds == offsets) most /= std::max<int64_t>(in.width, 1);
     require(view.shape.size() == 1, "offsets and lengths must have one axis");
     require(view.size() - (in.kind == Bounds::kOffsets) <= most, "too many bags");
-    in.bounds = integers_of(flat(bounds));
+    in.bounds = integers_of(flat(bounds, view));
   }
   if (weights != Py_None) {
     const View view = view_of(weights);
     in.weight_type = dtype_of(view.type);
     require(view.shape.equals(given.shape) && in.weight_type == sum_type(table.dtype),
             "per-id weights must match the ids, in the table's sum type");
-    in.weights = flat(weights).data;
+    in.weights = flat(weights, view).data;
   }
-  in.ids = integers_of(flat(ids));
+  in.ids = integers_of(flat(ids, given));
   return bags_.emplace_back(in);
 }
 

@@ -22,7 +22,7 @@ Mode mode_of(PyObject* record);
 // walk.
 class Reader {
  public:
-  View flat(PyObject* tensor);
+  View flat(PyObject* tensor) { return flat(tensor, view_of(tensor)); }
   Matrix matrix(PyObject* tensor);
   Matrix rows(PyObject* tensor);  // of any shape, by its first axis
   Matrix table(PyObject* tensor_or_packed);
@@ -37,6 +37,7 @@ class Reader {
   std::vector<Entries*> unread;
 
  private:
+  View flat(PyObject* tensor, const View& view);
   View copy_of(PyObject* tensor, const View& view);
   Entries& product(PyObject* part, int64_t table_rows);
 

@@ -22,6 +22,7 @@ _T = TypeVar("_T")
 _MOST_PARTS, _MOST_IDS = 1024, 2**28
 # They give way to a running sum when they have grown by so many bytes, and this share of its size.
 _SPARE_BYTES, _SPARE_SHARE = 4 << 20, 0.25
+_Lock = type(RLock())  # which is a Python function
 _ADD = Sgd(sign=1, weight_decay=0, lr=-1)
 
 
@@ -67,7 +68,7 @@ class Pending:
         self.value: Any = value  # later perhaps a running sum, and in the end a tensor
         self.size: tuple[int, int] | None = None  # the parts' ids and bytes, once counted
         self.summed: Rows | None = None  # the only part, if it is sorted and nobody else's
-        self.lock = RLock()
+        self.lock = _Lock()
 
     def is_sparse(self) -> bool:
         return value.is_sparse if isinstance(value := self.value, Tensor) else value.sparse

@@ -44,16 +44,16 @@ struct Adagrad {
   }
 };
 
-// Its state is one number a row, from which it makes that row's rule.
+// Its state is one number a row, from which it makes that row's rate for Sgd. A lane is a row.
 template <class T>
 struct RowwiseAdagrad {
   static constexpr int kStates = 1;
   static constexpr bool kRowwise = true;
   T lr, eps;
 
-  FP_INLINE Sgd<T> for_row(T mean_square, T& state) const {
-    state += mean_square;
-    return {lr / (square_root(Vec<T, 1>{state})[0] + eps)};
+  template <class V>
+  FP_INLINE V rates(V mean_squares, V& state) const {
+    return lr / (square_root(state += mean_squares) + eps);
   }
 };
 

@@ -131,13 +131,14 @@ void update_rows(const Update& task) {
   };
 
   if constexpr (kIsRowwise<Rule>) {
-    // A row's rule ends a long chain of operations, so those of several rows are made side by side.
-    constexpr int64_t kRows = 8;
-    for (int64_t first = 0; first < u.grad.rows; first += kRows) {
-      const int64_t count = u.grad.rows - first < kRows ? u.grad.rows - first : kRows;
-      Sgd<T> rules[kRows];
+    // A row's rate ends a long chain of operations, so several rows take a lane each.
+    for (int64_t first = 0; first < u.grad.rows; first += kWide) {
+      const int64_t count = u.grad.rows - first < kWide ? u.grad.rows - first : kWide;
+      Vec<T, kWide> all_squares[kWide];
+      T rests[kWide] = {}, states[kWide] = {}, rates[kWide];
+      for (int64_t j = count; j < kWide; ++j) all_squares[j] = Vec<T, kWide>{};
       for (int64_t j = 0; j < count; ++j) {
-        fetch(first + j + ahead);
+        if (j % 2 == 0) fetch(first + j / 2 + ahead);  // half of them here, and half below
         const int64_t row = row_of(first + j);
         const T* grad = grad_of(first + j);
         Vec<T, kWide> squares{};
@@ -151,9 +152,17 @@ void update_rows(const Update& task) {
           }
         };
         for_columns<kWide>(dim, add);
-        rules[j] = rule.for_row((sum_lanes<kWide>(squares) + rest) * share, *state_of(0, row));
+        all_squares[j] = squares, rests[j] = rest, states[j] = *state_of(0, row);
       }
-      for (int64_t j = 0; j < count; ++j) apply(first + j, rules[j]);
+      auto state = load<kWide>(states);
+      const auto mean_squares = (sum_each<kWide>(all_squares) + load<kWide>(rests)) * share;
+      store<kWide>(rates, rule.rates(mean_squares, state));
+      store<kWide>(states, state);
+      for (int64_t j = 0; j < count; ++j) {
+        if (j % 2 == 0) fetch(first + (count + 1) / 2 + j / 2 + ahead);
+        *state_of(0, row_of(first + j)) = states[j];
+        apply(first + j, Sgd<T>{rates[j]});
+      }
     }
   } else {
     for (int64_t i = 0; i < u.grad.rows; ++i) {

@@ -224,6 +224,36 @@ FP_INLINE auto sum_lanes(V v) {
   }
 }
 
+// Of the lanes of a and then b, every other run of kRun, from kFirst on.
+template <int L, int kRun, int kFirst, int... kChosen, class V>
+FP_INLINE V halves(V a, V b) {
+  if constexpr (constexpr int kNext = sizeof...(kChosen); kNext < L) {
+    return halves<L, kRun, kFirst, kChosen..., kFirst + kNext / kRun * kRun + kNext>(a, b);
+  } else {
+#if defined(__clang__)
+    return __builtin_shufflevector(a, b, kChosen...);
+#else
+    return __builtin_shuffle(a, b, decltype(a < b){kChosen...});
+#endif
+  }
+}
+
+// Lane i is sum_lanes(all[i]), to the bit, for L vectors, which it overwrites. Each of the first
+// kWidth of them holds L / kWidth sums in kWidth lanes each, and a round halves that width.
+template <int L, int kWidth = L, class V>
+FP_INLINE V sum_each(V* all) {
+  if constexpr (kWidth == 1) {
+    return all[0];
+  } else {
+    constexpr int kHalf = kWidth / 2;
+    FP_UNROLL for (int i = 0; i < kHalf; ++i) {
+      all[i] = halves<L, kHalf, 0>(all[2 * i], all[2 * i + 1]) +
+               halves<L, kHalf, kHalf>(all[2 * i], all[2 * i + 1]);
+    }
+    return sum_each<L, kHalf>(all);
+  }
+}
+
 template <class V>
 FP_INLINE V square_root(V v) {
   constexpr bool kIsFloat = sizeof(v[0]) == 4;
