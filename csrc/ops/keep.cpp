@@ -10,18 +10,35 @@ namespace {
 
 constexpr int64_t kTaskBytes = int64_t{256} << 10;
 
+Owned same_items(PyObject* tuple, Py_ssize_t size) {
+  Owned copy = owned(PyTuple_New(size));
+  while (size--) PyTuple_SetItem(copy.get(), size, Py_NewRef(PyTuple_GetItem(tuple, size)));
+  return copy;
+}
+
+// A copy is in no cycle. Thousands that lived through a step would bring on full collections.
+Owned acyclic(Owned object) {
+  PyObject_GC_UnTrack(object.get());
+  return object;
+}
+
 class Copier {
  public:
   // The same record with new tensors, whose values are there after run().
   Owned copy(PyObject* object) {
-    if (is_tensor(object)) return copy_tensor(object);
-    if (!PyTuple_Check(object)) return shared(object);
-    std::vector<Owned> fields;
-    bool is_same = true;
-    for (PyObject* item : items(object)) is_same &= fields.emplace_back(copy(item)).get() == item;
-    if (is_same) return shared(object);
+    if (!PyTuple_Check(object)) return is_tensor(object) ? copy_tensor(object) : shared(object);
+    Owned fields;
+    for (Py_ssize_t i = 0, size = PyTuple_Size(object); i < size; ++i) {
+      PyObject* item = PyTuple_GetItem(object, i);
+      Owned own = copy(item);
+      if (own.get() == item) continue;
+      if (!fields) fields = same_items(object, size);
+      PyTuple_SetItem(fields.get(), i, own.release());
+    }
+    if (!fields) return shared(object);
     static const auto make = reinterpret_cast<newfunc>(PyType_GetSlot(&PyTuple_Type, Py_tp_new));
-    return owned(make(Py_TYPE(object), pack(tuple_of(fields)).get(), nullptr));
+    if (PyTuple_CheckExact(object)) return acyclic(std::move(fields));
+    return acyclic(owned(make(Py_TYPE(object), pack(fields).get(), nullptr)));
   }
 
   // A task takes its share of every tensor: the features' gradients are columns of one matrix, of
@@ -58,7 +75,7 @@ class Copier {
     }
     jobs_.push_back(job);
     bytes_ += job.rows * job.width;
-    return result.tensor();
+    return acyclic(result.tensor());
   }
 
   std::vector<Job> jobs_;

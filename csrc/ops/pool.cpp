@@ -28,8 +28,10 @@ struct Lookup {
 };
 
 // An ordinary tensor, on huge pages if it is large, and its elements as a matrix.
-std::pair<Owned, Matrix> new_result(PyObject* like, const std::vector<int64_t>& shape, Matrix out) {
-  Owned result = new_empty(like, out.dtype, shape);
+std::pair<Owned, Matrix> new_result(PyObject* table, const std::vector<int64_t>& shape,
+                                    Matrix out) {
+  const bool is_packed = PyTuple_Check(table);
+  Owned result = new_empty(is_packed ? field<"data">(table) : table, is_packed, shape);
   const View view = view_of(result.get());
   require(view.is_contiguous() && view.size() == out.rows * out.dim && has_whole_rows(view) &&
               dtype_of(view.type) == out.dtype,
@@ -72,8 +74,7 @@ Owned pool(Arguments arguments) {
     out.data = reused.data();
     result = reused.tensor();
   } else {
-    PyObject* like = is_packed(lookups[0].table) ? field<"data">(table) : table;
-    std::tie(result, out) = new_result(like, shape, out);
+    std::tie(result, out) = new_result(table, shape, out);
   }
 
   {

@@ -36,9 +36,11 @@ bool is_negated(PyObject* tensor) {
 }
 
 Owned sizes_of(const std::vector<int64_t>& shape) {
-  std::vector<Owned> sizes;
-  for (const int64_t size : shape) sizes.push_back(owned(PyLong_FromLongLong(size)));
-  return tuple_of(sizes);
+  Owned sizes = owned(PyTuple_New(shape.size()));
+  for (size_t axis = 0; axis < shape.size(); ++axis) {
+    PyTuple_SetItem(sizes.get(), axis, owned(PyLong_FromLongLong(shape[axis])).release());
+  }
+  return sizes;
 }
 
 // Calls a method that allocates. torch cannot ask our cache to give way, so that is done here.
@@ -167,9 +169,9 @@ Owned cloned(PyObject* tensor) {
   return allocating(tensor, interned<"clone">(), pack(), as_contiguous);
 }
 
-Owned new_empty(PyObject* like, Dtype dtype, const std::vector<int64_t>& shape) {
-  PyObject* keywords = dtype == Dtype::kFloat32 ? as_float32 : nullptr;
-  return allocating(like, interned<"new_empty">(), pack(sizes_of(shape)), keywords);
+Owned new_empty(PyObject* like, bool is_packed, const std::vector<int64_t>& shape) {
+  return allocating(like, interned<"new_empty">(), pack(sizes_of(shape)),
+                    is_packed ? as_float32 : nullptr);
 }
 
 Result::Result(std::vector<int64_t> shape, ScalarType type)

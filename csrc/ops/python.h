@@ -80,8 +80,8 @@ bool is_tensor(PyObject* object);
 View view_of(PyObject* tensor);
 // A contiguous copy, made by torch.
 Owned cloned(PyObject* tensor);
-// An ordinary tensor. `like` is of that type already, unless the type is float32.
-Owned new_empty(PyObject* like, Dtype dtype, const std::vector<int64_t>& shape);
+// An ordinary tensor. It is of `like`'s dtype, or of float32 if that holds packed rows.
+Owned new_empty(PyObject* like, bool is_packed, const std::vector<int64_t>& shape);
 
 // A result in memory from the buffer cache. It is made and written without the GIL.
 class Result {

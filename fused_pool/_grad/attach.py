@@ -6,6 +6,8 @@ is autograd's work: only so do its hooks, its lock and ``requires_grad`` keep th
 
 import functools
 from collections.abc import Callable, Iterable, Sequence
+from itertools import compress
+from operator import not_
 from typing import Any
 
 import torch
@@ -51,12 +53,12 @@ def widen_gradient(table: Any) -> None:
 class Edge:
     """The way from one call's node to one of its tables."""
 
-    __slots__ = "claimed", "guard", "kind"
+    __slots__ = "claimed", "dtype", "guard", "shape", "sparse"
 
     def __init__(self, table: Tensor, sparse: bool) -> None:
-        dtype = table.dtype
-        # The last three fields of its `Gradient`.
-        self.kind = table.shape, gradient_dtype(table) if dtype in HALF_DTYPES else dtype, sparse
+        self.shape, self.dtype, self.sparse = table.shape, table.dtype, sparse  # of its gradient
+        if self.dtype in HALF_DTYPES:
+            self.dtype = gradient_dtype(table)
         self.claimed: Tensor | None = None  # the table, if an optimizer wants its gradient deferred
         self.guard: Any = None  # a hashed table's map, and its clock now
         if record := records.get(id(table), nobody)():
@@ -70,11 +72,10 @@ class Edge:
         """Whether a plain backward pass is to keep the gradient as parts."""
         if (table := self.claimed) is None or not (table.is_cpu and table.is_contiguous()):
             return False
-        _, dtype, sparse = self.kind
-        if dtype is torch.float16:  # the step's float32 sums would not overflow as .grad does
+        if self.dtype is torch.float16:  # the step's float32 sums would not overflow as .grad does
             return False
         # To native code it is strided, so it must meet no hook's result, and no sparse one DDP.
-        if _torch.tensor_hooks(table) or (sparse and _has_process_group()):
+        if _torch.tensor_hooks(table) or (self.sparse and _has_process_group()):
             return False
         if self.guard and (self.guard[0].is_retired or self.guard[0].last_change > self.guard[1]):
             return False
@@ -116,25 +117,24 @@ class FusedLookup(_torch.Function):
         # A plain pass is not differentiated, traced or batched.
         is_plain = not torch.is_grad_enabled() and _torch.is_eager()
         is_plain = is_plain and type(grads[0]) is Tensor and not _torch.is_batched(grads[0])
-        edges, backend = ctx.edges, ctx.backend
-        deferred: dict[Edge, Gradient] = {}
-        written: dict[Edge, Gradient] = {}
-        for edge, parts in zip(edges, ctx.parts_of(ctx.saved_tensors, *grads), strict=True):
-            (deferred if is_plain and edge.defers() else written)[edge] = new(
-                Gradient, (parts, *edge.kind)
-            )
+        edges, backend, gradients = ctx.edges, ctx.backend, []
+        for number, parts in enumerate(ctx.parts_of(ctx.saved_tensors, *grads)):
+            edge = edges[number]
+            gradients.append(new(Gradient, (parts, edge.shape, edge.dtype, edge.sparse)))
         if not backend.deterministic:
             backend.alert_if_nondeterministic()
-        sent: dict[Edge, Tensor] = {}
-        if deferred:
-            kept = map(Pending, backend.keep([*deferred.values()]))
-            sent.update(zip(deferred, map(stand_in, kept), strict=True))
-        if written:
-            gradients = [*written.values()]
-            tensors = backend.accumulate(gradients) if is_plain else map(_by_operator, gradients)
-            for edge, grad in zip(written, tensors, strict=True):
-                sent[edge] = eviction.without_evicted(grad, *edge.guard) if edge.guard else grad
-        return None, *map(sent.__getitem__, edges)
+        defers = list(map(Edge.defers, edges)) if is_plain else [False] * len(edges)
+        if all(defers):
+            return None, *map(stand_in, map(Pending, backend.keep(gradients)))
+        kept = iter(backend.keep(list(compress(gradients, defers))) if any(defers) else ())
+        rest = list(compress(gradients, map(not_, defers)))
+        written = iter(backend.accumulate(rest) if is_plain else map(_by_operator, rest))
+        sent = []
+        for edge, is_deferred in zip(edges, defers, strict=True):
+            grad = stand_in(Pending(next(kept))) if is_deferred else next(written)
+            is_guarded = edge.guard and not is_deferred
+            sent.append(eviction.without_evicted(grad, *edge.guard) if is_guarded else grad)
+        return None, *sent
 
 
 def _by_operator(gradient: Gradient) -> Tensor:

@@ -34,33 +34,38 @@ def record(
     out: Tensor, all_argmax: Sequence[Tensor | None], lookups: Sequence[Lookup], backend: Backend
 ) -> Tensor:
     """Put the lookups' result into the graph."""
-    tables: dict[int, Any] = {}  # those that learn, by id()
-    sparse: dict[int, bool] = {}
+    tables: list[Any] = []
     saved: list[Tensor | None] = []
-    features, widths = list[Any](), list[int]()
-    for (table, weights, bags, options), argmax in zip(lookups, all_argmax, strict=True):
+    sparse, features, widths = [], [], []
+    numbers: dict[int, int] = {}  # of the tables that learn, by id()
+    for place, (table, weights, (ids, offsets, lengths, open_end, padding), options) in enumerate(
+        lookups
+    ):
         rows, dim = table.shape
-        if table.requires_grad:
-            tables[key := id(table)] = table
-            sparse[key] = options.sparse and sparse.get(key, True)
-            saved += weights, argmax, *bags[:3]
-            features.append((key, len(widths), rows, bags[3:], options))
         widths.append(dim)
-    parts_of = partial(_products, features, widths)
-    return attach(out, tables.values(), sparse.values(), saved, parts_of, backend)
+        if table.requires_grad:
+            if (number := numbers.setdefault(id(table), len(tables))) == len(tables):
+                tables.append(table)
+                sparse.append(options.sparse)
+            else:
+                sparse[number] &= options.sparse
+            saved += ids, offsets, lengths, weights, all_argmax[place]
+            features.append((number, place, open_end, padding, options, rows))
+    return attach(
+        out, tables, sparse, saved, partial(_products, len(tables), features, widths), backend
+    )
 
 
 def _products(
-    features: list[Any], widths: list[int], saved: Sequence[Any], grad: Tensor
+    tables: int, features: list[Any], widths: list[int], saved: Sequence[Any], grad: Tensor
 ) -> list[tuple[Part, ...]]:
     """Each table's parts: a product for each of its features."""
     if grad.dim() != 2:
         grad = grad.reshape(-1, widths[0])
     columns = grad.split_with_sizes(widths, 1) if len(widths) > 1 else (grad,)
-    parts: dict[int, tuple[Part, ...]] = {}
-    for feature, tensors in zip(features, zip(*[iter(saved)] * 5, strict=True), strict=True):
-        key, place, rows, settings, options = feature
-        bags = new(Bags, tensors[2:] + settings)
-        part = new(Product, (columns[place], bags, tensors[0], tensors[1], options, rows))
-        parts[key] = (*parts.get(key, ()), part)
-    return list(parts.values())
+    parts: list[tuple[Part, ...]] = [()] * tables
+    for at, (number, place, open_end, padding, options, rows) in enumerate(features):
+        ids, offsets, lengths, weights, argmax = saved[5 * at : 5 * at + 5]
+        bags = new(Bags, (ids, offsets, lengths, open_end, padding))
+        parts[number] += (new(Product, (columns[place], bags, weights, argmax, options, rows)),)
+    return parts

@@ -130,10 +130,7 @@ class RowOptimizer(StatefulOptimizer):
             for slot in plan.slots:
                 if (grad := (parameter := slot.parameter).grad) is None:
                     continue
-                is_plain = (
-                    type(parameter) in _torch.PLAIN_TYPES and parameter.layout is torch.strided
-                )
-                if is_plain and not parameter.untyped_storage().resizable():
+                if not (slot.facts and slot.is_plain and parameter.untyped_storage().resizable()):
                     check_writable(parameter)
                 if confirm := slot.record.confirm():
                     confirm()
@@ -157,10 +154,13 @@ class RowOptimizer(StatefulOptimizer):
 
         When ``trusting``, row-sparse and deferred gradients are passed on for the kernel to check.
         """
-        updates, for_torch, journals = [], dict[GroupPlan, Dense](), []
+        for_torch: dict[GroupPlan, Dense] = {}
+        updates, journals, last, rule = [], [], None, None
         for plan, slot, grad, state, step, _ in jobs:
             parameter, group, record = slot.parameter, plan.group, slot.record
-            if (rule := self._rule(group, parameter, step + 1)) is None:
+            if (kind := (plan, step, slot.axes)) != last or not slot.facts:  # else the rule stands
+                last, rule = slot.facts and kind, self._rule(group, parameter, step + 1)
+            if rule is None:
                 continue
             if type(grad) is DeferredGradient and trusting and plan.defers:
                 grad = grad._pending.value

@@ -15,7 +15,17 @@ facts_of = attrgetter("shape", "dtype", "device")  # all that the checks of a te
 class Slot:
     """One parameter of a plan. It holds none of its state, which a program may move or free."""
 
-    __slots__ = "claim", "counts", "facts", "is_inference", "number", "parameter", "record"
+    __slots__ = (
+        "axes",
+        "claim",
+        "counts",
+        "facts",
+        "is_inference",
+        "is_plain",
+        "number",
+        "parameter",
+        "record",
+    )
 
     def __init__(self, parameter: Tensor, number: int) -> None:
         self.parameter, self.number = parameter, number  # its place among all
@@ -23,7 +33,7 @@ class Slot:
         self.claim: record.Claim | None = None
         self.facts: list[Any] | None = None  # of it and its state, when they were last found fit
         self.counts = False  # its state has the number of steps
-        self.is_inference = False
+        self.axes, self.is_inference, self.is_plain = 0, False, False
 
 
 class GroupPlan:

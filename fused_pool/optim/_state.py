@@ -153,7 +153,8 @@ class StatefulOptimizer(torch.optim.Optimizer):
         parameter, slot.facts = slot.parameter, None
         old = self.state.get(parameter, {})
         slot.counts = self._counts_steps or "step" in old or parameter.dtype in HALF_DTYPES
-        slot.is_inference = parameter.is_inference()
+        slot.axes, slot.is_inference = parameter.dim(), parameter.is_inference()
+        slot.is_plain = type(parameter) in _torch.PLAIN_TYPES and parameter.layout is torch.strided
         if self._early.pop(id(parameter), None) is old and not old["step"]:
             del self.state[parameter]  # its shape or its settings may have changed
             old = {}
