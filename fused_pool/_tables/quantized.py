@@ -85,8 +85,10 @@ class QuantizedEmbeddingBag(PackedTable):
         lengths: Array | None = None,
     ) -> Tensor:
         """Pool each bag, with the forms, results and errors of `EmbeddingBag.forward`."""
-        # Its own, as torch.compile allows a function only eight variants.
-        data = _torch.buffers(self)["weight"]  # a small call would notice nn.Module's search
+        # A forward of its own, since torch.compile allows each only eight variants. A small call
+        # would notice nn.Module's search, which only a subclass or a parametrization redirects.
+        is_ours = type(self) is QuantizedEmbeddingBag
+        data = _torch.buffers(self)["weight"] if is_ours else self.weight
         return _forward(self, data, input, offsets, lengths, per_sample_weights)
 
 

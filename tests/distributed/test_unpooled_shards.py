@@ -42,6 +42,8 @@ def _train_shards(rank, world, folder):
         load(folder / kind, whole := build(kind))
         assert torch.equal(whole.eval()(torch.arange(11)), results[kind][1])
         assert table(input=torch.tensor(2)).shape == (3,)
+    zeros = shard(fp.Embedding.from_pretrained(-torch.zeros(4, 3)))
+    assert zeros(torch.arange(4)).signbit().all()
     with pytest.raises(IndexError, match="rank 1"):
         shard(build("sparse"))(torch.tensor([11 * rank]))
     return results

@@ -190,6 +190,7 @@ def test_onnx_of_unpooled_tables(tmp_path, kind):
     ids, path = torch.randint(9, (3, 4)), tmp_path / "model.onnx"
     table = fp.HashedEmbedding(9, 6) if kind == "hashed" else fp.Embedding(9, 6, padding_idx=2)
     nn.init.normal_(table.weight)
+    table.weight.data[:, 0] = -0.0
     table(ids[0])
     model = nn.Sequential(fp.quantize(table, 4, embeddings=True) if kind == "quantised" else table)
     shapes = ({0: Dim.DYNAMIC, 1: Dim.DYNAMIC},)
@@ -197,3 +198,4 @@ def test_onnx_of_unpooled_tables(tmp_path, kind):
     session, ids = onnxruntime.InferenceSession(path), torch.arange(10).view(2, 5) % 9
     (out,) = session.run(None, {session.get_inputs()[0].name: ids.numpy()})
     assert_close(torch.from_numpy(out), model(ids))
+    assert kind != "plain" or torch.from_numpy(out)[..., 0].signbit().all()

@@ -35,6 +35,15 @@ def test_signatures_are_torchs():
     assert arguments(fp.Embedding) == arguments(torch.nn.Embedding)
 
 
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("dim", [1, 3, 19, 300])
+def test_a_row_comes_out_bit_for_bit(backend, dtype, dim):
+    if backend == "mkl" and dtype in HALVES:
+        dtype = torch.float32  # it takes no others
+    table = T([-0.0, 0.0, -torch.inf, torch.inf, 1.5], dtype=dtype).repeat(dim).view(5, dim)
+    assert same_bits(fp.embedding(IDS, table, 2, backend=backend), F.embedding(IDS, table))
+
+
 @pytest.mark.parametrize("sparse", [False, True])
 @pytest.mark.parametrize("padding_idx", [None, 0, -2])
 def test_every_shape(backend, padding_idx, sparse):
