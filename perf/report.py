@@ -161,7 +161,7 @@ def ratios(results: Results) -> str:
 
 
 def _unit(title: str) -> str:
-    has_own = any(word in title for word in ("bytes", "mapped", " in ms"))
+    has_own = any(word in title for word in ("bytes", "mapped", " in ms", "calls"))
     return "µs, " if "latency" in title else "" if has_own else "MiB, "
 
 

@@ -2,8 +2,10 @@
 
 import functools
 import itertools
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from types import FrameType
 from typing import Any
 
 import torch
@@ -126,3 +128,25 @@ def rows(workload: Workload) -> Iterator[Benchmark]:
         calls[name] = on_part(_inputs(size).checked_step(name, trainer, "rowwise"), i)
     pairs = zip(*(_inputs(size).batches for size in sizes.values()), strict=True)
     yield Benchmark("rows", calls, list(pairs))
+
+
+def python_calls(workload: Workload) -> dict[str, dict[str, int]]:
+    """The package's Python functions that run in a lookup, its backward and a deferred step."""
+    (first, second, *_), counts = _inputs(workload).batches, {}
+    for rule in "sgd", "rowwise", "adam":
+        (trainer := trainers.ours(workload, rule, defer=True)).step(first[0])
+        trainer.optimizer.zero_grad()
+        modules: list[str] = []
+        sys.setprofile(functools.partial(_note_call, modules))
+        try:
+            trainer.forward(second[0]).backward(trainer.upstream)
+            trainer.optimizer.step()
+        finally:
+            sys.setprofile(None)
+        counts[rule] = sum(name.startswith("fused_pool") for name in modules)
+    return {"in the package, target ≤ 35": counts}
+
+
+def _note_call(modules: list[str], frame: FrameType, event: str, _: Any) -> None:
+    if event == "call":
+        modules.append(frame.f_globals.get("__name__", ""))
