@@ -2,7 +2,6 @@
 
 import os
 import sys
-from collections.abc import Callable
 from typing import Any, TypeVar
 
 import torch
@@ -45,10 +44,9 @@ class _Operators:
             try:
                 return operator(*arguments)
             except (RuntimeError, *_ERRORS.values()) as error:
-                kind, _, message = str(error).partition(": ")
-                if kind not in _ERRORS:
+                if (reason := str(error)).partition(": ")[0] not in _ERRORS:
                     raise
-                raise _ERRORS[kind](message) from None
+            return accepted(reason)
 
         vars(self)[name] = call
         return call
@@ -72,17 +70,6 @@ def empty_cache() -> None:
     >>> empty_cache()
     """
     ops._empty_cache()
-
-
-def with_room(allocate: Callable[[], Tensor]) -> Tensor:
-    """Allocate with torch, which cannot ask our cache to give way."""
-    try:
-        return allocate()
-    except (MemoryError, RuntimeError):
-        if not ops._cached_bytes():
-            raise
-    empty_cache()
-    return allocate()
 
 
 def use_huge_pages(table: Tensor) -> None:

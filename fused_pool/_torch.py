@@ -98,7 +98,7 @@ UNSCALE = "aten::_amp_foreach_non_finite_check_and_unscale_"  # how GradScaler f
 DDP_IGNORES = "_ddp_params_and_buffers_to_ignore"  # an attribute of the model
 fake_mode = _find("_guards.detect_fake_mode")
 tensor_hooks = attrgetter("_backward_hooks")
-count_of_changes = attrgetter("_version")  # `version`, if it is known to be no inference tensor
+has_full_backward_hooks = attrgetter("_is_full_backward_hook")  # of a module
 
 
 class Function(_Function):  # type: ignore[misc, valid-type]
@@ -176,9 +176,8 @@ def may_break_graph() -> bool:
     try:
         tracer = sys.modules["torch._dynamo.symbolic_convert"].InstructionTranslator.current_tx()
         is_nested = tracer.output.current_tracer.parent is not None  # as in a branch of torch.cond
-        return not (
-            tracer.one_graph or tracer.error_on_graph_break or is_nested or _is_transforming()
-        )
+        is_whole = tracer.one_graph or tracer.error_on_graph_break
+        return not (is_whole or is_nested or _is_transforming())
     except (AttributeError, KeyError):
         return False
 
@@ -270,10 +269,6 @@ def is_bare(module: nn.Module) -> bool:
     if own["_forward_pre_hooks"] or own["_forward_hooks"] or "forward" in own:
         return False
     return not (own["_backward_pre_hooks"] or own["_backward_hooks"])
-
-
-def has_full_backward_hooks(module: nn.Module) -> bool:
-    return bool(module._is_full_backward_hook)
 
 
 def has_state_hooks(module: nn.Module) -> bool:

@@ -134,7 +134,9 @@ def python_calls(workload: Workload) -> dict[str, dict[str, int]]:
     """The package's Python functions that run in a lookup, its backward and a deferred step."""
     (first, second, *_), counts = _inputs(workload).batches, {}
     for rule in "sgd", "rowwise", "adam":
-        (trainer := trainers.ours(workload, rule, defer=True)).step(first[0])
+        trainer = trainers.ours(workload, rule, defer=True)
+        for _ in range(2):  # which make its state and its plan
+            trainer.step(first[0])
         trainer.optimizer.zero_grad()
         modules: list[str] = []
         sys.setprofile(functools.partial(_note_call, modules))

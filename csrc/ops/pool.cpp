@@ -11,8 +11,12 @@ namespace fp::functions {
 namespace {
 
 struct Lookup {
-  Lookup(Reader& in, PyObject* record)
+  Lookup(Reader& in, PyObject* record, bool use_mkl)
       : table(in.table(field<"table">(record))), mode(mode_of(record)) {
+    if (use_mkl && !is_packed(table) &&
+        table.stride < table.dim) {  // MKL refuses rows that overlap
+      table = matrix_of(in.flat(field<"table">(record)));
+    }
     PyObject* own = field<"bags">(record);
     int64_t padding = integer(field<"padding">(own));
     if (mode == Mode::kUnpooled && padding != table.rows) padding = -1;  // its row is read
@@ -51,7 +55,7 @@ Owned pool(Arguments arguments) {
   lookups.reserve(records.size());
   int64_t width = 0;
   for (PyObject* record : records) {
-    const Lookup &x = lookups.emplace_back(in, record), &first = lookups[0];
+    const Lookup &x = lookups.emplace_back(in, record, use_mkl), &first = lookups[0];
     require(x.result_type() == first.result_type(), "the tables differ in dtype");
     require(x.bags->count() == first.bags->count(), "the batch sizes differ");
     require(x.table.dim <= kMaxElements / std::max<int64_t>(x.bags->count(), 1) - width,

@@ -15,7 +15,6 @@
 namespace fp {
 
 using Tensor = torch::stable::Tensor;
-using OptionalTensor = std::optional<Tensor>;
 using ScalarType = torch::headeronly::ScalarType;
 using Shape = torch::headeronly::IntHeaderOnlyArrayRef;
 

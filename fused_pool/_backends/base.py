@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._core.bags import Bags, Lookup, row_sparse, sum_dtype
+from .._core.bags import NO_PADDING, Bags, Lookup, Options, row_sparse, sum_dtype
 from .._core.checks import checked_entries
 from .._core.entries import Entries
-from .._core.modes import UNPOOLED, Mode
+from .._core.modes import SUM, UNPOOLED, Mode
 from .._core.packed import Packed
 from .._core.parts import Erasure, Gradient, Part, Product, Rows
 from .._torch import coo_parts
@@ -118,9 +118,8 @@ class Backend:
 
         For max, if asked, each also gives its maxima's int32 positions in the ids, or -1.
         """
-        outs, all_argmax = zip(
-            *(self._pool_one(x.as_product(), with_argmax) for x in lookups), strict=True
-        )
+        results = [self._pool_one(x.as_product(), with_argmax) for x in lookups]
+        outs, all_argmax = zip(*results, strict=True)
         return outs[0] if len(outs) == 1 else torch.cat(outs, 1), all_argmax
 
     def _pool_one(self, lookup: Lookup, with_argmax: bool) -> tuple[Tensor, Tensor | None]:
@@ -214,12 +213,14 @@ class Backend:
         is_outside, is_unsorted = torch.stack(faults).tolist()
         if is_outside:
             raise IndexError("a row is outside the table")
-        return self._sum_repeats(indices, values, rows) if is_unsorted else (indices, values)
-
-    def _sum_repeats(self, indices: Tensor, values: Tensor, rows: int) -> tuple[Tensor, Tensor]:
-        touched, group = indices[0].unique(return_inverse=True)
-        sums = values.new_zeros((len(touched), *values.shape[1:]))
-        return touched[None], sums.index_add_(0, group, values)
+        if not is_unsorted:
+            return indices, values
+        if values.numel() == 0:
+            return (indices := indices.unique()[None]), values[: indices.numel()]
+        bags = Bags(indices.T, None, None, False, NO_PADDING)
+        product = Product(values.reshape(len(values), -1), bags, None, None, Options(SUM), rows)
+        indices, sums = self.multiply([product])[0]
+        return indices, sums.view(-1, *values.shape[1:])
 
     def update_at_once(self, updates: Sequence[Update]) -> bool:
         """Apply updates whose gradients are unchecked: all, or none if any needs more work."""
@@ -240,9 +241,8 @@ class Backend:
         if parameter.dim() == 0:
             parameter, values = parameter[None], values[None]
             states = tuple(x if x is None else x[None] for x in states)
-        rule: Any = type(update.rule)(
-            *map(float, vars(update.rule).values())
-        )  # some may be tensors
+        numbers = map(float, vars(update.rule).values())  # a setting may be a tensor
+        rule: Any = type(update.rule)(*numbers)
         dtype, generator = sum_dtype(parameter.dtype), None
         if dtype is not parameter.dtype:
             generator = torch.Generator(parameter.device).manual_seed(update.seed)

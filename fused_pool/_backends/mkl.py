@@ -6,15 +6,12 @@ import importlib.metadata
 import os
 import platform
 import sys
-from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
-from .._core.bags import Lookup, stored
 from .._core.modes import Mode
 from .._extension import ops
-from .base import Pooled
 from .native import Native
 
 _IS_SUPPORTED = sys.platform == "linux" and platform.machine() == "x86_64"
@@ -42,14 +39,6 @@ def _load(path: str) -> str:
         except OSError as error:
             return f"MKL_THREADING_LAYER asks for TBB, which did not load ({error})"
     return ops._load_mkl(path)
-
-
-def _without_overlap(lookup: Lookup) -> Lookup:
-    """MKL refuses rows that overlap."""
-    table = stored(lookup.table)
-    if table.stride(0) >= table.shape[1]:
-        return lookup
-    return lookup._replace(table=table.clone(memory_format=torch.contiguous_format))
 
 
 class Mkl(Native):
@@ -82,6 +71,3 @@ class Mkl(Native):
             kind = "quantised ones" if table.dtype is torch.uint8 else table.dtype
             return f"it takes float32 and float64 tables, not {kind}"
         return super().refusal(table, mode)
-
-    def pool(self, lookups: Sequence[Lookup], with_argmax: bool) -> Pooled:
-        return super().pool(list(map(_without_overlap, lookups)), with_argmax)

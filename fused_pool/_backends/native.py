@@ -12,7 +12,7 @@ from .._core.bags import Bags, Lookup, row_sparse, sum_dtype
 from .._core.checks import checked_entries
 from .._core.modes import Mode
 from .._core.parts import Gradient, Product, Rows
-from .._extension import accepted, kernels, ops
+from .._extension import accepted, kernels
 from .base import Backend, Pooled
 from .rules import Update
 
@@ -42,11 +42,9 @@ class Native(Backend):
         return _explained(result, ((x.as_product().bags, *x.table.shape) for x in lookups))
 
     def multiply(self, products: Sequence[Product]) -> list[Rows]:
-        alone = [
-            Gradient((x,), (x.rows, x.grad.shape[1]), sum_dtype(x.grad.dtype), True)
-            for x in products
-        ]
-        calls = ((x.bags, x.rows, x.grad.shape[1]) for x in products)
+        calls = [(x.bags, x.rows, x.grad.shape[1]) for x in products]
+        each = zip(products, calls, strict=True)
+        alone = [Gradient((x,), call[1:], sum_dtype(x.grad.dtype), True) for x, call in each]
         return [Rows(*x) for x in _explained(kernels.accumulate(alone, self.use_mkl), calls)]
 
     def keep(self, gradients: Sequence[Gradient]) -> Sequence[Gradient]:
@@ -64,14 +62,6 @@ class Native(Backend):
 
     def dots(self, grad: Tensor, table: Tensor, bags: Bags) -> Tensor:
         return _explained(kernels.dots(grad, table, bags), [(bags, len(table), table.shape[1])])
-
-    def coalesce(self, indices: Tensor, values: Tensor, rows: int) -> tuple[Tensor, Tensor]:
-        if values.numel() == 0:
-            return super().coalesce(indices, values, rows)
-        new_indices, sums = ops._cpu_coalesce(indices, values.reshape(len(values), -1), rows)
-        if sums is None:
-            return indices, values
-        return new_indices, sums.view(-1, *values.shape[1:])
 
     def update_at_once(self, updates: Sequence[Update]) -> bool:
         parameters = list(map(_parameter, updates))

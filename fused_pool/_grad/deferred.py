@@ -50,7 +50,8 @@ class DeferredGradient(Tensor):
                 result = answer(func, pending, *args[1:], **kwargs)
                 if result is not NotImplemented:
                     return own if result is light.CHANGED else result
-        elif (each := light.FOR_EACH.get(func.__name__)) and light.is_alike_for_each(args, kwargs):
+        each, others = light.FOR_EACH.get(func.__name__), (*args[1:], *kwargs.values())
+        if each and args and not any(isinstance(x, list | tuple) for x in others):
             return tuple(each(x, *args[1:], **kwargs) for x in args[0])
         result = func(*real(args), **real(kwargs))
         if func == _DATA.__set__ and isinstance(own, DeferredGradient):  # as a module's to() does
@@ -120,7 +121,8 @@ def _dispatch(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
             gradient = own.gradient() if own.is_sparse() else None
             return stand_in(Pending(gradient) if gradient else own)
         # Anomaly mode asks whether any element of a node's result is NaN, and nothing more.
-        if func is _aten.isnan.default and _is_checking_node() and (rows := own.rows()):
+        is_check = func is _aten.isnan.default and torch.is_anomaly_enabled()
+        if is_check and _torch.backward_pass() >= 0 and (rows := own.rows()):
             return rows.values.isnan()
         # Autograd copies in these two steps a gradient that it cannot keep.
         value = own.value
@@ -131,10 +133,6 @@ def _dispatch(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
             _add_to(own, args[1])
             return first
     return func(*real(args), **real(kwargs))
-
-
-def _is_checking_node() -> bool:
-    return torch.is_anomaly_enabled() and _torch.backward_pass() >= 0
 
 
 def _is_sparse(grad: Tensor) -> bool:

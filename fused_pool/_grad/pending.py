@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
 from threading import RLock
 from typing import Any, TypeVar
 
@@ -34,9 +33,8 @@ class _RunningSum:
 
     def __init__(self, gradient: Gradient) -> None:
         parts, self.shape, self.dtype, self.sparse = gradient
-        with torch.inference_mode(False):
-            self.sums = _reused(self.shape, sum_dtype(self.dtype)).zero_()
-            self.marks = _reused(self.shape[:1], torch.uint8).zero_()
+        self.sums = _reused(self.shape, sum_dtype(self.dtype)).zero_()
+        self.marks = _reused(self.shape[:1], torch.uint8).zero_()
         for part in parts:
             self.add((part,))
 
@@ -100,7 +98,7 @@ class Pending:
                 return False
             if type(value) is _RunningSum:
                 value.sparse &= sparse
-                _unobserved(partial(value.add, parts))
+                _unobserved(value.add, parts)
                 return True
             own, (rows, dim), dtype, was_sparse = value
             ids, size = _measured(parts, self.size or _measured(own))
@@ -109,7 +107,7 @@ class Pending:
             spare = max(_SPARE_BYTES, _SPARE_SHARE * rows * dim * sum_dtype(dtype).itemsize)
             # The first part may be an earlier sum. Leaving it out keeps the cost linear.
             if size > spare and size > spare + _measured(own[:1])[1]:
-                self.value = _unobserved(partial(_RunningSum, joined))
+                self.value = _unobserved(_RunningSum, joined)
             elif len(own) >= _MOST_PARTS or ids > max(_MOST_IDS, 2 * rows):
                 self.rows()
             return True
@@ -118,26 +116,24 @@ class Pending:
         """Sum the parts into one of sorted, distinct rows, which the caller may change in place."""
         with self.lock:
             if not (self.summed or isinstance(value := self.value, Tensor)):
-                self.replace(_unobserved(partial(_summed, value)))
+                self.replace(_unobserved(_summed, value))
             return self.summed
 
     def tensor(self) -> Tensor:
         """The gradient as backward would have written it, which it stays from now on."""
         with self.lock:
             if gradient := self.gradient():
-                self.value = _unobserved(partial(_written, gradient))
+                self.value = _unobserved(_written, gradient)
             return self.value
 
 
 def _written(gradient: Gradient) -> Tensor:
-    with torch.inference_mode(False):  # later passes add to it
-        return BACKENDS["native"].accumulate([gradient])[0]
+    return BACKENDS["native"].accumulate([gradient])[0]
 
 
 def _summed(value: Gradient | _RunningSum) -> Rows:
     if isinstance(value, _RunningSum):
-        with torch.inference_mode(False):
-            return value.rows()
+        return value.rows()
     return Rows(*coo_parts(_written(value._replace(dtype=sum_dtype(value.dtype), sparse=True))))
 
 
@@ -147,12 +143,12 @@ def no_rows(like: Any) -> Rows:
     return _unobserved(lambda: Rows(_reused((1, 0), torch.int64), _reused(shape, dtype)))
 
 
-def _unobserved(work: Callable[[], _T]) -> _T:
-    """Tracers and transforms would see memory allocated and not filled. Each has one thread."""
-    if is_eager():
-        return work()
+def _unobserved(work: Callable[..., _T], *arguments: Any) -> _T:
+    """Leave the thread of a tracer, which would see unfilled memory, or of inference mode."""
+    if is_eager() and not torch.is_inference_mode_enabled():
+        return work(*arguments)
     with ThreadPoolExecutor(1) as pool:
-        return pool.submit(work).result()
+        return pool.submit(work, *arguments).result()
 
 
 def _reused(shape: Any, dtype: torch.dtype) -> Tensor:

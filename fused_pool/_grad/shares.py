@@ -25,8 +25,8 @@ _library = torch.library.Library("aten", "IMPL")
 
 def mark(weight: Tensor, group: ranks.Group, world: int, is_managed: bool) -> None:
     """Note that this is a shard's weight. That of a managed one has the whole table's norm."""
-    own = record.mark_shard(weight, group)
-    own.is_managed, own.has_peers = is_managed, world > 1
+    own = record.for_life(weight)
+    own.is_shard, own.group, own.is_managed, own.has_peers = True, group, is_managed, world > 1
     if own.has_peers and not own.is_hooked:
         _guard_torch()
         if weight.is_leaf and weight.requires_grad:

@@ -27,11 +27,8 @@ _BOUNDS = Tensor, type(None)
 def _is_for_mkl(table: Tensor, options: Options) -> bool:
     """Whether the call names MKL, and there is nothing to load or to say first."""
     mkl = BACKENDS["mkl"]
-    return options.backend == "mkl" and not (
-        torch.are_deterministic_algorithms_enabled()
-        or mkl.refusal(table, options.mode)
-        or mkl.load()
-    )
+    is_named = options.backend == "mkl" and not torch.are_deterministic_algorithms_enabled()
+    return is_named and not (mkl.refusal(table, options.mode) or mkl.load())
 
 
 def pool(calls: Iterable[tuple[Any, ...]], is_alone: bool = True) -> Tensor | None:
@@ -46,22 +43,18 @@ def pool(calls: Iterable[tuple[Any, ...]], is_alone: bool = True) -> Tensor | No
         data = table.data if type(table) is Packed else table
         if options is None or type(data) not in PLAIN_TYPES or not data.is_cpu:
             return None
-        if options.backend not in NATIVE and not (
-            use_mkl := is_alone and _is_for_mkl(data, options)
-        ):
+        use_mkl = options.backend not in NATIVE
+        if use_mkl and not (is_alone and _is_for_mkl(data, options)):
             return None
-        if type(ids) is not Tensor:
-            is_column = offsets is None and lengths is None and weights is None
-            if not (is_column and options.mode is not UNPOOLED):
-                return None
-            if not (pair := arrow_bags(ids, torch.is_grad_enabled())):
-                return None
+        is_bare = offsets is None and lengths is None and weights is None
+        is_column = type(ids) is not Tensor and is_bare and options.mode is not UNPOOLED
+        if is_column and (pair := arrow_bags(ids, torch.is_grad_enabled())):
             (ids, offsets), open_end = pair, False
-        if options.mode is UNPOOLED:
-            if ids.layout is not torch.strided or ids.is_nested:
-                return None
+        if type(ids) is not Tensor or type(offsets) not in _BOUNDS or type(lengths) not in _BOUNDS:
+            return None
+        if options.mode is UNPOOLED and ids.layout is torch.strided and not ids.is_nested:
             ids = ids.unsqueeze(-1)
-        elif ids.dim() > (2 if offsets is None else 1):
+        elif options.mode is UNPOOLED or ids.dim() > (2 if offsets is None else 1):
             return None
         if weights is not None:
             if type(weights) is not Tensor or weights.requires_grad:
@@ -72,14 +65,11 @@ def pool(calls: Iterable[tuple[Any, ...]], is_alone: bool = True) -> Tensor | No
             padding = NO_PADDING
         elif not (type(padding) is int and data.dim() == 2 and 0 <= padding < data.shape[0]):
             return None
-        if type(offsets) not in _BOUNDS or type(lengths) not in _BOUNDS:
-            return None
         bags = new(Bags, (ids, offsets, lengths, open_end, padding))
         lookups.append(new(Lookup, (table, weights, bags, options)))
         learns |= data.requires_grad
     learns = learns and torch.is_grad_enabled()
     if isinstance(result := kernels.pool(lookups, learns, use_mkl, True), str):
         return None
-    if not learns:
-        return result[0]
-    return eager.record(*result, lookups, BACKENDS["mkl" if use_mkl else "native"])
+    backend = BACKENDS["mkl" if use_mkl else "native"]
+    return eager.record(*result, lookups, backend) if learns else result[0]

@@ -38,9 +38,7 @@ def record(
     saved: list[Tensor | None] = []
     sparse, features, widths = [], [], []
     numbers: dict[int, int] = {}  # of the tables that learn, by id()
-    for place, (table, weights, (ids, offsets, lengths, open_end, padding), options) in enumerate(
-        lookups
-    ):
+    for place, (table, weights, bags, options) in enumerate(lookups):
         rows, dim = table.shape
         widths.append(dim)
         if table.requires_grad:
@@ -49,11 +47,11 @@ def record(
                 sparse.append(options.sparse)
             else:
                 sparse[number] &= options.sparse
+            ids, offsets, lengths, open_end, padding = bags
             saved += ids, offsets, lengths, weights, all_argmax[place]
             features.append((number, place, open_end, padding, options, rows))
-    return attach(
-        out, tables, sparse, saved, partial(_products, len(tables), features, widths), backend
-    )
+    parts_of = partial(_products, len(tables), features, widths)
+    return attach(out, tables, sparse, saved, parts_of, backend)
 
 
 def _products(

@@ -12,7 +12,7 @@ from .. import _torch
 from .._core.bags import Matrix
 from .driver import Feature, pool_features, through_gates, untraced, why_untraced
 from .hooks import current_weight, has_own_steps
-from .inputs import constructor, read_feature, read_features
+from .inputs import read_feature, read_features
 from .protocol import Table, check_member, has_own_forward
 
 torch.fx.wrap("_forward")
@@ -20,19 +20,15 @@ torch.fx.wrap("_forward")
 _DICT_METHODS = ("items", "keys", "values")
 
 
-class _TableOrMethod:
-    """ "items" is a natural name for a table, so a table of that name hides the method."""
-
-    def __set_name__(self, owner: type, name: str) -> None:
-        self._name = name
-
-    def __get__(self, holder: Any, owner: type) -> Any:
-        method = getattr(nn.ModuleDict, self._name).__get__(holder, owner)
-        return method if holder is None else _torch.submodules(holder).get(self._name, method)
+def _table_or_method(name: str) -> Any:
+    method = getattr(nn.ModuleDict, name)
+    return property(lambda self: _torch.submodules(self).get(name, method.__get__(self)))
 
 
 class _Tables(nn.ModuleDict):
-    items, keys, values = _TableOrMethod(), _TableOrMethod(), _TableOrMethod()
+    """Tables of which one hides the method of its name: "items" is a natural name for a table."""
+
+    items, keys, values = map(_table_or_method, _DICT_METHODS)
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
         return nn.ModuleDict, (), self.__getstate__()
@@ -151,13 +147,11 @@ class EmbeddingBagCollection(nn.Module):
         return rows, first[0]
 
     def _read_inputs(self, inputs: Any, rows: Mapping[str, Matrix]) -> list[Feature]:
-        tables = self._tables()
-        given, new = read_features(inputs, self._features), constructor()
+        tables, given = self._tables(), read_features(inputs, self._features)
         device = next(iter(rows.values())).device
-        calls = (read_feature(new, x, given.get(x), device) for x in self._features)
         return [
-            new(Feature, (x, name, tables[name], rows[name], call))
-            for (x, name), call in zip(self._features.items(), calls, strict=True)
+            Feature(x, name, tables[name], rows[name], read_feature(x, given.get(x), device))
+            for x, name in self._features.items()
         ]
 
 

@@ -17,7 +17,7 @@ from .._core.checks import MAX_IDS, check_bounds
 from .._core.forms import Call, check_dtype, read_call
 from .._core.id_map import COUNTS, Mapped, draw_rows
 from .._core.layout import Place
-from .._core.modes import SUM, mode_named
+from .._core.modes import UNPOOLED, mode_named
 from .._core.raw_ids import INT64, asked_id, integer
 from .._grad import eviction
 from .._pool import eager, route
@@ -44,15 +44,16 @@ class _Hashed(HashedEdits, is_base=True):
         self,
         capacity: int,
         embedding_dim: int,
-        padding_idx: int | None,
-        sparse: bool,
-        admit_after: int,
-        init_std: float,
-        seed: int | None,
-        shrink_on_load: bool,
-        device: torch.device | str | int | None,
-        dtype: torch.dtype | None,
-        backend: str | None,
+        *,
+        padding_idx: int | None = None,
+        sparse: bool = True,
+        admit_after: int = 1,
+        init_std: float = 1.0,
+        seed: int | None = None,
+        shrink_on_load: bool = False,
+        device: torch.device | str | int | None = None,
+        dtype: torch.dtype | None = None,
+        backend: str | None = None,
     ) -> None:
         super().__init__()
         self._use_backend(backend)
@@ -300,8 +301,11 @@ class HashedEmbeddingBag(_Hashed):
         backend: str | None = None,
     ) -> None:
         mode_named(mode)
-        how = padding_idx, sparse, admit_after, init_std, seed, shrink_on_load, device, dtype
-        super().__init__(capacity, embedding_dim, *how, backend)
+        given = locals()
+        settings = {
+            name: given[name] for name in (*_SETTINGS, "seed", "device", "dtype", "backend")
+        }
+        super().__init__(capacity, embedding_dim, **settings)
         self.mode, self.include_last_offset = mode, include_last_offset
 
 
@@ -315,24 +319,6 @@ class HashedEmbedding(Unpooled, _Hashed):
     torch.Size([1, 2, 8])
     """
 
-    def __init__(
-        self,
-        capacity: int,
-        embedding_dim: int,
-        *,
-        padding_idx: int | None = None,
-        sparse: bool = True,
-        admit_after: int = 1,
-        init_std: float = 1.0,
-        seed: int | None = None,
-        shrink_on_load: bool = False,
-        device: torch.device | str | int | None = None,
-        dtype: torch.dtype | None = None,
-        backend: str | None = None,
-    ) -> None:
-        how = padding_idx, sparse, admit_after, init_std, seed, shrink_on_load, device, dtype
-        super().__init__(capacity, embedding_dim, *how, backend)
-
 
 def _needs_mapping(batch: Batch) -> bool:
     return not (stored(batch.lookups[0].table).is_meta or torch.compiler.is_exporting())
@@ -343,7 +329,7 @@ def _on_a_copy(lookup: Lookup) -> Lookup:
     table, weights, bags, options = lookup
     rows, ids = bags.ids.unique(return_inverse=True)
     singly = Bags(rows[:, None], None, None, False, bags.padding)
-    copy = route.pool(Lookup(table, None, singly, options._replace(mode=SUM)))
+    copy = route.pool(Lookup(table, None, singly, options._replace(mode=UNPOOLED)))
     has_padding = len(rows) > 0 and int(rows[-1]) == bags.padding
     bags = bags._replace(ids=ids, padding=len(rows) - 1 if has_padding else NO_PADDING)
     return Lookup(copy, weights, bags, options._replace(sparse=False))

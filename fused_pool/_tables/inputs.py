@@ -16,11 +16,6 @@ from .torchrec import split_keyed
 _FIELDS = Call._fields[:4]
 
 
-def constructor() -> Any:
-    """Of named tuples. Their own runs in Python, but is the one that can be traced."""
-    return (lambda kind, fields: kind(*fields)) if torch.compiler.is_compiling() else tuple.__new__
-
-
 def read_features(inputs: Any, features: Iterable[str]) -> Mapping[str, Any]:
     if isinstance(inputs, Mapping):
         return inputs
@@ -31,7 +26,7 @@ def read_features(inputs: Any, features: Iterable[str]) -> Mapping[str, Any]:
     return split_keyed(inputs)
 
 
-def read_feature(new: Any, feature: str, value: Any, device: torch.device) -> Call:
+def read_feature(feature: str, value: Any, device: torch.device) -> Call:
     if type(value) is Call:
         return value
     try:
@@ -45,7 +40,7 @@ def read_feature(new: Any, feature: str, value: Any, device: torch.device) -> Ca
                 ids, lengths = _of_column(ids)
     except (TypeError, ValueError) as error:
         raise named(error, feature) from None
-    return new(Call, (ids, offsets, lengths, weights, False))
+    return Call(ids, offsets, lengths, weights, False)
 
 
 def _fields(value: Any) -> tuple[Any, ...]:

@@ -54,11 +54,12 @@ class PackedTable(Gated, is_base=True):
     def __init__(
         self,
         packed: Array,
-        bits: int,
-        embedding_dim: int | None,
-        padding_idx: int | None,
-        dtype: torch.dtype,
-        backend: str | None,
+        bits: int = 8,
+        *,
+        embedding_dim: int | None = None,
+        padding_idx: int | None = None,
+        dtype: torch.dtype = torch.float32,
+        backend: str | None = None,
     ) -> None:
         super().__init__()
         self._use_backend(backend)

@@ -60,7 +60,8 @@ class QuantizedEmbeddingBag(PackedTable):
         backend: str | None = None,
     ) -> None:
         mode_named(mode)
-        super().__init__(packed, bits, embedding_dim, padding_idx, dtype, backend)
+        shape: Any = {"embedding_dim": embedding_dim, "padding_idx": padding_idx}
+        super().__init__(packed, bits, **shape, dtype=dtype, backend=backend)
         self.mode, self.include_last_offset = mode, include_last_offset
 
     @classmethod
@@ -100,18 +101,6 @@ class QuantizedEmbedding(Unpooled, PackedTable):
     >>> QuantizedEmbedding.from_float(torch.nn.Embedding(10, 4))(torch.tensor([[1, 2]])).shape
     torch.Size([1, 2, 4])
     """
-
-    def __init__(
-        self,
-        packed: Array,
-        bits: int = 8,
-        *,
-        embedding_dim: int | None = None,
-        padding_idx: int | None = None,
-        dtype: torch.dtype = torch.float32,
-        backend: str | None = None,
-    ) -> None:
-        super().__init__(packed, bits, embedding_dim, padding_idx, dtype, backend)
 
     @classmethod
     def from_float(cls, embedding: nn.Module, bits: int = 8) -> "QuantizedEmbedding":

@@ -82,7 +82,7 @@ def _toggle(claims: set[Any], ref: Any) -> None:
     is_any_claimed = bool(claims)
 
 
-def _for_life(parameter: Tensor) -> Record:
+def for_life(parameter: Tensor) -> Record:
     """A parameter's record, which from now on lasts as long as the parameter."""
     if (record := hold(parameter)).ending is None:
         record.ending = weakref.finalize(parameter, _end, id(parameter), record)
@@ -106,20 +106,14 @@ def swappable(parameter: Tensor | None, always: bool = False) -> Iterator[None]:
     try:
         yield
     finally:
-        _for_life(parameter)
+        for_life(parameter)
 
 
 def mark_hashed(parameter: Tensor, id_map: IdMap | None) -> Record:
-    record = _for_life(parameter)
+    record = for_life(parameter)
     if (old := record.id_map()) is not None and old is not id_map and not old.is_retired:
         raise ValueError("hashed tables cannot share a weight; share the whole module")
     record.is_hashed, record.id_map = True, nobody if id_map is None else weakref.ref(id_map)
-    return record
-
-
-def mark_shard(parameter: Tensor, group: Group) -> Record:
-    record = _for_life(parameter)
-    record.is_shard, record.group = True, group
     return record
 
 

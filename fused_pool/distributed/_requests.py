@@ -74,11 +74,8 @@ def request(batches: dict[Any, Batch], ranks: int) -> Requests:
 
 
 def _on_host(bags: Bags) -> Bags:
-    ids, offsets, lengths, open_end, padding = bags
-    if ids.is_cpu:
-        return bags
-    offsets, lengths = (x if x is None else x.cpu() for x in (offsets, lengths))
-    return Bags(ids.cpu(), offsets, lengths, open_end, padding)
+    fields: Any = (x.cpu() if isinstance(x, Tensor) else x for x in bags)
+    return bags if bags.ids.is_cpu else Bags(*fields)
 
 
 def uses_of(requests: Requests, batches: dict[Any, Batch], replies: Replies) -> Iterator[list[Use]]:

@@ -3,69 +3,60 @@
 import hashlib
 import warnings
 from collections.abc import Callable
-from operator import is_
-from typing import Any, NamedTuple
+from itertools import groupby
+from operator import attrgetter, is_
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
 
 from .. import _torch
 from .._backends import default
-from .._backends.rules import Idle, Update
+from .._backends.rules import Idle, RowwiseAdagrad, Rule, Update
 from .._core.bags import HALF_DTYPES, TABLE_DTYPES, new, sum_dtype
 from .._core.parts import Gradient, Rows
 from .._core.ranks import is_spread
 from .._grad.deferred import DeferredGradient, real, unmultiplied
 from .._grad.rows import checked_gradient
-from .._weight.writable import check_writable
+from .._weight.writable import READ_ONLY, is_read_only
 from ._plan import Group, GroupPlan, Slot, facts_of
-from ._state import EXACT_STEPS, StatefulOptimizer, step_tensor
-
-_NO_STATE: dict[Any, Any] = {}
+from ._state import EXACT_STEPS, LISTED_TWICE, StatefulOptimizer, step_tensor
 
 
-class Dense(NamedTuple):
-    """A group's dense parameters, laid out as torch's functional optimizers take them."""
-
-    parameters: list[Tensor]
-    grads: list[Tensor]
-    states: dict[str | None, list[Tensor]]  # by name, and then by parameter
-    steps: list[int]  # taken so far
-
-    def lists(self, group: Group, *names: str) -> Any:
-        """The parameters, their gradients, the named states, and copies of the step counts."""
-        is_fused = group.get("fused")
-        steps = [
-            torch.full((), step, dtype=torch.float32, device=p.device if is_fused else "cpu")
-            for p, step in zip(self.parameters, self.steps, strict=True)
-        ]
-        return [self.parameters, self.grads, *(self.states.get(x, []) for x in names), steps]
-
-    def complexity(self) -> Group:
-        return {"has_complex": any(parameter.is_complex() for parameter in self.parameters)}
-
-
-class _Job(NamedTuple):
+class Job(NamedTuple):
     """One parameter that has a gradient, with all that its step needs."""
 
     plan: GroupPlan
     slot: Slot
     grad: Any
-    state: dict[
-        str | None, Any
-    ]  # its own if the slot has facts, or else one that is yet to be kept
+    state: dict[Any, Any]  # its own if the slot has facts, and else yet to be kept
     step: int  # taken so far
     version: int
 
 
 class RowOptimizer(StatefulOptimizer):
-    """The base of our optimizers. A subclass gives its rule's numbers, and calls torch's step."""
+    """The base of our optimizers. A subclass gives its rule's numbers, and names torch's step."""
 
-    def _has_torch_rule(self, parameter: Tensor) -> bool:
-        return True
+    # torch's functional optimizer, if any, and the names of the states and settings that it takes.
+    _of_torch: ClassVar[tuple[Any, str, str]] = None, "", ""
 
-    def _torch_step(self, group: Group, dense: Dense) -> None:
-        raise NotImplementedError
+    def _torch_settings(self, group: Group) -> Group:
+        """As plain numbers: torch's step refuses some tensors only midway."""
+        names = f"lr weight_decay maximize foreach {self._of_torch[2]}".split()
+        return {x: float(group[x]) if isinstance(group[x], Tensor) else group[x] for x in names}
+
+    def _torch_step(self, group: Group, jobs: list[Job]) -> None:
+        parameters, (function, names, _) = [x.slot.parameter for x in jobs], self._of_torch
+        states = [[x.state[n] for x in jobs if n in x.plan.names] for n in names.split()]
+        devices = [p.device if group.get("fused") else "cpu" for p in parameters]
+        # Copies, since torch counts a step before it takes it.
+        steps = [
+            torch.full((), x.step, dtype=torch.float32, device=device)
+            for x, device in zip(jobs, devices, strict=True)
+        ]
+        lists = parameters, [x.grad for x in jobs], *states, steps
+        has_complex = any(map(Tensor.is_complex, parameters))
+        function(*lists, has_complex=has_complex, **self._torch_settings(group))
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Update every parameter that has a gradient, and return the closure's result.
@@ -105,15 +96,15 @@ class RowOptimizer(StatefulOptimizer):
                         default(update.parameter).update(update)
                 for journal in journals:
                     journal.close()
-                for plan, dense in for_torch.items():
-                    self._torch_step(plan.group, dense)
+                for plan, own in groupby(for_torch, attrgetter("plan")):
+                    self._torch_step(plan.group, list(own))
                 self._record(jobs)
             except BaseException:
                 self._record([x for x in jobs if _torch.version(x.slot.parameter) != x.version])
                 raise
         return loss
 
-    def _jobs(self) -> list[_Job]:
+    def _jobs(self) -> list[Job]:
         """Check whatever has changed since the last step, and allocate states that are missing."""
         groups, jobs = self.param_groups, []
         is_current = len(groups) == len(self._plan)
@@ -123,80 +114,73 @@ class RowOptimizer(StatefulOptimizer):
             is_current &= all(map(is_, own, plan.parameters))
         if not is_current:
             self._make_plan()
+        if self._has_repeats:
+            raise ValueError(LISTED_TWICE)
         for plan in self._plan:
-            settings = plan.group.values()
+            settings = (group := plan.group).values()
             if not (len(settings) == len(plan.settings) and all(map(is_, settings, plan.settings))):
-                self._check_group(plan)
+                self._check(group)
+                plan.adopt(tuple(x and x.name for x in self._states(group)), self.defaults)
             for slot in plan.slots:
                 if (grad := (parameter := slot.parameter).grad) is None:
                     continue
-                if not (slot.facts and slot.is_plain and parameter.untyped_storage().resizable()):
-                    check_writable(parameter)
+                if is_read_only(parameter):
+                    raise ValueError(READ_ONLY)
                 if confirm := slot.record.confirm():
                     confirm()
-                state = self.state.get(parameter, _NO_STATE)
+                state: Any = self.state.get(parameter)
                 try:
-                    facts = list(map(facts_of, (parameter, *map(state.get, plan.kept))))
-                except AttributeError:
+                    facts = [*map(facts_of, (parameter, *state.values())), *state]
+                except AttributeError:  # it has no state, or one with other things than tensors
                     facts = []
-                if facts != slot.facts or state is _NO_STATE:
-                    state = self._checked_state(plan, slot)
-                version = -1 if slot.is_inference else _torch.count_of_changes(parameter)
-                jobs.append(
-                    new(_Job, (plan, slot, grad, state, int(state.get("step", 0)), version))
-                )
+                if facts != slot.facts:
+                    own, state = state, self._checked_state(group, parameter)
+                    slot.facts = facts if facts and state is own else None
+                step, version = int(state.get("step", 0)), _torch.version(parameter)
+                jobs.append(new(Job, (plan, slot, grad, state, step, version)))
         return jobs
 
     def _sort_out(
-        self, jobs: list[_Job], trusting: bool
-    ) -> tuple[list[Update], dict[GroupPlan, Dense], list[Any]]:
-        """Our rules' updates, the parameters for torch's, and the journals that have been opened.
+        self, jobs: list[Job], trusting: bool
+    ) -> tuple[list[Update], list[Job], list[Any]]:
+        """Our rules' updates, the jobs for torch's, and the journals that have been opened.
 
         When ``trusting``, row-sparse and deferred gradients are passed on for the kernel to check.
         """
-        for_torch: dict[GroupPlan, Dense] = {}
-        updates, journals, last, rule = [], [], None, None
-        for plan, slot, grad, state, step, _ in jobs:
-            parameter, group, record = slot.parameter, plan.group, slot.record
-            if (kind := (plan, step, slot.axes)) != last or not slot.facts:  # else the rule stands
-                last, rule = slot.facts and kind, self._rule(group, parameter, step + 1)
+        updates, for_torch, journals, last, rule = [], [], [], None, None
+        for job in jobs:
+            plan, slot, grad, state, step, _ = job
+            parameter, record = slot.parameter, slot.record
+            if (kind := (plan, step, parameter.dim())) != last or not slot.facts:
+                last, rule = slot.facts and kind, self._rule(plan.group, parameter, step + 1)
             if rule is None:
                 continue
             if type(grad) is DeferredGradient and trusting and plan.defers:
                 grad = grad._pending.value
             if type(grad) is not Gradient or grad.shape != parameter.shape:
-                grad = _read(parameter, plan, trusting)
+                grad = _read(parameter, plan.defers, trusting)
             is_whole = isinstance(grad, Tensor)
             is_dense = is_whole or (type(grad) is Gradient and not grad.sparse)
-            if record.is_sparse_due:
-                record.is_sparse_due = False
-                if is_dense and not self._has_warned:
-                    self._warn_of_density(parameter)
-            idle = rule.idle() if is_dense else Idle.STAYS
+            if record.is_sparse_due and is_dense and not self._has_warned:
+                self._warn_of_density(parameter)
+            record.is_sparse_due, idle = False, rule.idle() if is_dense else Idle.STAYS
             sweeps, marks = idle is not Idle.STAYS and not is_whole, None
             if journal := record.journal():
                 if is_whole or sweeps:
                     journal.expose()
                 elif (marks := journal.open()) is not None:
                     journals.append(journal)
-            if is_whole and self._is_for_torch(plan, parameter, grad):
-                dense = for_torch.get(plan) or for_torch.setdefault(plan, Dense([], [], {}, []))
-                dense.parameters.append(parameter)
-                dense.grads.append(grad.to(parameter.dtype))
-                dense.steps.append(step)
-                for name in plan.kept:
-                    dense.states.setdefault(name, []).append(state[name])
+            if is_whole and self._is_for_torch(plan, rule, parameter, grad):
+                for_torch.append(job._replace(grad=grad.to(parameter.dtype)))
                 continue
             states = tuple(map(state.get, plan.names))
             seed = _seed(plan.seed, slot.number, step) if parameter.dtype in HALF_DTYPES else 0
-            if is_whole and not (grad.dtype is parameter.dtype is torch.float32):
+            if is_whole:
                 grad = grad.to(sum_dtype(parameter.dtype))
-            if is_whole and type(parameter) not in _torch.PLAIN_TYPES and is_spread(parameter):
-                parameter, states, grad = _own_pieces(parameter, states, grad)
-            flushes = plan.defers and idle is Idle.DECAYS
-            updates.append(
-                new(Update, (parameter, grad, rule, states, seed, sweeps, flushes, marks))
-            )
+                if is_spread(parameter):
+                    parameter, grad, states = _own_pieces(parameter, grad, states)
+            how = seed, sweeps, plan.defers and idle is Idle.DECAYS, marks
+            updates.append(new(Update, (parameter, grad, rule, states, *how)))
         return updates, for_torch, journals
 
     def _warn_of_density(self, table: Tensor) -> None:
@@ -208,9 +192,10 @@ class RowOptimizer(StatefulOptimizer):
             stacklevel=5,
         )
 
-    def _is_for_torch(self, plan: GroupPlan, parameter: Tensor, grad: Tensor) -> bool:
+    def _is_for_torch(self, plan: GroupPlan, rule: Rule, parameter: Tensor, grad: Tensor) -> bool:
         """Whether torch's rule takes a dense gradient. Raises if ours cannot either."""
-        if self._has_torch_rule(parameter) and parameter.dtype not in HALF_DTYPES:
+        is_torchs = self._of_torch[0] and not isinstance(rule, RowwiseAdagrad)
+        if is_torchs and parameter.dtype not in HALF_DTYPES:
             if plan.group.get("fused") and parameter.is_complex():
                 raise ValueError("fused=True cannot update complex parameters")
             return not (plan.defers and _suits_our_kernel(parameter, grad))
@@ -218,43 +203,37 @@ class RowOptimizer(StatefulOptimizer):
             raise TypeError(f"{type(self).__name__} cannot update {parameter.dtype}")
         return False
 
-    def _check_replayable(self, jobs: list[_Job]) -> None:
+    def _check_replayable(self, jobs: list[Job]) -> None:
         """Raise unless every later step is this one again, as a CUDA graph would have it."""
         for plan, slot, grad, state, step, _ in jobs:
             parameter, group = slot.parameter, plan.group
             kept = self.state.get(parameter, {})
-            if (
-                any(state[x] is not kept.get(x) for x in plan.kept)  # a replay would zero it again
-                or grad.is_sparse
-                or parameter.dtype in HALF_DTYPES  # its rounding is seeded by the count
-                or self._rule(group, parameter, step + 1) != self._rule(group, parameter, step + 2)
-            ):
+            is_new = any(state.get(x) is not kept.get(x) for x in plan.names)  # a replay zeroes it
+            is_seeded = parameter.dtype in HALF_DTYPES  # its rounding depends on the count
+            now, then = (self._rule(group, parameter, step + i) for i in (1, 2))
+            if is_new or is_seeded or grad.is_sparse or now != then:
                 raise RuntimeError(
                     f"{type(self).__name__}.step() cannot be captured in a CUDA graph, which "
                     "would repeat this step's count and rows for ever; call it outside"
                 )
 
-    def _record(self, jobs: list[_Job]) -> None:
+    def _record(self, jobs: list[Job]) -> None:
         """Keep the new states, and count the step. It is safe to repeat."""
-        for plan, slot, _, state, step, _ in jobs:
-            if slot.facts is None:
-                (kept := self.state[slot.parameter]).update(state)
-                state = kept
-            if slot.counts:
-                if type(count := state.get("step")) is Tensor and step + 1 < EXACT_STEPS:
-                    count.fill_(step + 1)
-                else:
-                    state["step"] = step_tensor(step + 1)
-            if slot.facts is None:
-                slot.facts = list(map(facts_of, (slot.parameter, *map(state.get, plan.kept))))
+        for _, slot, _, state, step, _ in jobs:
+            if "step" in state:
+                state["step"].fill_(step + 1)
+            if step + 1 == EXACT_STEPS:
+                state["step"] = step_tensor(step + 1)
+            if not slot.facts:
+                self.state[slot.parameter].update(state)
 
 
 _watched_step = _torch.untraced(torch.optim.Optimizer.profile_hook_step(RowOptimizer._step))
 
 
-def _read(parameter: Tensor, plan: GroupPlan, trusting: bool) -> Any:
+def _read(parameter: Tensor, defers: bool, trusting: bool) -> Any:
     """A parameter's gradient as an `Update` has it. A deferred one is summed, which checks it."""
-    pending = unmultiplied(parameter.grad) if plan.defers else None
+    pending = unmultiplied(parameter.grad) if defers else None
     is_deferred = pending and pending.value.shape == parameter.shape and pending.rows()
     if pending and is_deferred and (gradient := pending.gradient()):
         return gradient
@@ -271,14 +250,10 @@ def _suits_our_kernel(parameter: Tensor, grad: Tensor) -> bool:
     return parameter.numel() > 0 and parameter.is_contiguous() and grad.is_contiguous()
 
 
-def _own_pieces(parameter: Any, states: tuple[Any, ...], grad: Any) -> tuple[Any, Any, Any]:
+def _own_pieces(parameter: Any, grad: Any, states: tuple[Any, ...]) -> tuple[Any, Any, Any]:
     """This rank's pieces of DTensors."""
-    grad = grad.redistribute(placements=parameter.placements)
-    return (
-        parameter.to_local(),
-        tuple(x if x is None else x.to_local() for x in states),
-        grad.to_local(),
-    )
+    grad = grad.redistribute(placements=parameter.placements).to_local()
+    return parameter.to_local(), grad, tuple(x if x is None else x.to_local() for x in states)
 
 
 def _seed(*numbers: int) -> int:

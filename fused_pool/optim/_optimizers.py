@@ -1,6 +1,7 @@
 """Each optimizer's arguments, state and numbers."""
 
 import math
+from itertools import groupby
 from typing import Any, ClassVar
 
 from torch import Tensor
@@ -11,7 +12,7 @@ from torch.optim.rmsprop import rmsprop
 from torch.optim.sgd import sgd
 
 from .._backends import rules
-from ._base import Dense, RowOptimizer
+from ._base import Job, RowOptimizer
 from ._plan import Group
 from ._state import FORMAT_VERSION, check_number
 
@@ -22,12 +23,6 @@ _OWN_FORMAT = {"format_version": FORMAT_VERSION}  # for the optimizers that torc
 def _arguments(constructor_locals: Group) -> Group:
     """A constructor's arguments after ``params``, which are the optimizer's defaults."""
     return {k: x for k, x in constructor_locals.items() if k not in ("self", "params", "__class__")}
-
-
-def _settings(group: Group, *names: str) -> Group:
-    """Arguments for torch's step, as plain numbers: it refuses some tensors only midway."""
-    chosen = {x: group[x] for x in (*names, "lr", "weight_decay", "maximize", "foreach")}
-    return {name: float(x) if isinstance(x, Tensor) else x for name, x in chosen.items()}
 
 
 class SGD(RowOptimizer):
@@ -50,6 +45,7 @@ class SGD(RowOptimizer):
 
     _numbers = ("lr", "momentum", "dampening", "weight_decay")
     _rules = rules.Sgd, rules.Momentum
+    _of_torch = sgd, "momentum_buffer", "momentum nesterov fused"
     _counts_steps = False  # as in torch, unless the count seeds the rounding
 
     def __init__(
@@ -87,14 +83,12 @@ class SGD(RowOptimizer):
         gain = self._gain(group, parameter) if group["dampening"] else 1
         return rules.Momentum(*shared, group["momentum"], gain, bool(group["nesterov"]))
 
-    def _torch_step(self, group: Group, dense: Dense) -> None:
-        gains = [self._gain(group, parameter) for parameter in dense.parameters]
-        buffers = dense.states.get("momentum_buffer", [None] * len(gains))
-        for gain in set(gains):
-            chosen = [i for i in range(len(gains)) if gains[i] == gain]
-            lists: list[Any] = [[x[i] for i in chosen] for x in (*dense[:2], buffers)]
+    def _torch_step(self, group: Group, jobs: list[Job]) -> None:
+        for gain, alike in groupby(jobs, lambda x: self._gain(group, x.slot.parameter)):
+            rows = [(x.slot.parameter, x.grad, x.state.get("momentum_buffer")) for x in alike]
+            lists: Any = map(list, zip(*rows, strict=True))
             dampening = 0 if gain == 1 else group["dampening"]
-            sgd(*lists, dampening=dampening, **_settings(group, "momentum", "nesterov", "fused"))
+            sgd(*lists, dampening=dampening, **self._torch_settings(group))
 
 
 class Adagrad(RowOptimizer):
@@ -107,6 +101,7 @@ class Adagrad(RowOptimizer):
 
     _numbers = ("lr", "lr_decay", "weight_decay", "initial_accumulator_value", "eps")
     _rules: ClassVar[tuple[type[rules.Adagrad], ...]] = (rules.Adagrad,)
+    _of_torch = adagrad, "sum", "lr_decay eps fused"
 
     def __init__(
         self,
@@ -138,10 +133,6 @@ class Adagrad(RowOptimizer):
         lr = group["lr"] / (1 + (step - 1) * group["lr_decay"])
         return rule(_SIGNS[bool(group["maximize"])], group["weight_decay"], lr, group["eps"])
 
-    def _torch_step(self, group: Group, dense: Dense) -> None:
-        settings = dense.complexity() | _settings(group, "lr_decay", "eps", "fused")
-        adagrad(*dense.lists(group, "sum"), **settings)
-
 
 class RowwiseAdagrad(Adagrad):
     """Adagrad with one number a row: ``s += mean(g²)``, then ``w -= lr·g / (√s + eps)``.
@@ -155,9 +146,6 @@ class RowwiseAdagrad(Adagrad):
     _rules = rules.Adagrad, rules.RowwiseAdagrad
     _implied = _OWN_FORMAT
 
-    def _has_torch_rule(self, parameter: Tensor) -> bool:
-        return parameter.dim() < 2
-
 
 class RMSprop(RowOptimizer):
     """`torch.optim.RMSprop`, lazy on sparse gradients: only a touched row's averages decay.
@@ -170,6 +158,7 @@ class RMSprop(RowOptimizer):
 
     _numbers = ("lr", "alpha", "eps", "weight_decay", "momentum")
     _rules = (rules.RmsProp,)
+    _of_torch = rmsprop, "square_avg grad_avg momentum_buffer", "alpha eps momentum centered"
 
     def __init__(
         self,
@@ -195,11 +184,6 @@ class RMSprop(RowOptimizer):
         own = group["eps"], group["momentum"], bool(group["centered"])
         return rules.RmsProp(*shared, group["alpha"], 1 - group["alpha"], *own)
 
-    def _torch_step(self, group: Group, dense: Dense) -> None:
-        lists = dense.lists(group, "square_avg", "grad_avg", "momentum_buffer")
-        settings = dense.complexity() | _settings(group, "alpha", "eps", "momentum", "centered")
-        rmsprop(*lists, **settings)
-
 
 class Adam(RowOptimizer):
     """`torch.optim.Adam`, lazy on sparse gradients. Bias correction counts the parameter's steps.
@@ -212,6 +196,7 @@ class Adam(RowOptimizer):
 
     _numbers = ("lr", "eps", "weight_decay")
     _rules = rules.Adam, rules.AmsGrad
+    _of_torch = adam, "exp_avg exp_avg_sq max_exp_avg_sq", "amsgrad eps fused"
 
     def __init__(
         self,
@@ -248,13 +233,10 @@ class Adam(RowOptimizer):
         own = step_size, 1 - beta1, beta2, 1 - beta2, correction, group["eps"], keep
         return rule(_SIGNS[bool(group["maximize"])], decay, *own)
 
-    def _torch_step(self, group: Group, dense: Dense) -> None:
-        lists = dense.lists(group, "exp_avg", "exp_avg_sq", "max_exp_avg_sq")
-        settings = dense.complexity() | _settings(
-            group, "amsgrad", "eps", "decoupled_weight_decay", "fused"
-        )
-        settings["beta1"], settings["beta2"] = map(float, group["betas"])
-        adam(*lists, **settings)
+    def _torch_settings(self, group: Group) -> Group:
+        own = dict(zip(("beta1", "beta2"), map(float, group["betas"]), strict=True))
+        own["decoupled_weight_decay"] = group["decoupled_weight_decay"]
+        return super()._torch_settings(group) | own
 
 
 class AdamW(Adam):
@@ -320,9 +302,6 @@ class FTRL(RowOptimizer):
         defer: bool = False,
     ) -> None:
         super().__init__(params, _arguments(locals()))
-
-    def _has_torch_rule(self, parameter: Tensor) -> bool:
-        return False
 
     def _rule(self, group: Group, parameter: Tensor | None, step: int) -> rules.Rule | None:
         if group["lr"] == 0:

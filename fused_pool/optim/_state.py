@@ -15,13 +15,14 @@ from .._backends.rules import Rule, State
 from .._core.bags import HALF_DTYPES
 from .._core.layout import moved
 from .._core.ranks import is_spread
-from .._extension import use_huge_pages, with_room
+from .._extension import empty_cache, use_huge_pages
 from .._grad import eviction
 from .._weight import record
-from ._plan import Group, GroupPlan, Slot, check_distinct, make_plan
+from ._plan import Group, GroupPlan
 
 FORMAT_VERSION = 1  # of state dicts. A group that does not say has version 1
 EXACT_STEPS = 2**24  # float32 counts no further
+LISTED_TWICE = "a parameter is listed twice; list a tied weight once, as model.parameters() does"
 
 
 @dataclass
@@ -82,8 +83,7 @@ class StatefulOptimizer(torch.optim.Optimizer):
 
     def _check(self, group: Group) -> None:
         for name in self._numbers:
-            if not (type(value := group[name]) in (float, int) and 0 <= value < math.inf):
-                check_number(name, value)
+            check_number(name, group[name])
         if type(group.get("seed", 0)) is not int:
             raise TypeError(f"seed must be an integer, not {group['seed']!r}")
         if type(group.get("defer", False)) is not bool:
@@ -94,43 +94,34 @@ class StatefulOptimizer(torch.optim.Optimizer):
             raise ValueError("fused and foreach cannot both be True")
 
     def add_param_group(self, param_group: Group) -> None:
-        if not isinstance(param_group, dict):
-            return super().add_param_group(param_group)  # which raises
-        self._check({**self._implied, **self.defaults, **param_group})
-        has_defer = "defer" in param_group
+        if isinstance(param_group, dict):
+            self._check({**self.defaults, **param_group})
+        defers = "defer" in param_group
         super().add_param_group(param_group)
-        try:
-            check_distinct(param_group["params"])
-        except ValueError:
+        if len({*param_group["params"]}) < len(param_group["params"]):
             self.param_groups.pop()
-            raise
-        param_group.update(self._implied | param_group)
-        if not has_defer:
+            raise ValueError(LISTED_TWICE)
+        if not defers:
             del param_group["defer"]
-        self._drop_usual_seed(param_group)
+        self._tidy(param_group)
         if "_plan" in vars(self):  # else the constructor does both, once
             self._allocate_if_widened()
             self._make_plan()
 
-    def _drop_usual_seed(self, group: Group) -> None:
+    def _tidy(self, group: Group) -> None:
+        """Leave a group the keys of ours that it needs."""
+        group.pop("format_version", None)
+        group.update(self._implied)
         if not (group.get("seed") or self.defaults["seed"]):
             group.pop("seed", None)
 
-    def _make_plan(self, is_checked: bool = True) -> None:
-        if is_checked:
-            check_distinct([p for group in self.param_groups for p in group["params"]])
-        plan = make_plan(self.param_groups)
-        for own in plan:
-            own.claim(bool(own.group.get("defer", self.defaults["defer"])))
-            if not is_checked:
-                own.group = {}  # so that the next step makes the plan again
-        self._plan: list[GroupPlan] = plan
-
-    def _check_group(self, plan: GroupPlan) -> None:
-        self._check(group := plan.group)
-        plan.claim(group.get("defer", self.defaults["defer"]))
-        names = tuple(x and x.name for x in self._states(group))
-        plan.adopt(names, group.get("seed", self.defaults["seed"]))
+    def _make_plan(self) -> None:
+        plan, count = [], 0
+        for group in self.param_groups:
+            plan.append(GroupPlan(group, count, self.defaults))
+            count += len(group["params"])
+        self._has_repeats = len({id(p) for own in plan for p in own.parameters}) < count
+        self._plan = plan
 
     def _allocate_if_widened(self) -> None:
         """Lacking state, torch.distributed.checkpoint sets gradients of the parameters' dtype."""
@@ -144,37 +135,33 @@ class StatefulOptimizer(torch.optim.Optimizer):
         for group in self.param_groups:
             for p in group["params"]:
                 if not nn.parameter.is_lazy(p) and is_wanted(p) and not self.state.get(p):
-                    states = self._fit_states(group, p, {})
-                    self.state[p] = new[id(p)] = {**states, "step": step_tensor(0)}
+                    state = self._new_states(group, p, {}) | {"step": step_tensor(0)}
+                    self.state[p] = new[id(p)] = state
         return new
 
-    def _checked_state(self, plan: GroupPlan, slot: Slot) -> dict[Any, Any]:
-        """A parameter's state as the kernels can use it, for the step to keep if it succeeds."""
-        parameter, slot.facts = slot.parameter, None
+    def _checked_state(self, group: Group, parameter: Tensor) -> dict[str, Any]:
+        """A parameter's own state if it is fit; else one for the step to keep if it succeeds."""
         old = self.state.get(parameter, {})
-        slot.counts = self._counts_steps or "step" in old or parameter.dtype in HALF_DTYPES
-        slot.axes, slot.is_inference = parameter.dim(), parameter.is_inference()
-        slot.is_plain = type(parameter) in _torch.PLAIN_TYPES and parameter.layout is torch.strided
+        counts = self._counts_steps or "step" in old or parameter.dtype in HALF_DTYPES
         if self._early.pop(id(parameter), None) is old and not old["step"]:
             del self.state[parameter]  # its shape or its settings may have changed
             old = {}
-        state = self._fit_states(plan.group, parameter, old)
-        return state | {"step": step_tensor(int(old.get("step", 0)))} if slot.counts else state
+        new, step = self._new_states(group, parameter, old), old.get("step", 0)
+        if counts and not (type(step) is Tensor and step.is_cpu and not step.is_inference()):
+            new["step"] = step_tensor(int(step))
+        return old | new if new else old
 
-    def _fit_states(
-        self, group: Group, parameter: Tensor, old: dict[str, Any]
-    ) -> dict[str, Tensor]:
-        """Each old state if the kernels can use it as it is; else a copy of it, or a new one."""
-        states = {}
+    def _new_states(self, group: Group, parameter: Tensor, old: Group) -> dict[str, Tensor]:
+        """The states that are missing, and copies of those that the kernels could not use."""
+        new = {}
         for kind in filter(None, self._states(group)):
             if (state := old.get(kind.name)) is None:
                 value, state = float(group.get(kind.first or "", 0)), _new_state(kind, parameter)
-                state.fill_(complex(value, value) if state.is_complex() else value)
+                new[kind.name] = state.fill_(complex(value, value) if state.is_complex() else value)
             _check_state(kind, parameter, state)
             if state.dtype is not _state_dtype(parameter) or state.device != parameter.device:
-                state = _new_state(kind, parameter).copy_(state.detach())
-            states[kind.name] = state
-        return states
+                new[kind.name] = _new_state(kind, parameter).copy_(state.detach())
+        return new
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Load a copy of our state, or of torch's optimizer of the same name.
@@ -198,7 +185,6 @@ class StatefulOptimizer(torch.optim.Optimizer):
                     f"the state has format version {version}, and this release reads version "
                     f"{FORMAT_VERSION}: upgrade fused_pool"
                 )
-            group |= self._implied
             self._check(group)
             groups.append(group)
             for key, parameter in zip(old["params"], current["params"], strict=True):
@@ -219,7 +205,7 @@ class StatefulOptimizer(torch.optim.Optimizer):
         if "step" in saved or self._counts_steps or parameter.dtype in HALF_DTYPES:
             # torch's SGD counts no steps, but has state only once it has taken one.
             check_number("step", step := int(saved.get("step", 1)))
-            state["step"] = _Loaded(step_tensor(step))
+            state["step"] = step
         for name, tensor in tensors.items():
             if record.read(parameter).is_hashed and isinstance(tensor, Tensor) and tensor.dim():
                 tensor = _resized(tensor, parameter)
@@ -239,19 +225,13 @@ class StatefulOptimizer(torch.optim.Optimizer):
         others = {"format_version", *self._implied}
         self.defaults = {name: x for name, x in defaults.items() if name not in others}
         for group in self.param_groups:
-            group.pop("format_version", None)
-            group.update(self._implied)
-            self._drop_usual_seed(group)
-        self._make_plan(is_checked=False)
+            self._tidy(group)
+        self._make_plan()
         eviction.optimizers.add(self)
 
 
-def _state_shape(kind: State, parameter: Tensor) -> torch.Size:
-    return parameter.shape[:1] if kind.by_row else parameter.shape
-
-
 def _check_state(kind: State, parameter: Tensor, state: Any) -> None:
-    shape = _state_shape(kind, parameter)
+    shape = parameter.shape[:1] if kind.by_row else parameter.shape
     if not isinstance(state, Tensor) or state.shape != shape:
         raise ValueError(
             f"the state {kind.name!r} of a parameter of shape {list(parameter.shape)} must be a "
@@ -260,15 +240,15 @@ def _check_state(kind: State, parameter: Tensor, state: Any) -> None:
 
 
 def _new_state(kind: State, parameter: Tensor) -> Tensor:
-    shape, dtype = _state_shape(kind, parameter), _state_dtype(parameter)
-    like = parameter  # torch's fused steps need its strides, and FSDP its placement
-    if shape != parameter.shape and is_spread(parameter):
-        _check_whole_rows(parameter)
-        like = parameter.detach().flatten(1)[:, 0].contiguous()
-    empty = (
-        partial(torch.empty_like, like) if shape == like.shape else partial(like.new_empty, shape)
-    )
-    use_huge_pages(state := with_room(lambda: empty(dtype=dtype)))
+    like: Any = parameter.detach()  # torch's fused steps need its strides, and FSDP its placement
+    if kind.by_row and like.dim() > 1 and is_spread(like):
+        if any(getattr(how, "dim", 0) for how in like.placements):
+            raise ValueError("a state for each row needs whole rows; shard the parameter on axis 0")
+        like = like.flatten(1)[:, 0].contiguous()
+    elif kind.by_row and like.dim() > 1:
+        like = like.new_empty(len(like), dtype=torch.bool)
+    empty_cache()  # which torch could not ask for, if memory is short
+    use_huge_pages(state := torch.empty_like(like, dtype=_state_dtype(parameter)))
     return state
 
 
@@ -284,11 +264,6 @@ def _resized(state: Tensor, table: Tensor) -> Tensor:
 def _has_wider_gradient(parameter: Tensor) -> bool:
     is_half = parameter.dtype in HALF_DTYPES and parameter.is_leaf and parameter.requires_grad
     return is_half and not nn.parameter.is_lazy(parameter) and parameter.grad_dtype is torch.float32
-
-
-def _check_whole_rows(parameter: Any) -> None:
-    if any(getattr(how, "dim", 0) for how in parameter.placements):
-        raise ValueError("a state for each row needs whole rows; shard the parameter on axis 0")
 
 
 def _state_dtype(parameter: Tensor) -> torch.dtype:

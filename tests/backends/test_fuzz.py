@@ -61,7 +61,6 @@ def valid_calls(handle):
         "collect": [message, layout, [Learner(4, 3, 1)], flats],
         "combine": [flats, layout, [3], uses],
         "spread": [grad.repeat(1, 2), layout, [3], uses],
-        "_cpu_coalesce": [rows.flip(1), grad, 4],
         "_cpu_owners": [ids, 3],
         "_cpu_draw_rows": [table, ids, ids, 1, 1.0],
         "_map_create": [4, 2, offsets, torch.tensor([2, 0, 1]), rows, 0, 3, 0],

@@ -160,7 +160,8 @@ def test_data_works_as_before():
     doubled = torch.compile(lambda x: x.data * 2, backend="aot_eager", fullgraph=True)
     assert doubled(Bare(torch.ones(2))).tolist() == [2, 2]
     table.forward = lambda x: x + table.weight.data
-    assert torch.equal(torch.jit.trace(table, torch.zeros(1))(torch.zeros(1)), table.weight)
+    if hasattr(torch.jit, "trace"):  # which torch 2.16 has removed
+        assert torch.equal(torch.jit.trace(table, torch.zeros(1))(torch.zeros(1)), table.weight)
     del table.forward
     mirror.refresh(), mirror.refresh(), mirror.refresh()
     kept = table.weight.detach()

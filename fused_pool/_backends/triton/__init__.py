@@ -137,15 +137,6 @@ class Triton(Backend):
         # The forward pass has checked these ids, and a second wait is not worth a better message.
         return out.masked_fill_(flags.any(), torch.nan).view(bags.ids.shape)
 
-    def _sum_repeats(self, indices: Tensor, values: Tensor, rows: int) -> tuple[Tensor, Tensor]:
-        if values.numel() == 0:
-            return super()._sum_repeats(indices, values, rows)
-        count = indices.new_empty((), dtype=torch.int32)
-        keys = indices[0].int() if rows < 2**31 else indices[0]  # half the radix passes
-        groups = _kernels("group").by_row(keys, None, rows, count)
-        sums = _kernels("accumulate").sum_groups(values.reshape(len(keys), -1), groups, int(count))
-        return groups.rows[None, : len(sums)], sums.view(-1, *values.shape[1:])
-
     def update_at_once(self, updates: Sequence[Update]) -> bool:
         kernels, first = _kernels("update"), updates[0].parameter
         if not all(kernels.can_update(update, first.device) for update in updates):

@@ -145,11 +145,7 @@ VARIANTS = [
 
 
 def sum_groups(
-    source: Tensor,
-    groups: Groups,
-    count: int,
-    weights: Tensor | None = None,
-    argmax: Tensor | None = None,
+    source: Tensor, groups: Groups, count: int, weights: Tensor | None, argmax: Tensor | None
 ) -> Tensor:
     """Sum the rows of ``source``, which is float32 or float64, that each group lists."""
     source, dim, size = launch.with_whole_rows(source), source.shape[1], groups.keys.shape[0]

@@ -66,9 +66,8 @@ def _list(
     tl.store(pointer(count, tl.int32, 1) + at * 0, group.to(tl.int32), is_head & (key == end))
 
     source = tl.load(pointer(order, tl.int64, 1) + at, at < size, 0)
-    if bags != 0:
-        source = tl.load(pointer(bags, tl.int32, 1) + source, at < size, 0).to(tl.int64)
-    tl.store(pointer(sources, tl.int32, 1) + at, source.to(tl.int32), at < size)
+    bag = tl.load(pointer(bags, tl.int32, 1) + source, at < size, 0)
+    tl.store(pointer(sources, tl.int32, 1) + at, bag, at < size)
 
 
 @kernel
@@ -85,8 +84,8 @@ def _check(
 VARIANTS = [Variant(function, BLOCK=1024, num_warps=8) for function in (_count, _list, _check)]
 
 
-def by_row(rows: Tensor, bags: Tensor | None, end: int, count: Tensor) -> Groups:
-    """Writes the number of groups to the int32 ``count``. Without bags, each entry is its own."""
+def by_row(rows: Tensor, bags: Tensor, end: int, count: Tensor) -> Groups:
+    """Writes the number of groups to the int32 ``count``."""
     keys, order = rows.sort(stable=True)
     size, device = keys.shape[0], keys.device
     tiles = size // VARIANTS[0].settings["BLOCK"] + 1
