@@ -71,6 +71,9 @@ current_stream = _find(
     "_C._cuda_getCurrentRawStream", _LAUNCHES, lambda i: torch.cuda.current_stream(i).cuda_stream
 )
 
+# For use in `finally`. An interrupt can land inside torch's contexts, and leave the mode off.
+set_grad_mode = _find("_C._set_grad_enabled", "light changes of grad mode", torch.set_grad_enabled)
+
 _REPEATS = "repeating a batch under checkpointing"
 _allows_tangents = _find("_C._is_fwd_grad_enabled", _REPEATS, lambda: False)
 _saving_hooks = _find("_C._autograd._top_saved_tensors_default_hooks", _REPEATS, lambda _: True)

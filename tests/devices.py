@@ -139,8 +139,11 @@ def as_default(name):
 
 
 @contextmanager
-def counting_waits():
-    """Yields a list that gets an item whenever the host waits for the device, or would."""
+def counting_waits(on_host=list):
+    """Yields a list that gets an item whenever the host waits for the device, or would.
+
+    Without a GPU every tensor stands for one on the device, but for those that ``on_host`` lists.
+    """
     waits = []
     if HAS_GPU:
         with warnings.catch_warnings(record=True) as caught:
@@ -153,13 +156,15 @@ def counting_waits():
         waits += [x for x in caught if "called a synchronizing" in str(x.message)]
         return
 
-    def noting(name, method):
-        return lambda *a, **k: waits.append(name) or method(*a, **k)
+    def noting(method):
+        return lambda tensor, *a, **k: read.append(tensor) or method(tensor, *a, **k)
 
+    read = []
     with pytest.MonkeyPatch.context() as patch:
         for name in ("tolist", "item", "__bool__", "__int__", "__index__", "nonzero", "unique"):
-            patch.setattr(torch.Tensor, name, noting(name, getattr(torch.Tensor, name)))
+            patch.setattr(torch.Tensor, name, noting(getattr(torch.Tensor, name)))
         yield waits
+    waits += [x for x in read if not any(x is y for y in on_host())]
 
 
 def capture(call):

@@ -11,7 +11,7 @@ from .._backends import Backend, choose_many
 from .._core.bags import Bags, Lookup, new, stored
 from .._core.parts import Part, Product
 from .._grad.attach import attach
-from .._torch import PLAIN_TYPES
+from .._torch import PLAIN_TYPES, set_grad_mode
 
 
 def is_plain(table: Any, ids: Any, weights: Any) -> bool:
@@ -25,8 +25,11 @@ def pool(lookups: Sequence[Lookup]) -> Tensor:
     backend = choose_many([x.options for x in lookups], stored(lookups[0].table))
     if not (torch.is_grad_enabled() and any(x.table.requires_grad for x in lookups)):
         return backend.pool(lookups, False)[0]
-    with torch.set_grad_enabled(False):
+    try:
+        set_grad_mode(False)
         out, all_argmax = backend.pool(lookups, True)
+    finally:
+        set_grad_mode(True)
     return record(out, all_argmax, lookups, backend)
 
 

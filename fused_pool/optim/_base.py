@@ -80,28 +80,30 @@ class RowOptimizer(StatefulOptimizer):
                 parameter.grad = None
 
     def _step(self, closure: Callable[[], Any] | None = None) -> Any:
-        loss = None
+        loss, grad_mode, jobs = None, torch.is_grad_enabled(), []
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
-        with torch.set_grad_enabled(False):  # lighter than no_grad, which a small step would notice
+        try:
+            _torch.set_grad_mode(False)
             jobs = self._jobs()
             if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
                 self._check_replayable(jobs)
             updates, for_torch, journals = self._sort_out(jobs, trusting=True)
-            try:
-                if updates and not default(updates[0].parameter).update_at_once(updates):
-                    updates, for_torch, journals = self._sort_out(jobs, trusting=False)
-                    for update in updates:
-                        default(update.parameter).update(update)
-                for journal in journals:
-                    journal.close()
-                for plan, own in groupby(for_torch, attrgetter("plan")):
-                    self._torch_step(plan.group, list(own))
-                self._record(jobs)
-            except BaseException:
-                self._record([x for x in jobs if _torch.version(x.slot.parameter) != x.version])
-                raise
+            if updates and not default(updates[0].parameter).update_at_once(updates):
+                updates, for_torch, journals = self._sort_out(jobs, trusting=False)
+                for update in updates:
+                    default(update.parameter).update(update)
+            for journal in journals:
+                journal.close()
+            for plan, own in groupby(for_torch, attrgetter("plan")):
+                self._torch_step(plan.group, list(own))
+            self._record(jobs)
+        except BaseException:
+            self._record([x for x in jobs if _torch.version(x.slot.parameter) != x.version])
+            raise
+        finally:
+            _torch.set_grad_mode(grad_mode)
         return loss
 
     def _jobs(self) -> list[Job]:

@@ -171,9 +171,16 @@ def test_collection_has_one_launch_and_one_wait_a_stage(triton, monkeypatch):
     optimizer = fp.optim.Adam(model.parameters())
     with counting_waits() as backward:
         loss.backward()
-    with counting_waits() as step:
+
+    def counts():
+        return [state["step"] for state in optimizer.state.values()]
+
+    with counting_waits(counts) as first:
         optimizer.step()
-    assert [len(forward), len(backward), len(step)] == [1, 1, 1]
+    with counting_waits(counts) as second:
+        optimizer.step()
+    assert all(x.is_cpu for x in counts())
+    assert [len(forward), len(backward), len(first), len(second)] == [1, 1, 1, 1]
 
 
 def test_hot_rows(triton):

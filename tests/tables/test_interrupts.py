@@ -5,6 +5,7 @@ import random
 import signal
 from types import SimpleNamespace
 
+import faults
 import pytest
 import torch
 from faults import at_each_place, cut_short
@@ -94,6 +95,13 @@ def test_a_first_step():
     assert_whole(make, lambda x: x.optimizer.step(), KeyboardInterrupt)
 
 
+@pytest.mark.parametrize("action", [lambda x: x.table(T([[7, 3]])), lambda x: x.optimizer.step()])
+def test_gradients_stay_enabled(action, monkeypatch):
+    monkeypatch.setattr("faults.PACKAGE", (faults.PACKAGE, torch.autograd.grad_mode.__file__))
+    with torch.enable_grad():  # so that a failure ends here
+        assert all(torch.is_grad_enabled() for _ in cut_short(training, action, KeyboardInterrupt))
+
+
 def test_loading_an_optimizer():
     saved = training().optimizer.state_dict()
     saved["state"][0]["sum"] += 3
@@ -144,7 +152,7 @@ def test_a_real_signal():
                     table(torch.randint(10_000, (4, 8)))
             signal.setitimer(signal.ITIMER_REAL, 0)
             ids, vectors = table.resident()
-            assert torch.equal(vectors, rows[ids])
+            assert torch.equal(vectors, rows[ids]) and torch.is_grad_enabled()
     finally:
         signal.setitimer(signal.ITIMER_REAL, 0)
         signal.signal(signal.SIGALRM, before)
