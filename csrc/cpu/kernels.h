@@ -25,6 +25,7 @@ struct Segments {
 enum class Combine {
   kSum,
   kWeightedSum,
+  kCopy,  // of a segment's one row, where a sum would turn -0.0 into 0.0
   kMax,
   kArgMax,     // kMax that also writes the winning positions
   kArgMaxSum,  // sums the elements whose argmax is the entry's position: the adjoint of kArgMax

@@ -9,10 +9,7 @@ namespace fp {
 Pooling::Pooling(const Bags& bags, Mode mode, const Matrix& table, const Matrix& out,
                  int32_t* argmax)
     : bags_(bags), mode_(mode), plan_(bags.offsets(), bags.count(), row_bytes(table)) {
-  if (mode == Mode::kUnpooled) {
-    // The maximum of one row has its very bits, where a sum would turn -0.0 into 0.0.
-    mode_ = is_packed(table) ? Mode::kSum : Mode::kMax;
-  }
+  if (mode == Mode::kUnpooled && !is_packed(table)) whole_.combine = Combine::kCopy;
   if (mode_ == Mode::kMax) {
     whole_.combine = argmax ? Combine::kArgMax : Combine::kMax;
     whole_.argmax = argmax;

@@ -12,6 +12,8 @@ struct Kind {
   PyObject* dtype;
 };
 
+constexpr size_t kMostPlaces = 8;
+
 // Set once, and kept for the life of the process.
 Kind kinds[] = {{ScalarType::Float, dlpack::kFloat, 32, "float32", nullptr},
                 {ScalarType::Long, dlpack::kInt, 64, "int64", nullptr},
@@ -44,8 +46,8 @@ Owned sizes_of(const std::vector<int64_t>& shape) {
 }
 
 // Calls a method that allocates. torch cannot ask our cache to give way, so that is done here.
-Owned allocating(PyObject* tensor, PyObject* name, const Owned& arguments, PyObject* keywords) {
-  const Owned method = owned(PyObject_GetAttr(tensor, name));
+Owned allocating(PyObject* tensor, PyObject* name, PyObject* keywords) {
+  const Owned method = owned(PyObject_GetAttr(tensor, name)), arguments = pack();
   PyObject* result = PyObject_Call(method.get(), arguments.get(), keywords);
   if (!result && PyErr_ExceptionMatches(PyExc_RuntimeError) && cached_bytes()) {
     PyErr_Clear();
@@ -104,6 +106,18 @@ Owned tuple_of(const std::vector<Owned>& objects) {
     PyTuple_SetItem(tuple.get(), i, Py_NewRef(objects[i].get()));
   }
   return tuple;
+}
+
+PyObject* find_field(PyObject* record, PyObject* name, Places& places) {
+  const Owned value = owned(PyObject_GetAttr(record, name));
+  require(Py_REFCNT(value.get()) > 1, "expected a record");
+  if (PyTuple_Check(record) && places.size() < kMostPlaces) {
+    const Owned names(PyObject_GetAttr(record, interned<"_fields">()));
+    const Py_ssize_t index = names ? PySequence_Index(names.get(), name) : -1;
+    if (index < 0) PyErr_Clear();
+    if (index >= 0) Py_INCREF(places.emplace_back(Py_TYPE(record), index).first);
+  }
+  return value.get();
 }
 
 std::string_view class_name(PyObject* object) {
@@ -165,13 +179,14 @@ View view_of(PyObject* tensor) {
           Shape(t.shape, t.axes), Shape(t.strides, t.axes)};
 }
 
-Owned cloned(PyObject* tensor) {
-  return allocating(tensor, interned<"clone">(), pack(), as_contiguous);
-}
+Owned cloned(PyObject* tensor) { return allocating(tensor, interned<"clone">(), as_contiguous); }
 
 Owned new_empty(PyObject* like, bool is_packed, const std::vector<int64_t>& shape) {
-  return allocating(like, interned<"new_empty">(), pack(sizes_of(shape)),
-                    is_packed ? as_float32 : nullptr);
+  // By keyword, the size takes torch half as long to parse.
+  const Owned keywords = owned(is_packed ? PyDict_Copy(as_float32) : PyDict_New());
+  if (PyDict_SetItem(keywords.get(), interned<"size">(), sizes_of(shape).get()))
+    throw PythonError();
+  return allocating(like, interned<"new_empty">(), keywords.get());
 }
 
 Result::Result(std::vector<int64_t> shape, ScalarType type)

@@ -59,12 +59,19 @@ PyObject* interned() {
   return name;
 }
 
-// An attribute that the record holds, and so keeps alive.
+// Where a field lies in each kind of named tuple that has been seen to have it.
+using Places = std::vector<std::pair<PyTypeObject*, Py_ssize_t>>;
+PyObject* find_field(PyObject* record, PyObject* name, Places& places);
+
+// An attribute that the record holds, and so keeps alive. A small call would notice Python's
+// search.
 template <Name kName>
 PyObject* field(PyObject* record) {
-  const Owned value = owned(PyObject_GetAttr(record, interned<kName>()));
-  require(Py_REFCNT(value.get()) > 1, "expected a record");
-  return value.get();
+  static Places places;
+  for (const auto& [type, index] : places) {
+    if (Py_TYPE(record) == type && index < Py_SIZE(record)) return PyTuple_GetItem(record, index);
+  }
+  return find_field(record, interned<kName>(), places);
 }
 
 std::string_view class_name(PyObject* object);

@@ -46,15 +46,20 @@ def pool(calls: Iterable[tuple[Any, ...]], is_alone: bool = True) -> Tensor | No
         use_mkl = options.backend not in NATIVE
         if use_mkl and not (is_alone and _is_for_mkl(data, options)):
             return None
-        is_bare = offsets is None and lengths is None and weights is None
-        is_column = type(ids) is not Tensor and is_bare and options.mode is not UNPOOLED
-        if is_column and (pair := arrow_bags(ids, torch.is_grad_enabled())):
+        if type(ids) is not Tensor:
+            is_bare = offsets is None and lengths is None and weights is None
+            is_column = is_bare and options.mode is not UNPOOLED
+            if not (is_column and (pair := arrow_bags(ids, torch.is_grad_enabled()))):
+                return None
             (ids, offsets), open_end = pair, False
-        if type(ids) is not Tensor or type(offsets) not in _BOUNDS or type(lengths) not in _BOUNDS:
+        if type(offsets) not in _BOUNDS or type(lengths) not in _BOUNDS:
             return None
-        if options.mode is UNPOOLED and ids.layout is torch.strided and not ids.is_nested:
+        if options.mode is not UNPOOLED:
+            if ids.dim() > (2 if offsets is None else 1):
+                return None
+        elif ids.layout is torch.strided and not ids.is_nested:
             ids = ids.unsqueeze(-1)
-        elif options.mode is UNPOOLED or ids.dim() > (2 if offsets is None else 1):
+        else:
             return None
         if weights is not None:
             if type(weights) is not Tensor or weights.requires_grad:
@@ -67,9 +72,10 @@ def pool(calls: Iterable[tuple[Any, ...]], is_alone: bool = True) -> Tensor | No
             return None
         bags = new(Bags, (ids, offsets, lengths, open_end, padding))
         lookups.append(new(Lookup, (table, weights, bags, options)))
-        learns |= data.requires_grad
+        learns = learns or data.requires_grad
     learns = learns and torch.is_grad_enabled()
     if isinstance(result := kernels.pool(lookups, learns, use_mkl, True), str):
         return None
-    backend = BACKENDS["mkl" if use_mkl else "native"]
-    return eager.record(*result, lookups, backend) if learns else result[0]
+    if not learns:
+        return result[0]
+    return eager.record(result[0], result[1], lookups, BACKENDS["mkl" if use_mkl else "native"])

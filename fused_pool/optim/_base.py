@@ -177,10 +177,10 @@ class RowOptimizer(StatefulOptimizer):
                 continue
             states = tuple(map(state.get, plan.names))
             seed = _seed(plan.seed, slot.number, step) if parameter.dtype in HALF_DTYPES else 0
-            if is_whole:
+            if is_whole and not (grad.dtype is parameter.dtype is torch.float32):
                 grad = grad.to(sum_dtype(parameter.dtype))
-                if is_spread(parameter):
-                    parameter, grad, states = _own_pieces(parameter, grad, states)
+            if is_whole and type(parameter) not in _torch.PLAIN_TYPES and is_spread(parameter):
+                parameter, grad, states = _own_pieces(parameter, grad, states)
             how = seed, sweeps, plan.defers and idle is Idle.DECAYS, marks
             updates.append(new(Update, (parameter, grad, rule, states, *how)))
         return updates, for_torch, journals

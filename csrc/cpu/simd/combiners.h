@@ -72,6 +72,14 @@ struct WeightedSum : Sum<In, L, N> {
 };
 
 template <class In, int L, int N>
+struct Copy : Sum<In, L, N> {
+  FP_INLINE void add(const Reduction&, Row<In> row, Columns<L, N> at, int64_t) {
+    FP_UNROLL for (int v = 0; v < N; ++v) this->value[v] = row.template values<L>(at[v]);
+  }
+  FP_INLINE void finish(const Reduction&, Columns<L, N>, int64_t) {}
+};
+
+template <class In, int L, int N>
 struct ArgMaxSum : Sum<In, L, N> {
   using V = Vec<SumOf<In>, L>;
   static constexpr int kMostVectors = 4;

@@ -155,6 +155,9 @@ bool reduce(const Reduction& r) {
         return reduce_with<Sum, In>(r);
       case Combine::kWeightedSum:
         return reduce_with<WeightedSum, In>(r);
+      case Combine::kCopy:
+        if constexpr (!kIsQuantised<In>) return reduce_with<Copy, In>(r);
+        break;
       case Combine::kMax:
         return reduce_with<Max, In>(r);
       case Combine::kArgMax:
