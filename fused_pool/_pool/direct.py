@@ -76,6 +76,5 @@ def pool(calls: Iterable[tuple[Any, ...]], is_alone: bool = True) -> Tensor | No
     learns = learns and torch.is_grad_enabled()
     if isinstance(result := kernels.pool(lookups, learns, use_mkl, True), str):
         return None
-    if not learns:
-        return result[0]
-    return eager.record(result[0], result[1], lookups, BACKENDS["mkl" if use_mkl else "native"])
+    name = "mkl" if use_mkl else "native"
+    return eager.record(*result, lookups, BACKENDS[name]) if learns else result[0]

@@ -46,14 +46,9 @@ def _forward(
 
 
 def _run(table: "Table", weight: Tensor, *call: Any) -> Tensor:
-    if (gate := table._table_gate) is None or is_compiling():
+    if table._table_gate is None or is_compiling():
         return _stages(table, weight, call)
-    if _torch.is_observed():
-        return through_gates([table], partial(_stages, table, None, call))
-    how = holding if table._calls_change_it() else reading
-    out = how((gate,), partial(_confirmed, (table,), _stages, table, None, call))
-    table._end_call()
-    return out
+    return through_gates([table], partial(_stages, table, None, call))
 
 
 def why_untraced(table: "Table", weight: Tensor) -> str | None:
@@ -100,8 +95,8 @@ def through_gates(tables: Sequence["Table"], call: Callable[[], _T]) -> _T:
     return out
 
 
-def _confirmed(tables: Sequence["Table"], call: Callable[..., _T], *arguments: Any) -> _T:
-    out = call(*arguments)
+def _confirmed(tables: Sequence["Table"], call: Callable[[], _T]) -> _T:
+    out = call()
     for table in tables:
         table._confirm_rows()
     return out

@@ -47,8 +47,8 @@ def _fields(value: Any) -> tuple[Any, ...]:
     if value is None:
         raise ValueError("it is missing from the input")
     # A DataLoader turns a tuple into a list, so only what a list holds shows that it is of bags.
-    is_list = isinstance(value, list)
-    if isinstance(value, tuple) or (is_list and value and not _is_bag(value[0])):
+    first = value[0] if isinstance(value, list) and value else None
+    if isinstance(value, tuple) or not (first is None or isinstance(first, list | tuple)):
         if len(value) not in (2, 3):
             raise ValueError("expected (ids, offsets) or (ids, offsets, weights)")
         return value[0], value[1], None, value[2] if len(value) == 3 else None
@@ -57,10 +57,6 @@ def _fields(value: Any) -> tuple[Any, ...]:
     if "ids" not in value or not all(key in _FIELDS for key in value):
         raise ValueError(f"expected 'ids' and any of {_FIELDS[1:]} as keys, not {list(value)}")
     return tuple([value.get(key) for key in _FIELDS])
-
-
-def _is_bag(item: Any) -> bool:
-    return item is None or isinstance(item, list | tuple)
 
 
 def _one_a_sample(ids: Tensor) -> Tensor | None:
