@@ -98,10 +98,11 @@ Owned combine(Arguments arguments) {
 Owned spread(Arguments arguments) {
   Call call(arguments);
   const Matrix grad = call.in.matrix(arguments[0]);
-  Owned result = call.layout.allocate(grad.dtype);
+  call.layout.dtype = grad.dtype;
   call.read_uses(arguments[3]);
   require(grad.rows == call.count && grad.dim == call.width,
           "the gradient must have the result's shape");
+  Owned result = call.layout.allocate(grad.dtype);
   const WithoutGil released;
   call.layout.in_waves([&](size_t first, size_t end) {
     std::deque<Buffer> rooms;

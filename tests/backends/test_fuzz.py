@@ -83,6 +83,15 @@ def call(name, arguments):
     return accepted(getattr(kernels, name.split()[0])(*arguments))
 
 
+def count_leaves(value):
+    return sum(map(count_leaves, value)) if isinstance(value, list | tuple) else 1
+
+
+def any_place(values, rng):
+    """An index, drawn so that a field deep inside a record is as likely as one at the top."""
+    return rng.choices(range(len(values)), map(count_leaves, values))[0]
+
+
 def damaged(value, rng):
     if isinstance(value, Rule):  # the wrong count of numbers, or a rule that does not exist
         other = type(rng.choice(["Adagrad", "Adam", "Other"]), (), {})()
@@ -93,13 +102,11 @@ def damaged(value, rng):
     if isinstance(value, torch.dtype):
         return rng.choice(DTYPES)
     if hasattr(value, "_fields"):
-        name = rng.choice(value._fields)
+        name = value._fields[any_place(value, rng)]
         return value._replace(**{name: damaged(getattr(value, name), rng)})
     if type(value) in (list, tuple):
-        at = rng.randrange(len(value))
-        return type(value)(
-            [*value[:at], *[damaged(value[at], rng)] * rng.randrange(3), *value[at + 1 :]]
-        )
+        at, times = any_place(value, rng), rng.choice([0, 1, 1, 1, 2])
+        return type(value)([*value[:at], *[damaged(value[at], rng)] * times, *value[at + 1 :]])
     if type(value) is int:
         return rng.choice(NUMBERS)
     if type(value) is bool:
