@@ -94,8 +94,9 @@ class StatefulOptimizer(torch.optim.Optimizer):
             raise ValueError("fused and foreach cannot both be True")
 
     def add_param_group(self, param_group: Group) -> None:
-        if isinstance(param_group, dict):
-            self._check({**self.defaults, **param_group})
+        if not isinstance(param_group, dict):
+            return super().add_param_group(param_group)  # which raises
+        self._check({**self.defaults, **param_group})
         defers = "defer" in param_group
         super().add_param_group(param_group)
         if len({*param_group["params"]}) < len(param_group["params"]):

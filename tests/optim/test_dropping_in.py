@@ -181,3 +181,10 @@ def test_a_setting_that_goes_bad_in_place_is_refused():
     with pytest.raises(ValueError, match="lr"):
         step(optimizer, table)
     assert column(table) == [1, 8, 100, 999]
+
+
+def test_a_group_that_is_no_dict_gets_torchs_error():
+    optimizer = fp.optim.SGD([nn.Parameter(torch.ones(2))])
+    with pytest.raises(TypeError, match="must be a dict"):
+        optimizer.add_param_group(nn.Parameter(torch.ones(2)))
+    assert len(optimizer.param_groups) == 1
