@@ -13,8 +13,8 @@ namespace {
 struct Lookup {
   Lookup(Reader& in, PyObject* record, bool use_mkl)
       : table(in.table(field<"table">(record))), mode(mode_of(record)) {
-    if (use_mkl && !is_packed(table) &&
-        table.stride < table.dim) {  // MKL refuses rows that overlap
+    // MKL refuses rows that overlap.
+    if (use_mkl && !is_packed(table) && table.stride < table.dim) {
       table = matrix_of(in.flat(field<"table">(record)));
     }
     PyObject* own = field<"bags">(record);

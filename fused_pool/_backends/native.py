@@ -42,9 +42,11 @@ class Native(Backend):
         return _explained(result, ((x.as_product().bags, *x.table.shape) for x in lookups))
 
     def multiply(self, products: Sequence[Product]) -> list[Rows]:
-        calls = [(x.bags, x.rows, x.grad.shape[1]) for x in products]
-        each = zip(products, calls, strict=True)
-        alone = [Gradient((x,), call[1:], sum_dtype(x.grad.dtype), True) for x, call in each]
+        alone = [
+            Gradient((x,), (x.rows, x.grad.shape[1]), sum_dtype(x.grad.dtype), True)
+            for x in products
+        ]
+        calls = ((x.bags, x.rows, x.grad.shape[1]) for x in products)
         return [Rows(*x) for x in _explained(kernels.accumulate(alone, self.use_mkl), calls)]
 
     def keep(self, gradients: Sequence[Gradient]) -> Sequence[Gradient]:

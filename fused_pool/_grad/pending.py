@@ -144,11 +144,14 @@ def no_rows(like: Any) -> Rows:
 
 
 def _unobserved(work: Callable[..., _T], *arguments: Any) -> _T:
-    """Leave the thread of a tracer, which would see unfilled memory, or of inference mode."""
-    if is_eager() and not torch.is_inference_mode_enabled():
-        return work(*arguments)
-    with ThreadPoolExecutor(1) as pool:
-        return pool.submit(work, *arguments).result()
+    """Call a function where no tracer sees its unfilled memory, and outside inference mode."""
+    if not is_eager():
+        with ThreadPoolExecutor(1) as pool:  # a tracer or a transform has one thread
+            return pool.submit(work, *arguments).result()
+    if torch.is_inference_mode_enabled():
+        with torch.inference_mode(False):  # later passes add to the result
+            return work(*arguments)
+    return work(*arguments)
 
 
 def _reused(shape: Any, dtype: torch.dtype) -> Tensor:

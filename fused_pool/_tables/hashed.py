@@ -301,11 +301,19 @@ class HashedEmbeddingBag(_Hashed):
         backend: str | None = None,
     ) -> None:
         mode_named(mode)
-        given = locals()
-        settings = {
-            name: given[name] for name in (*_SETTINGS, "seed", "device", "dtype", "backend")
-        }
-        super().__init__(capacity, embedding_dim, **settings)
+        super().__init__(
+            capacity,
+            embedding_dim,
+            padding_idx=padding_idx,
+            sparse=sparse,
+            admit_after=admit_after,
+            init_std=init_std,
+            seed=seed,
+            shrink_on_load=shrink_on_load,
+            device=device,
+            dtype=dtype,
+            backend=backend,
+        )
         self.mode, self.include_last_offset = mode, include_last_offset
 
 

@@ -60,8 +60,14 @@ class QuantizedEmbeddingBag(PackedTable):
         backend: str | None = None,
     ) -> None:
         mode_named(mode)
-        shape: Any = {"embedding_dim": embedding_dim, "padding_idx": padding_idx}
-        super().__init__(packed, bits, **shape, dtype=dtype, backend=backend)
+        super().__init__(
+            packed,
+            bits,
+            embedding_dim=embedding_dim,
+            padding_idx=padding_idx,
+            dtype=dtype,
+            backend=backend,
+        )
         self.mode, self.include_last_offset = mode, include_last_offset
 
     @classmethod

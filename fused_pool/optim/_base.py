@@ -38,16 +38,18 @@ class RowOptimizer(StatefulOptimizer):
     """The base of our optimizers. A subclass gives its rule's numbers, and names torch's step."""
 
     # torch's functional optimizer, if any, and the names of the states and settings that it takes.
-    _of_torch: ClassVar[tuple[Any, str, str]] = None, "", ""
+    _torch_function: ClassVar[Any] = None
+    _torch_states: ClassVar[tuple[str, ...]] = ()
+    _torch_options: ClassVar[tuple[str, ...]] = ()
 
     def _torch_settings(self, group: Group) -> Group:
         """As plain numbers: torch's step refuses some tensors only midway."""
-        names = f"lr weight_decay maximize foreach {self._of_torch[2]}".split()
+        names = "lr", "weight_decay", "maximize", "foreach", *self._torch_options
         return {x: float(group[x]) if isinstance(group[x], Tensor) else group[x] for x in names}
 
     def _torch_step(self, group: Group, jobs: list[Job]) -> None:
-        parameters, (function, names, _) = [x.slot.parameter for x in jobs], self._of_torch
-        states = [[x.state[n] for x in jobs if n in x.plan.names] for n in names.split()]
+        parameters = [x.slot.parameter for x in jobs]
+        states = [[x.state[n] for x in jobs if n in x.plan.names] for n in self._torch_states]
         devices = [p.device if group.get("fused") else "cpu" for p in parameters]
         # Copies, since torch counts a step before it takes it.
         steps = [
@@ -56,7 +58,7 @@ class RowOptimizer(StatefulOptimizer):
         ]
         lists = parameters, [x.grad for x in jobs], *states, steps
         has_complex = any(map(Tensor.is_complex, parameters))
-        function(*lists, has_complex=has_complex, **self._torch_settings(group))
+        self._torch_function(*lists, has_complex=has_complex, **self._torch_settings(group))
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Update every parameter that has a gradient, and return the closure's result.
@@ -196,7 +198,7 @@ class RowOptimizer(StatefulOptimizer):
 
     def _is_for_torch(self, plan: GroupPlan, rule: Rule, parameter: Tensor, grad: Tensor) -> bool:
         """Whether torch's rule takes a dense gradient. Raises if ours cannot either."""
-        is_torchs = self._of_torch[0] and not isinstance(rule, RowwiseAdagrad)
+        is_torchs = self._torch_function and not isinstance(rule, RowwiseAdagrad)
         if is_torchs and parameter.dtype not in HALF_DTYPES:
             if plan.group.get("fused") and parameter.is_complex():
                 raise ValueError("fused=True cannot update complex parameters")

@@ -20,6 +20,11 @@ from .._weight import record
 from ._norm import Shards, joint_norm
 
 
+def _gradients(parameters: Tensor | Iterable[Tensor]) -> dict[Tensor, Tensor | Rows]:
+    listed = [parameters] if isinstance(parameters, Tensor) else parameters
+    return {p: _gradient(p) for p in listed if p.grad is not None}
+
+
 @untraced
 def _gradient(parameter: Tensor) -> Tensor | Rows:
     """A deferred gradient stays one, so that a dense table's is never written whole."""
@@ -98,7 +103,7 @@ def clip_grad_norm_(
             stack.enter_context(ranks.together(group))
         max_norm, norm_type = float(max_norm), float(norm_type)
         check_renorm(max_norm, norm_type)
-        grads = {p: _gradient(p) for p in listed if p.grad is not None}
+        grads = _gradients(listed)
     filled = {p: values for p, grad in grads.items() if (values := _values(grad)).numel()}
     if not (filled or shards):
         return next((_values(grad).new_zeros(()) for grad in grads.values()), torch.tensor(0.0))
@@ -135,7 +140,5 @@ def clip_grad_value_(
     limit = float(clip_value)
     if not limit >= 0:
         raise ValueError(f"clip_value = {clip_value} must not be negative")
-    listed = [parameters] if isinstance(parameters, Tensor) else parameters
-    grads = {p: _gradient(p) for p in listed if p.grad is not None}
-    for parameter, grad, values in _writable(grads):
+    for parameter, grad, values in _writable(_gradients(parameters)):
         _store(parameter, grad, values.clamp_(-limit, limit))

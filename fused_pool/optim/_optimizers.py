@@ -45,7 +45,8 @@ class SGD(RowOptimizer):
 
     _numbers = ("lr", "momentum", "dampening", "weight_decay")
     _rules = rules.Sgd, rules.Momentum
-    _of_torch = sgd, "momentum_buffer", "momentum nesterov fused"
+    _torch_function = staticmethod(sgd)
+    _torch_options = ("momentum", "nesterov", "fused")
     _counts_steps = False  # as in torch, unless the count seeds the rounding
 
     def __init__(
@@ -101,7 +102,9 @@ class Adagrad(RowOptimizer):
 
     _numbers = ("lr", "lr_decay", "weight_decay", "initial_accumulator_value", "eps")
     _rules: ClassVar[tuple[type[rules.Adagrad], ...]] = (rules.Adagrad,)
-    _of_torch = adagrad, "sum", "lr_decay eps fused"
+    _torch_function = staticmethod(adagrad)
+    _torch_states = ("sum",)
+    _torch_options = ("lr_decay", "eps", "fused")
 
     def __init__(
         self,
@@ -158,7 +161,9 @@ class RMSprop(RowOptimizer):
 
     _numbers = ("lr", "alpha", "eps", "weight_decay", "momentum")
     _rules = (rules.RmsProp,)
-    _of_torch = rmsprop, "square_avg grad_avg momentum_buffer", "alpha eps momentum centered"
+    _torch_function = staticmethod(rmsprop)
+    _torch_states = ("square_avg", "grad_avg", "momentum_buffer")
+    _torch_options = ("alpha", "eps", "momentum", "centered")
 
     def __init__(
         self,
@@ -196,7 +201,9 @@ class Adam(RowOptimizer):
 
     _numbers = ("lr", "eps", "weight_decay")
     _rules = rules.Adam, rules.AmsGrad
-    _of_torch = adam, "exp_avg exp_avg_sq max_exp_avg_sq", "amsgrad eps fused"
+    _torch_function = staticmethod(adam)
+    _torch_states = ("exp_avg", "exp_avg_sq", "max_exp_avg_sq")
+    _torch_options = ("amsgrad", "eps", "fused")
 
     def __init__(
         self,

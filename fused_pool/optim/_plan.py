@@ -37,10 +37,11 @@ class GroupPlan:
     def adopt(self, names: tuple[str | None, ...], defaults: Group) -> None:
         """Note what follows from the group's settings, which have been checked."""
         group = self.group
-        for slot in self.slots if names != self.names else ():
-            slot.facts = None
-        self.names, self.seed = names, (defaults | group)["seed"]
-        self.defers = (defaults | group)["defer"]
+        if names != self.names:
+            for slot in self.slots:
+                slot.facts = None
+        chosen = defaults | group
+        self.names, self.seed, self.defers = names, chosen["seed"], chosen["defer"]
         # They tell backward to defer. Being out of date until the next step costs only speed.
         if self.defers != bool(self.claims):
             self.claims = tuple(record.claim(x.record) for x in self.slots if self.defers)
