@@ -86,6 +86,13 @@ has_kernel = _find(
 )
 _storage_users = _find("_C._storage_Use_Count", "publishing without a comparison", lambda _: 3)
 
+_INHERITING = "deferred checks in autograd's threads"
+_stash = _find("_C._stash_obj_in_tls", _INHERITING, lambda *_: None)
+_is_stashed = _find("_C._is_key_in_tls", _INHERITING, lambda _: False)
+_stashed = _find("_C._get_obj_in_tls", _INHERITING, lambda _: None)
+_unstash = getattr(torch._C, "_remove_obj_from_tls", None)  # which torch 2.11 lacks
+_users = _find("Tensor._use_count", "sparse deferral beside a process group", lambda _: 3)
+
 _modes = _find("utils._python_dispatch._get_current_dispatch_mode_stack")
 backward_pass = _find("_C._current_graph_task_id")  # the number of this thread's, or -1
 below_autograd = _find("_C._AutoDispatchBelowAutograd")
@@ -97,6 +104,9 @@ without_subclasses = _find("_C.DisableTorchFunctionSubclass")
 after_backward = _find("autograd.variable:Variable._execution_engine.queue_callback")
 running_node = _find("_C._current_autograd_node")
 foreach_norm = _find("_foreach_norm")
+map_only = _find("utils._pytree.tree_map_only")
+sparse_values = _find("Tensor._values")
+unscale = _find("_amp_foreach_non_finite_check_and_unscale_")
 UNSCALE = "aten::_amp_foreach_non_finite_check_and_unscale_"  # how GradScaler finds an overflow
 DDP_IGNORES = "_ddp_params_and_buffers_to_ignore"  # an attribute of the model
 fake_mode = _find("_guards.detect_fake_mode")
@@ -217,6 +227,26 @@ def version(tensor: Tensor) -> int:
 def has_aliases(tensor: Tensor) -> bool:
     """Whether another tensor lies on its memory. The storage's own Python object is one user."""
     return _storage_users(tensor.untyped_storage()._cdata) > 2
+
+
+def is_held(parameter: Tensor) -> bool:
+    """Whether native code holds a parameter during backward, as DDP's reducer does.
+
+    Its Python object is one user, and the node that accumulates its gradient is another.
+    """
+    return _users(parameter) > 2
+
+
+def bequeath(key: str, value: Any) -> None:
+    """Set a value for this thread and for those that run its backward passes. None removes it."""
+    if value is None and _unstash:
+        _unstash(key)
+    else:
+        _stash(key, value)
+
+
+def inherited(key: str) -> Any:
+    return _stashed(key) if _is_stashed(key) else None
 
 
 def coo_parts(sparse: Tensor) -> tuple[Tensor, Tensor]:

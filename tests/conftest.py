@@ -4,7 +4,7 @@ import sys
 
 import pytest
 import torch
-from devices import GPU_BACKENDS, HAS_GPU, enlarge_tiles, take_cpu_tensors
+from devices import GPU_BACKENDS, HAS_GPU, as_default, enlarge_tiles, take_cpu_tensors
 from hypothesis import HealthCheck, settings
 
 import fused_pool as fp
@@ -69,6 +69,15 @@ def default_backend(request, monkeypatch):
             skip_direct_forward(monkeypatch)
         yield name
         monkeypatch.undo()
+
+
+@pytest.fixture
+def triton(request, monkeypatch):
+    """That back end as the default for tensors on `devices.DEVICE`."""
+    with as_default("triton"):
+        if not HAS_GPU and request.node.get_closest_marker("large"):
+            enlarge_tiles(monkeypatch)
+        yield
 
 
 @pytest.fixture(params=NATIVE)

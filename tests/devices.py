@@ -5,22 +5,22 @@ CPU and Triton's in its interpreter, with every address that it reads or writes 
 """
 
 import os
-import warnings
-from collections import defaultdict, deque
+import pkgutil
 from contextlib import contextmanager
 from dataclasses import replace
-from threading import get_ident
+from importlib import import_module
 
 import pytest
 import torch
+from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-import fused_pool as fp
 from fused_pool._backends import BACKENDS, default
 
 HAS_GPU = torch.cuda.is_available()
 DEVICE = "cuda" if HAS_GPU else "cpu"
 GPU_BACKENDS = ["triton", "cusparse"]
+_KERNELS = "fused_pool._backends.triton"
 _prepared = set()
 
 if not HAS_GPU:
@@ -64,6 +64,11 @@ class OnGpu:
         return call
 
 
+def _kernel_modules():
+    names = pkgutil.iter_modules(import_module(_KERNELS).__path__)
+    return [import_module(f"{_KERNELS}.{x.name}") for x in names]
+
+
 def _check_addresses(patch):
     from triton.runtime import interpreter
 
@@ -79,39 +84,44 @@ def _check_addresses(patch):
     patch.setattr(interpreter.InterpretedFunction, "__call__", call_within_kernel)
     builder = interpreter.interpreter_builder
     patch.setattr(builder, "options", replace(builder.options, sanitize_overflow=False))
-    spans, address = defaultdict(lambda: deque(maxlen=100)), launch.address  # by thread
+    spans, address = {}, launch.address  # the bytes of each tensor that is still alive
 
     def noted(tensor):
-        if tensor is not None:
-            spans[get_ident()].appendleft((address(tensor), _span(tensor) * tensor.element_size()))
+        if tensor is not None and (start := address(tensor)):
+            key = start, start + _span(tensor) * tensor.element_size()
+            spans[key] = StorageWeakRef(tensor.untyped_storage())
         return address(tensor)
+
+    def is_inside(used):
+        for (start, end), storage in reversed(spans.copy().items()):
+            if storage.expired():
+                spans.pop((start, end), None)
+            elif not (used := used[(used < start) | (used >= end)]).size:
+                return True
+        return False
 
     def checked(access, mask_at):
         def call(pointers, *arguments):
             used = pointers.data[arguments[mask_at].data.astype(bool)]
-            if used.size:
-                low, high = int(used.min()), int(used.max())
-                is_inside = (
-                    start <= low and high < start + size for start, size in spans[get_ident()]
-                )
-                assert any(is_inside), "a kernel went out of bounds"
+            assert not used.size or is_inside(used), "a kernel went out of bounds"
             return access(pointers, *arguments)
 
         return call
 
-    patch.setattr(launch, "address", noted)
+    for module in _kernel_modules():
+        if hasattr(module, "address"):
+            patch.setattr(module, "address", noted)
     patch.setattr(builder, "create_masked_load", checked(builder.create_masked_load, 0))
     patch.setattr(builder, "create_masked_store", checked(builder.create_masked_store, 1))
 
 
 def enlarge_tiles(patch):
     """For large inputs: the interpreter's time goes by the tile, whatever the tile's size."""
-    from fused_pool._backends.triton import accumulate, bags, pool, update
-
-    factors = {"AHEAD": 8, "BAGS": 8, "BLOCK": 16, "GROUPS": 64, "ROWS": 32}
-    for variant in (x for module in (accumulate, bags, pool, update) for x in module.VARIANTS):
-        for name in factors.keys() & variant.settings.keys():
-            patch.setitem(variant.settings, name, factors[name] * variant.settings[name])
+    factors = {"BAGS": 8, "BLOCK": 16, "THREADS": 32}
+    for module in _kernel_modules():
+        for variant in getattr(module, "VARIANTS", ()):
+            for name in factors.keys() & variant.settings.keys():
+                patch.setitem(variant.settings, name, factors[name] * variant.settings[name])
 
 
 def take_cpu_tensors(name, patch):
@@ -136,62 +146,3 @@ def as_default(name):
             patch.setattr(BACKENDS["triton"], "unavailable", lambda: "hidden")
         assert default(torch.ones(1, device=DEVICE)).name == name
         yield
-
-
-@contextmanager
-def counting_waits(on_host=list):
-    """Yields a list that gets an item whenever the host waits for the device, or would.
-
-    Without a GPU every tensor stands for one on the device, but for those that ``on_host`` lists.
-    """
-    waits = []
-    if HAS_GPU:
-        with warnings.catch_warnings(record=True) as caught:
-            warnings.simplefilter("always")
-            torch.cuda.set_sync_debug_mode("warn")
-            try:
-                yield waits
-            finally:
-                torch.cuda.set_sync_debug_mode("default")
-        waits += [x for x in caught if "called a synchronizing" in str(x.message)]
-        return
-
-    def noting(method):
-        return lambda tensor, *a, **k: read.append(tensor) or method(tensor, *a, **k)
-
-    read = []
-    with pytest.MonkeyPatch.context() as patch:
-        for name in ("tolist", "item", "__bool__", "__int__", "__index__", "nonzero", "unique"):
-            patch.setattr(torch.Tensor, name, noting(getattr(torch.Tensor, name)))
-        yield waits
-    waits += [x for x in read if not any(x is y for y in on_host())]
-
-
-def capture(call):
-    """The result of ``call`` in a CUDA graph, and a function that computes it again."""
-    if HAS_GPU:
-        graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph):
-            return call(), graph.replay
-
-    def pretend():
-        with pytest.MonkeyPatch.context() as patch:
-            for module in ("faults", "triton.pool"):
-                patch.setattr(f"fused_pool._backends.{module}.is_capturing", lambda device: True)
-            return call()
-
-    out = pretend()
-    return out, lambda: out.copy_(fp.deferred_checks()(pretend)())
-
-
-@contextmanager
-def busy_side_stream():
-    """Work in here runs late, so a kernel in any other stream would overtake it."""
-    if not HAS_GPU:
-        yield
-        return
-    torch.cuda.synchronize()
-    with torch.cuda.stream(torch.cuda.Stream()):
-        torch.cuda._sleep(200_000_000)
-        yield
-    torch.cuda.synchronize()

@@ -89,6 +89,7 @@ class Backend:
     name = "torch"
     deterministic = True
     takes_quantised = True
+    is_queued = False  # `keep`, `summed` and the updates return without waiting for the device
 
     def unavailable(self) -> str | None:
         """Why the back end cannot run on this machine, if so."""
@@ -184,6 +185,11 @@ class Backend:
             rows: Any = kept.parts[0] if is_sorted else self._joined(kept.parts, kept.shape[0])
             results.append(written(rows, given))
         return results
+
+    def summed(self, gradients: Sequence[Gradient]) -> list[Rows]:
+        """Each gradient as new, sorted, distinct rows in the sum dtype, which may be padded."""
+        wanted = [x._replace(dtype=sum_dtype(x.dtype), sparse=True) for x in gradients]
+        return [Rows(*coo_parts(x)) for x in self.accumulate(wanted)]
 
     def _joined(self, parts: Sequence[Part], rows: int) -> Rows:
         listed: list[Rows] = []

@@ -1,9 +1,15 @@
-"""How a kernel on a device reports bad input: it sets a flag, which the host reads now or later."""
+"""How a kernel on a device reports bad input: it sets a flag, which the host reads now or later.
+
+Each thread has three flags on each device, which stay set until the host has read them. A step
+skips itself while either of the first two is set, so no weight takes the results of bad input.
+"""
 
 import threading
+import weakref
 from collections import deque
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from typing import Protocol
 
 import torch
 from torch import Tensor
@@ -15,26 +21,105 @@ from .._core.checks import checked_entries
 
 Suspect = tuple[Bags, int, int]  # a call's bags, and its table's rows and width
 
+BAD_BOUNDS, BAD_ID, SKIPPED_STEP = range(3)  # the flags
 _REMEMBERED = 16  # deferred calls whose ids are kept, to word the error
+_BLOCK = "fused_pool.deferred_checks"
 
-# A graph keeps the addresses that it captured, so these flags live for as long as the process.
-_graph_flags: dict[torch.device, Tensor] = {}
-_devices_with_graphs: set[torch.device] = set()
+is_in_use = False  # whether any kernel has been given flags
 
 
-class _Deferred(threading.local):
+class Counter(Protocol):
+    """Something on the host that counts steps, and cannot know which ones the device skipped."""
+
+    def forget_skipped_steps(self) -> None: ...
+
+
+class Watch:
+    """One thread's flags, and what the host has done since it last read them."""
+
     def __init__(self) -> None:
-        self.depth = 0
-        self.flags: dict[tuple[torch.device, int], Tensor] = {}  # by device and stream
+        self.depth = 0  # of `deferred_checks` blocks
+        self.flags: dict[torch.device, Tensor] = {}
+        self.unread: set[torch.device] = set()
         self.calls: deque[Sequence[Suspect]] = deque(maxlen=_REMEMBERED)
+        self.counters = weakref.WeakSet[Counter]()
+
+    def flags_on(self, device: torch.device) -> Tensor:
+        """The flags for a kernel that is about to be launched."""
+        global is_in_use
+        if is_capturing(device):
+            if device not in self.flags:
+                raise RuntimeError(_HOW_TO_CAPTURE)
+            captured.add((self, device))
+        elif device not in self.flags:
+            is_in_use = True
+            with torch.inference_mode(False):  # a copy from the host is done for every stream
+                self.flags[device] = torch.tensor([0, 0, 0], dtype=torch.int32, device=device)
+        if self.depth:
+            self.unread.add(device)
+        return self.flags[device]
+
+    def flags_for_call(self, calls: Sequence[Suspect], device: torch.device) -> Tensor:
+        """The flags for a lookup, which outside a block the caller must `check`."""
+        if self.depth:
+            self.calls.append(calls)
+        elif is_capturing(device):
+            raise RuntimeError(_HOW_TO_CAPTURE)
+        return self.flags_on(device)
+
+    def check(self, device: torch.device, calls: Sequence[Suspect] = ()) -> None:
+        """Wait for the current stream, and `report`."""
+        self.report(self.flags[device].tolist(), device, calls)
+
+    def report(self, flags: Sequence[int], device: torch.device, calls: Sequence[Suspect]) -> None:
+        """Raise if the flags that were read show a fault, after which the device is usable."""
+        if not (flags[BAD_BOUNDS] or flags[BAD_ID]):
+            return
+        calls = [*(call for several in self.calls for call in several), *calls]
+        self.calls.clear()
+        _synchronize(device)
+        for counter in list(self.counters):
+            counter.forget_skipped_steps()
+        self.flags[device].zero_()
+        _synchronize(device)
+        explain(flags[BAD_BOUNDS], flags[BAD_ID], calls)
+
+    def settle(self) -> None:
+        """Wait for the calls whose checks were put off, and raise for a fault in any."""
+        for device in tuple(self.unread):
+            if not is_capturing(device):
+                self.unread.discard(device)
+                _synchronize(device)
+                self.check(device)
 
 
-_deferred = _Deferred()
+class _Own(threading.local):
+    def __init__(self) -> None:
+        self.watch = Watch()
+
+
+_own = _Own()
+# A graph keeps the addresses that it captured, so these flags live for as long as the process.
+captured: set[tuple[Watch, torch.device]] = set()
+_HOW_TO_CAPTURE = (
+    "to capture a call in a CUDA graph, make it once beforehand in the same thread, and capture it "
+    "inside fused_pool.deferred_checks()"
+)
+
+
+def watch() -> Watch:
+    """This thread's watch. In autograd's threads, it is that of the block that runs backward."""
+    return _torch.inherited(_BLOCK) or _own.watch
+
+
+def _synchronize(device: torch.device) -> None:
+    if device.type == "cuda":
+        torch.cuda.synchronize(device)  # the kernels may be on any stream
 
 
 def is_capturing(device: torch.device) -> bool:
     """Whether the device's current stream is being captured in a CUDA graph."""
-    if device.index is None:
+    if device.index is None or device.type != "cuda":
         return False
     if device.index == _torch.current_device():
         return torch.cuda.is_current_stream_capturing()
@@ -42,38 +127,14 @@ def is_capturing(device: torch.device) -> bool:
         return torch.cuda.is_current_stream_capturing()
 
 
+def may_wait(device: torch.device) -> bool:
+    """Whether the host is free to read from the device: outside any block and any capture."""
+    return not (watch().depth or is_capturing(device))
+
+
 def new_flags(device: torch.device) -> Tensor:
-    """Two numbers, set by a bad offset or length and by a bad id."""
-    return torch.zeros(2, dtype=torch.int32, device=device)
-
-
-def flags_for(calls: Sequence[Suspect], device: torch.device) -> tuple[Tensor, bool]:
-    """The flags for the kernels of one call, and whether they will be read later."""
-    if is_capturing(device):
-        if not _deferred.depth or device not in _graph_flags:
-            raise RuntimeError(
-                "to capture a call in a CUDA graph, make it once beforehand, and capture it inside "
-                "fused_pool.deferred_checks()"
-            )
-        _devices_with_graphs.add(device)
-        return _graph_flags[device], True
-    if device not in _graph_flags:
-        _graph_flags.setdefault(device, new_flags(device))
-    if not _deferred.depth:
-        return new_flags(device), False
-    key = device, 0 if device.index is None else _torch.current_stream(device.index)
-    if key not in _deferred.flags:
-        _deferred.flags[key] = new_flags(device)
-    _deferred.calls.append(calls)
-    return _deferred.flags[key], True
-
-
-def raise_if_set(flags: Tensor, calls: Sequence[Suspect]) -> None:
-    bad_bounds, bad_id = flags.tolist()
-    if bad_bounds or bad_id:
-        with torch.inference_mode():  # which they may have been made in
-            flags.zero_()
-        explain(bad_bounds, bad_id, calls)
+    """Flags for one kernel alone, which no step heeds."""
+    return torch.zeros(3, dtype=torch.int32, device=device)
 
 
 def explain(bad_bounds: int, bad_id: int, calls: Sequence[Suspect]) -> None:
@@ -92,9 +153,10 @@ def explain(bad_bounds: int, bad_id: int, calls: Sequence[Suspect]) -> None:
 def deferred_checks() -> Iterator[None]:
     """Report bad ids, offsets and lengths on leaving the block, and not in each call.
 
-    Inside it, this thread's forward calls on the ``triton`` back end do not wait for the GPU, and
-    can be captured in a CUDA graph. A bag with bad input gives NaN meanwhile. Faults in replayed
-    graphs are reported too. Other back ends, and every backward pass, still raise at once.
+    Inside it, this thread's lookups on the ``triton`` back end do not wait for the GPU, and can be
+    captured in a CUDA graph. With ``defer=True``, neither do backward, clipping and the step. A bag
+    with bad input gives NaN, and from then on the optimizers of `fused_pool.optim` change nothing.
+    Faults in replayed graphs are reported too. Other back ends still raise at once.
 
     Raises:
         IndexError: an id was outside its table.
@@ -103,21 +165,29 @@ def deferred_checks() -> Iterator[None]:
     >>> with deferred_checks():
     ...     out = fp.EmbeddingBag(10, 4)(torch.tensor([[1, 2]]))
     """
-    _deferred.depth += 1
+    own = watch()
+    own.depth += 1
     try:
+        _torch.bequeath(_BLOCK, own)
         yield
-    finally:
-        _deferred.depth -= 1
-        pending, calls = [], []
-        if not _deferred.depth:
-            pending = list(_deferred.flags.values())
-            calls = [call for several in _deferred.calls for call in several]
-            _deferred.flags.clear()
-            _deferred.calls.clear()
-    if _deferred.depth:
+    except BaseException:
+        with suppress(IndexError, ValueError):  # the error on its way is the one to see
+            _leave(own)
+        raise
+    _leave(own)
+
+
+def _leave(own: Watch) -> None:
+    own.depth -= 1
+    if own.depth:
         return
-    for flags in pending + [_graph_flags[device] for device in tuple(_devices_with_graphs)]:
-        if not is_capturing(flags.device):
-            if flags.is_cuda:
-                torch.cuda.synchronize(flags.device)  # the kernels may be on any stream
-            raise_if_set(flags, calls)
+    _torch.bequeath(_BLOCK, None)
+    try:
+        own.unread.update(device for whose, device in tuple(captured) if whose is own)
+        own.settle()
+    finally:
+        own.calls.clear()
+    for whose, device in tuple(captured):
+        if whose is not own and not (whose.depth or is_capturing(device)):
+            _synchronize(device)
+            whose.check(device)

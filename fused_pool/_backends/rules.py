@@ -171,6 +171,18 @@ class Ftrl(Rule):
 RULES = Sgd, Momentum, Adagrad, RowwiseAdagrad, RmsProp, Adam, AmsGrad, Ftrl
 
 
+class Clock(NamedTuple):
+    """What a step keeps on the device, if the host is not to wait for it.
+
+    With a rate, ``steps`` is the float64 number of those taken. The rule's numbers are then those
+    of a rate of 1, and the device works out the true ones. Without, it counts skipped ones.
+    """
+
+    steps: Tensor | None
+    lr: Tensor | None = None  # float64
+    lr_decay: float = 0
+
+
 class Update(NamedTuple):
     """One step of one parameter."""
 
@@ -182,6 +194,7 @@ class Update(NamedTuple):
     sweeps: bool = False  # the rows that a `Gradient` does not list take a zero one
     flushes: bool = False  # denormal numbers may count as zero
     marks: Tensor | None = None  # uint8; each row that the gradient lists gets a 1
+    clock: Clock | None = None  # with one, the step skips itself after bad input
 
     def written(self) -> tuple[Tensor | None, Tensor]:
         """The indices, or None for every row, and the values of a gradient that has them."""

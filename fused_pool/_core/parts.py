@@ -26,6 +26,23 @@ class Rows(NamedTuple):
     values: Tensor  # [n, ...], in the sum dtype
 
 
+class PaddedRows(Rows):
+    """Distinct rows in ascending order, whose number only the device knows.
+
+    A spare place has the table's number of rows as its index, and zeros as its values.
+    """
+
+    __slots__ = ()
+
+
+def unpadded(rows: Rows, table_rows: int) -> Rows:
+    """The rows without spare places. It waits for the device if there may be any."""
+    if type(rows) is not PaddedRows:
+        return rows
+    is_used = rows.indices[0] < table_rows
+    return Rows(rows.indices[:, is_used], rows.values[is_used])
+
+
 class Erasure(NamedTuple):
     """Rows that lose what the parts before have given them, as evicted ones must."""
 
@@ -42,3 +59,6 @@ class Gradient(NamedTuple):
     shape: tuple[int, int]
     dtype: torch.dtype
     sparse: bool
+
+    def device(self) -> torch.device:
+        return self.parts[0][0].device

@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from .. import _torch
-from .._backends import Backend
+from .._backends import Backend, default
 from .._core.bags import HALF_DTYPES, new, row_sparse, sum_dtype
 from .._core.changes import complete
 from .._core.parts import Gradient, Part, Product
@@ -53,7 +53,7 @@ def widen_gradient(table: Any) -> None:
 class Edge:
     """The way from one call's node to one of its tables."""
 
-    __slots__ = "claimed", "dtype", "guard", "shape", "sparse"
+    __slots__ = "claimed", "dtype", "guard", "is_shard", "shape", "sparse"
 
     def __init__(self, table: Tensor, sparse: bool) -> None:
         self.shape, self.dtype, self.sparse = table.shape, table.dtype, sparse  # of its gradient
@@ -64,18 +64,22 @@ class Edge:
         if record := records.get(id(table), nobody)():
             record.is_sparse_due |= sparse
             if record.claim():
-                self.claimed = table
+                self.claimed, self.is_shard = table, record.is_shard
             if (id_map := record.id_map()) is not None:
                 self.guard = id_map, id_map.clock
 
     def defers(self) -> bool:
         """Whether a plain backward pass is to keep the gradient as parts."""
-        if (table := self.claimed) is None or not (table.is_cpu and table.is_contiguous()):
+        if (table := self.claimed) is None or not table.is_contiguous():
             return False
-        if self.dtype is torch.float16:  # the step's float32 sums would not overflow as .grad does
+        # Unlike Triton's, the CPU step's float32 sums would not overflow as a float16 .grad does.
+        if (not table.is_cpu or self.dtype is torch.float16) and not default(table).is_queued:
             return False
         # To native code it is strided, so it must meet no hook's result, and no sparse one DDP.
-        if _torch.tensor_hooks(table) or (self.sparse and _has_process_group()):
+        # A shard's sparse gradient has the norm of all the ranks only as a real tensor.
+        if _torch.tensor_hooks(table):
+            return False
+        if self.sparse and _has_process_group() and (self.is_shard or _torch.is_held(table)):
             return False
         if self.guard and (self.guard[0].is_retired or self.guard[0].last_change > self.guard[1]):
             return False

@@ -14,10 +14,10 @@ from torch.autograd.graph import increment_version
 from .. import _torch
 from .._core.bags import sum_dtype
 from .._core.parts import Erasure, Gradient, Part, Rows
-from . import light, shares
-from .pending import Pending, no_rows
+from . import light, scaling, shares
+from .pending import Pending
 
-_aten, _CPU = torch.ops.aten, torch.device("cpu")
+_aten = torch.ops.aten
 _DETACH = _aten.detach.default
 _DATA: Any = Tensor.data
 
@@ -46,10 +46,14 @@ class DeferredGradient(Tensor):
             # What is added to a sparse gradient would not reach its `.data`, so that is written.
             if func == _DATA.__get__ and not pending.is_sparse():
                 return shares.tag_alias(func, args, stand_in(pending))
+            if func is _torch.sparse_values and pending.is_sparse() and pending.is_queued():
+                return scaling.values_of(pending)
             if answer := light.ANSWERS.get(func):
                 result = answer(func, pending, *args[1:], **kwargs)
                 if result is not NotImplemented:
                     return own if result is light.CHANGED else result
+        if func is _torch.unscale and args:
+            return scaling.unscale(*args, **kwargs)
         each, others = light.FOR_EACH.get(func.__name__), (*args[1:], *kwargs.values())
         if each and args and not any(isinstance(x, list | tuple) for x in others):
             return tuple(each(x, *args[1:], **kwargs) for x in args[0])
@@ -71,14 +75,14 @@ class DeferredGradient(Tensor):
         return _dispatch(func, args, kwargs or {})
 
 
-def stand_in(pending: Pending, device: torch.device = _CPU) -> Tensor:
+def stand_in(pending: Pending, device: torch.device | None = None) -> Tensor:
     value = pending.value
     # `x.data = grad` and `to_dlpack` ask no subclass. Unguarded, they would use a null pointer.
     grad = _torch.make_wrapper(
         DeferredGradient,
         value.shape,
         dtype=value.dtype,
-        device=device,
+        device=device or pending.device,
         _extra_dispatch_keys=_torch.NO_KERNELS,
     )
     _torch.forbid_data(grad)
@@ -128,7 +132,7 @@ def _dispatch(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         value = own.value
         is_alike = func is _aten.new_empty_strided.default and value.shape == tuple(args[1])
         if is_alike and own.is_sparse():
-            return stand_in(Pending(Gradient((no_rows(value),), value.shape, value.dtype, True)))
+            return stand_in(Pending(Gradient((own.no_rows(),), value.shape, value.dtype, True)))
         if func is _aten.copy_.default and own.is_sparse() and _is_sparse(args[1]) and own.clear():
             _add_to(own, args[1])
             return first
@@ -144,12 +148,13 @@ def _parts_for(pending: Pending, term: Any) -> tuple[Part, ...] | None:
     if isinstance(value := pending.value, Tensor):
         return None
     if type(term) is DeferredGradient and (other := term._pending.gradient()):
-        fits = (other.shape, other.dtype) == (value.shape, value.dtype)
+        fits = (*other[1:3], other.device()) == (value.shape, value.dtype, pending.device)
         return other.parts if fits and Erasure not in map(type, other.parts) else None
     term = real(term)
-    if not (type(term) is Tensor and term.is_sparse and term.is_cpu and not term.requires_grad):
+    if not (type(term) is Tensor and term.is_sparse and not term.requires_grad):
         return None
-    if (term.shape, term.dtype, term.sparse_dim()) != (value.shape, value.dtype, 1):
+    facts = term.shape, term.dtype, term.device, term.sparse_dim()
+    if facts != (value.shape, value.dtype, pending.device, 1):
         return None
     indices, values = _torch.coo_parts(term)
     values = values.to(sum_dtype(term.dtype), copy=True, memory_format=torch.contiguous_format)

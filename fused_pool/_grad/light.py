@@ -35,14 +35,27 @@ def _is_setting(x: Any) -> bool:
     return x is None or isinstance(x, int | float | str)
 
 
+def _keeps_zeros(func: Any, pending: Pending, args: Any, kwargs: Any) -> bool:
+    """Whether a call leaves 0 alone. Clipping's factor on a GPU is taken to be finite, unread."""
+    factor = args[0] if func is Tensor.mul_ and len(args) == 1 else None
+    is_scalar = type(factor) is Tensor and factor.shape == () and not factor.requires_grad
+    if factor is not None and is_scalar and factor.device == pending.device and pending.is_queued():
+        return True
+    if not all(map(_is_setting, (*args, *kwargs.values()))):
+        return False
+    zero = torch.zeros(1, dtype=pending.value.dtype, device="cpu")
+    return bool(func(zero, *args, **kwargs) == 0)
+
+
 def _elementwise(func: Any, pending: Pending, *args: Any, **kwargs: Any) -> Any:
     """A change of each element by itself, which only the listed rows need if it leaves 0 alone."""
     with pending.lock, torch.inference_mode(False):
-        zero = torch.zeros(1, dtype=pending.value.dtype, device="cpu")
-        is_light = _torch.is_eager() and all(map(_is_setting, (*args, *kwargs.values())))
-        if not (is_light and func(zero, *args, **kwargs) == 0 and (rows := pending.rows())):
+        if not (_torch.is_eager() and _keeps_zeros(func, pending, args, kwargs)):
             return NotImplemented
-        rows.values.copy_(func(rows.values.to(zero.dtype), *args, **kwargs))  # mostly onto itself
+        if not (rows := pending.rows()):
+            return NotImplemented
+        values = rows.values.to(pending.value.dtype)
+        rows.values.copy_(func(values, *args, **kwargs))  # mostly onto itself
     return CHANGED
 
 

@@ -1,5 +1,6 @@
 """The value of a deferred gradient: a list of parts, until something needs a tensor."""
 
+import weakref
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from threading import RLock
@@ -8,12 +9,13 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from .._backends import BACKENDS
+from .._backends import Backend, default, faults
 from .._backends.rules import Sgd, Update
 from .._core.bags import sum_dtype
-from .._core.parts import Erasure, Gradient, Part, Product, Rows
+from .._core.parts import Erasure, Gradient, PaddedRows, Part, Product, Rows
 from .._extension import ops
 from .._torch import coo_parts, is_eager
+from .._weight.record import nobody
 
 _T = TypeVar("_T")
 
@@ -23,6 +25,11 @@ _MOST_PARTS, _MOST_IDS = 1024, 2**28
 _SPARE_BYTES, _SPARE_SHARE = 4 << 20, 0.25
 _Lock = type(RLock())  # which is a Python function
 _ADD = Sgd(sign=1, weight_decay=0, lr=-1)
+_IN_A_GRAPH = (
+    "a deferred gradient must be computed and used within one CUDA graph, and only step() can use "
+    "it outside. Capture everything from zero_grad() to step(), and set .grad to None before an "
+    "eager pass; or capture a dense table without defer and capturable"
+)
 
 
 class _RunningSum:
@@ -33,8 +40,8 @@ class _RunningSum:
 
     def __init__(self, gradient: Gradient) -> None:
         parts, self.shape, self.dtype, self.sparse = gradient
-        self.sums = _reused(self.shape, sum_dtype(self.dtype)).zero_()
-        self.marks = _reused(self.shape[:1], torch.uint8).zero_()
+        self.sums = _empty(self.shape, sum_dtype(self.dtype), gradient.device()).zero_()
+        self.marks = _empty(self.shape[:1], torch.uint8, gradient.device()).zero_()
         for part in parts:
             self.add((part,))
 
@@ -42,15 +49,24 @@ class _RunningSum:
         """Add a call's parts, or take away the rows of one erasure."""
         if isinstance(parts[0], Erasure):
             for x in self.sums, self.marks:
-                x.index_fill_(0, parts[0].indices, 0)
+                x.index_fill_(0, parts[0].indices.to(x.device), 0)
         else:
             grad = Gradient(parts, self.shape, self.dtype, True)
-            BACKENDS["native"].update(Update(self.sums, grad, _ADD, marks=self.marks))
+            default(self.sums).update(Update(self.sums, grad, _ADD, marks=self.marks))
 
     def rows(self) -> Rows:
+        if default(self.sums).is_queued:
+            every = torch.arange(self.shape[0], device=self.sums.device)
+            return PaddedRows(every.masked_fill_(self.marks == 0, self.shape[0])[None], self.sums)
         listed = self.marks.nonzero().flatten()
-        values = _reused((len(listed), self.shape[1]), self.sums.dtype)
+        values = _empty((len(listed), self.shape[1]), self.sums.dtype, self.sums.device)
         return Rows(listed[None], torch.index_select(self.sums, 0, listed, out=values))
+
+
+class Values:
+    """A sparse gradient's values, as someone asked for them before it had been written."""
+
+    tensor: Tensor | None = None
 
 
 class Pending:
@@ -60,19 +76,43 @@ class Pending:
     None, and is then to be made to the tensor. A part never changes once it has been handed out.
     """
 
-    __slots__ = "lock", "size", "summed", "value"
+    __slots__ = "device", "is_replayed", "lent", "lock", "size", "summed", "value"
 
     def __init__(self, value: Gradient) -> None:
         self.value: Any = value  # later perhaps a running sum, and in the end a tensor
         self.size: tuple[int, int] | None = None  # the parts' ids and bytes, once counted
         self.summed: Rows | None = None  # the only part, if it is sorted and nobody else's
-        self.lock = _Lock()
+        self.lock, self.device = _Lock(), value.parts[0][0].device
+        self.lent: Callable[[], Values | None] = nobody
+        # A graph refreshes the parts, but nothing that the host derives from them outside it.
+        self.is_replayed = bool(faults.captured) and faults.is_capturing(self.device)
+
+    def check_graph(self) -> None:
+        """Raise unless the parts and their use are both within a capture, or both outside."""
+        is_deferred = not isinstance(self.value, Tensor)
+        if faults.captured and is_deferred and self.is_replayed != faults.is_capturing(self.device):
+            raise RuntimeError(_IN_A_GRAPH)
+
+    def is_queued(self) -> bool:
+        """Whether summing it leaves the number of its rows on the device."""
+        if isinstance(value := self.value, Tensor):
+            return False
+        return (_backend(value) if type(value) is Gradient else default(value.sums)).is_queued
+
+    def lend_values(self) -> Values:
+        """Promise the values as they are now. While they are held, a change writes it out first."""
+        with self.lock:
+            self.lent = weakref.ref(values := self.lent() or Values())
+            if isinstance(self.value, Tensor):
+                values.tensor = coo_parts(self.value)[1]
+            return values
 
     def is_sparse(self) -> bool:
         return value.is_sparse if isinstance(value := self.value, Tensor) else value.sparse
 
     def gradient(self) -> Gradient | None:
         """The parts, for the caller to keep."""
+        self.check_graph()
         with self.lock:
             if type(self.value) is _RunningSum:
                 self.rows()
@@ -89,12 +129,25 @@ class Pending:
             return True
 
     def clear(self) -> bool:
-        return self.replace(no_rows(self.value))
+        self.is_replayed |= faults.is_capturing(self.device)
+        self.check_graph()
+        if self.lent():
+            self.tensor()
+        return self.replace(self.no_rows())
+
+    def no_rows(self) -> Rows:
+        """The part that lists nothing."""
+        shapes, dtypes = (
+            ((1, 0), (0, self.value.shape[1])),
+            (torch.int64, sum_dtype(self.value.dtype)),
+        )
+        return _unobserved(lambda: Rows(*map(_empty, shapes, dtypes, [self.device] * 2)))
 
     def extend(self, parts: tuple[Part, ...], sparse: bool = True) -> bool:
         """Add parts, and sum them all if that bounds their memory."""
+        self.check_graph()
         with self.lock:
-            if isinstance(value := self.value, Tensor):
+            if isinstance(value := self.tensor() if self.lent() else self.value, Tensor):
                 return False
             if type(value) is _RunningSum:
                 value.sparse &= sparse
@@ -114,6 +167,7 @@ class Pending:
 
     def rows(self) -> Rows | None:
         """Sum the parts into one of sorted, distinct rows, which the caller may change in place."""
+        self.check_graph()
         with self.lock:
             if not (self.summed or isinstance(value := self.value, Tensor)):
                 self.replace(_unobserved(_summed, value))
@@ -124,23 +178,37 @@ class Pending:
         with self.lock:
             if gradient := self.gradient():
                 self.value = _unobserved(_written, gradient)
+                if values := self.lent():
+                    values.tensor = coo_parts(self.value)[1]
             return self.value
 
 
+def sum_together(pendings: Iterable[Pending | None]) -> None:
+    """Do the work of `Pending.rows` for several, if that takes a GPU fewer launches."""
+    by_device: dict[torch.device, dict[Pending, Gradient]] = {}
+    for x in pendings:
+        if x and not x.summed and type(value := x.value) is Gradient and x.is_queued():
+            x.check_graph()
+            by_device.setdefault(x.device, {})[x] = value
+    for own in by_device.values():
+        gradients = list(own.values())
+        all_rows = _unobserved(_backend(gradients[0]).summed, gradients)
+        for (pending, gradient), rows in zip(own.items(), all_rows, strict=True):
+            with pending.lock:
+                if pending.value is gradient:
+                    pending.replace(rows)
+
+
+def _backend(gradient: Gradient) -> Backend:
+    return default(gradient.parts[0][0])
+
+
 def _written(gradient: Gradient) -> Tensor:
-    return BACKENDS["native"].accumulate([gradient])[0]
+    return _backend(gradient).accumulate([gradient])[0]
 
 
 def _summed(value: Gradient | _RunningSum) -> Rows:
-    if isinstance(value, _RunningSum):
-        return value.rows()
-    return Rows(*coo_parts(_written(value._replace(dtype=sum_dtype(value.dtype), sparse=True))))
-
-
-def no_rows(like: Any) -> Rows:
-    """The part that lists nothing, for a gradient of this shape and dtype."""
-    shape, dtype = (0, like.shape[1]), sum_dtype(like.dtype)
-    return _unobserved(lambda: Rows(_reused((1, 0), torch.int64), _reused(shape, dtype)))
+    return value.rows() if isinstance(value, _RunningSum) else _backend(value).summed([value])[0]
 
 
 def _unobserved(work: Callable[..., _T], *arguments: Any) -> _T:
@@ -154,8 +222,10 @@ def _unobserved(work: Callable[..., _T], *arguments: Any) -> _T:
     return work(*arguments)
 
 
-def _reused(shape: Any, dtype: torch.dtype) -> Tensor:
-    return ops._cpu_empty(list(shape), dtype)
+def _empty(shape: Any, dtype: torch.dtype, device: torch.device) -> Tensor:
+    if device.type == "cpu":
+        return ops._cpu_empty(list(shape), dtype)  # from our cache of buffers
+    return torch.empty(shape, dtype=dtype, device=device)
 
 
 def _measured(parts: Iterable[Part], start: tuple[int, int] = (0, 0)) -> tuple[int, int]:

@@ -31,8 +31,8 @@ def why_untraced(table: Matrix, sparse: bool) -> str | None:
         return None
     if sparse:
         return SPARSE
-    may_defer = record.is_any_claimed and table.is_cpu and table.dtype is not torch.float16
-    return DEFERRED if may_defer and _torch.may_break_graph() else None
+    may_defer = table.dtype is not torch.float16 if table.is_cpu else table.device.type == "cuda"
+    return DEFERRED if record.is_any_claimed and may_defer and _torch.may_break_graph() else None
 
 
 def pool(lookup: Lookup) -> Tensor:

@@ -169,6 +169,8 @@ def _layout(table: Tensor) -> tuple[Any, ...]:
 
 def _is_exposed(table: Tensor) -> bool:
     """Whether a write could pass the version counter by: from NumPy, a process or an alias."""
+    if record.read(table).is_replayed:
+        return True
     storage = table.untyped_storage()
     is_private = not table.is_cpu or (storage.resizable() and not storage.is_shared())
     return not is_private or table.is_inference() or _torch.has_aliases(table)

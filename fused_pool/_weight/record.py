@@ -36,6 +36,7 @@ class Record:
     # Of its optimizers and publishers, which end these weak references by letting go.
     claim: "Callable[[], Claim | None]" = nobody
     journal: Callable[[], Any] = nobody
+    is_replayed = False  # a CUDA graph steps it, which the host does not see
     is_sparse_due = False  # a call has asked for a sparse gradient since the last step
 
     ending: Any = None  # a finalizer that holds the record for as long as the parameter lives

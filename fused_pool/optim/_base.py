@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from .. import _torch
-from .._backends import default
+from .._backends import default, faults
 from .._backends.rules import Idle, RowwiseAdagrad, Rule, Update
 from .._core.bags import HALF_DTYPES, TABLE_DTYPES, new, sum_dtype
 from .._core.parts import Gradient, Rows
@@ -19,6 +19,7 @@ from .._core.ranks import is_spread
 from .._grad.deferred import DeferredGradient, real, unmultiplied
 from .._grad.rows import checked_gradient
 from .._weight.writable import READ_ONLY, is_read_only
+from . import _device
 from ._plan import Group, GroupPlan, Slot, facts_of
 from ._state import EXACT_STEPS, LISTED_TWICE, StatefulOptimizer, step_tensor
 
@@ -30,7 +31,7 @@ class Job(NamedTuple):
     slot: Slot
     grad: Any
     state: dict[Any, Any]  # its own if the slot has facts, and else yet to be kept
-    step: int  # taken so far
+    step: int  # taken so far; if the device counts them, 1 stands for any number
     version: int
 
 
@@ -41,6 +42,7 @@ class RowOptimizer(StatefulOptimizer):
     _torch_function: ClassVar[Any] = None
     _torch_states: ClassVar[tuple[str, ...]] = ()
     _torch_options: ClassVar[tuple[str, ...]] = ()
+    _has_queued = False  # whether a GPU has had any of its parameters
 
     def _torch_settings(self, group: Group) -> Group:
         """As plain numbers: torch's step refuses some tensors only midway."""
@@ -92,7 +94,12 @@ class RowOptimizer(StatefulOptimizer):
             if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
                 self._check_replayable(jobs)
             updates, for_torch, journals = self._sort_out(jobs, trusting=True)
-            if updates and not default(updates[0].parameter).update_at_once(updates):
+            if faults.is_in_use or self._has_queued:
+                _device.guard(updates, bool(for_torch))
+                is_done = _device.update_at_once(updates)
+            else:
+                is_done = not updates or default(updates[0].parameter).update_at_once(updates)
+            if not is_done:
                 updates, for_torch, journals = self._sort_out(jobs, trusting=False)
                 for update in updates:
                     default(update.parameter).update(update)
@@ -123,7 +130,8 @@ class RowOptimizer(StatefulOptimizer):
         for plan in self._plan:
             settings = (group := plan.group).values()
             if not (len(settings) == len(plan.settings) and all(map(is_, settings, plan.settings))):
-                self._check(group)
+                # Reading a rate on the device would wait. It was checked on its way there.
+                self._check(group | {"lr": 1} if group["lr"] is plan.rate else group)
                 plan.adopt(tuple(x and x.name for x in self._states(group)), self.defaults)
             for slot in plan.slots:
                 if (grad := (parameter := slot.parameter).grad) is None:
@@ -138,10 +146,15 @@ class RowOptimizer(StatefulOptimizer):
                 except AttributeError:  # it has no state, or one with other things than tensors
                     facts = []
                 if facts != slot.facts:
-                    own, state = state, self._checked_state(group, parameter)
+                    slot.is_queued = _device.is_queued(parameter)
+                    slot.is_capturable = slot.is_queued and plan.is_capturable
+                    self._has_queued |= slot.is_queued
+                    own, state = state, self._checked_state(group, parameter, slot.is_capturable)
                     slot.facts = facts if facts and state is own else None
-                step, version = int(state.get("step", 0)), _torch.version(parameter)
-                jobs.append(new(Job, (plan, slot, grad, state, step, version)))
+                if slot.is_capturable and group["lr"] is not plan.rate:
+                    _device.keep_rate(plan, parameter.device)
+                step = 1 if slot.is_capturable else int(state.get("step", 0))
+                jobs.append(new(Job, (plan, slot, grad, state, step, _torch.version(parameter))))
         return jobs
 
     def _sort_out(
@@ -155,8 +168,11 @@ class RowOptimizer(StatefulOptimizer):
         for job in jobs:
             plan, slot, grad, state, step, _ = job
             parameter, record = slot.parameter, slot.record
-            if (kind := (plan, step, parameter.dim())) != last or not slot.facts:
-                last, rule = slot.facts and kind, self._rule(plan.group, parameter, step + 1)
+            if (
+                kind := (plan, step, parameter.dim(), slot.is_capturable)
+            ) != last or not slot.facts:
+                group = plan.group | {"lr": 1} if slot.is_capturable else plan.group
+                last, rule = slot.facts and kind, self._rule(group, parameter, step + 1)
             if rule is None:
                 continue
             if type(grad) is DeferredGradient and trusting and plan.defers:
@@ -170,11 +186,11 @@ class RowOptimizer(StatefulOptimizer):
             record.is_sparse_due, idle = False, rule.idle() if is_dense else Idle.STAYS
             sweeps, marks = idle is not Idle.STAYS and not is_whole, None
             if journal := record.journal():
-                if is_whole or sweeps:
+                if is_whole or sweeps or record.is_replayed:
                     journal.expose()
                 elif (marks := journal.open()) is not None:
                     journals.append(journal)
-            if is_whole and self._is_for_torch(plan, rule, parameter, grad):
+            if is_whole and self._is_for_torch(job, rule, grad):
                 for_torch.append(job._replace(grad=grad.to(parameter.dtype)))
                 continue
             states = tuple(map(state.get, plan.names))
@@ -183,7 +199,8 @@ class RowOptimizer(StatefulOptimizer):
                 grad = grad.to(sum_dtype(parameter.dtype))
             if is_whole and type(parameter) not in _torch.PLAIN_TYPES and is_spread(parameter):
                 parameter, grad, states = _own_pieces(parameter, grad, states)
-            how = seed, sweeps, plan.defers and idle is Idle.DECAYS, marks
+            clock = _device.clock_of(plan, slot, state, self.state) if slot.is_queued else None
+            how = seed, sweeps, plan.defers and idle is Idle.DECAYS, marks, clock
             updates.append(new(Update, (parameter, grad, rule, states, *how)))
         return updates, for_torch, journals
 
@@ -196,36 +213,48 @@ class RowOptimizer(StatefulOptimizer):
             stacklevel=5,
         )
 
-    def _is_for_torch(self, plan: GroupPlan, rule: Rule, parameter: Tensor, grad: Tensor) -> bool:
+    def _is_for_torch(self, job: Job, rule: Rule, grad: Tensor) -> bool:
         """Whether torch's rule takes a dense gradient. Raises if ours cannot either."""
+        plan, parameter = job.plan, job.slot.parameter
         is_torchs = self._torch_function and not isinstance(rule, RowwiseAdagrad)
         if is_torchs and parameter.dtype not in HALF_DTYPES:
             if plan.group.get("fused") and parameter.is_complex():
                 raise ValueError("fused=True cannot update complex parameters")
-            return not (plan.defers and _suits_our_kernel(parameter, grad))
+            return not (plan.defers and (job.slot.is_queued or _suits_our_kernel(parameter, grad)))
         if parameter.dtype not in TABLE_DTYPES:
             raise TypeError(f"{type(self).__name__} cannot update {parameter.dtype}")
         return False
 
     def _check_replayable(self, jobs: list[Job]) -> None:
-        """Raise unless every later step is this one again, as a CUDA graph would have it."""
-        for plan, slot, grad, state, step, _ in jobs:
-            parameter, group = slot.parameter, plan.group
-            kept = self.state.get(parameter, {})
-            is_new = any(state.get(x) is not kept.get(x) for x in plan.names)  # a replay zeroes it
-            is_seeded = parameter.dtype in HALF_DTYPES  # its rounding depends on the count
-            now, then = (self._rule(group, parameter, step + i) for i in (1, 2))
-            if is_new or is_seeded or grad.is_sparse or now != then:
-                raise RuntimeError(
-                    f"{type(self).__name__}.step() cannot be captured in a CUDA graph, which "
-                    "would repeat this step's count and rows for ever; call it outside"
-                )
+        """Raise unless a CUDA graph of this step would take each later one rightly."""
+        if not all(map(self._is_replayable, jobs)):
+            raise RuntimeError(
+                f"{type(self).__name__}.step() cannot be captured in a CUDA graph, which would "
+                f"repeat this very step for ever. {_device.HOW_TO_CAPTURE}"
+            )
+        for job in jobs:
+            job.slot.record.is_replayed = True
+
+    def _is_replayable(self, job: Job) -> bool:
+        plan, slot, grad, state, step, _ = job
+        parameter, kept = slot.parameter, self.state.get(slot.parameter, {})
+        if any(x is not kept.get(name) for name, x in state.items()):  # a replay would reset it
+            return False
+        if (pending := unmultiplied(grad)) and not pending.is_replayed:
+            return False
+        if plan.is_capturable or not faults.is_capturing(parameter.device):
+            return slot.is_capturable
+        is_seeded = parameter.dtype in HALF_DTYPES  # its rounding depends on the count
+        now, then = (self._rule(plan.group, parameter, step + i) for i in (1, 2))
+        return now == then and not is_seeded and (slot.is_queued or not grad.is_sparse)
 
     def _record(self, jobs: list[Job]) -> None:
         """Keep the new states, and count the step. It is safe to repeat."""
         for _, slot, _, state, step, _ in jobs:
-            if "step" in state:
+            if "step" in state and not slot.is_capturable:
                 state["step"].fill_(step + 1)
+            if slot.skips:
+                slot.skips.steps += 1
             if step + 1 == EXACT_STEPS:
                 state["step"] = step_tensor(step + 1)
             if not slot.facts:

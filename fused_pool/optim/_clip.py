@@ -9,23 +9,30 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._backends import default, faults
 from .._core import ranks
 from .._core.bags import row_sparse
 from .._core.forms import check_renorm
-from .._core.parts import Rows
+from .._core.parts import Rows, unpadded
 from .._grad.deferred import real, unmultiplied
+from .._grad.pending import sum_together
 from .._grad.rows import checked_gradient, store_gradient
 from .._torch import coo_parts, untraced
 from .._weight import record
-from ._norm import Shards, joint_norm
+from ._norm import Shards, joint_norm, unread_norm
 
 
 def _gradients(parameters: Tensor | Iterable[Tensor]) -> dict[Tensor, Tensor | Rows]:
     listed = [parameters] if isinstance(parameters, Tensor) else parameters
-    return {p: _gradient(p) for p in listed if p.grad is not None}
+    return _of_each([p for p in listed if p.grad is not None])
 
 
 @untraced
+def _of_each(parameters: list[Tensor]) -> dict[Tensor, Tensor | Rows]:
+    sum_together(unmultiplied(p.grad) for p in parameters)
+    return {p: _gradient(p) for p in parameters}
+
+
 def _gradient(parameter: Tensor) -> Tensor | Rows:
     """A deferred gradient stays one, so that a dense table's is never written whole."""
     pending = unmultiplied(parameter.grad)
@@ -55,8 +62,11 @@ def _writable(grads: dict[Tensor, Tensor | Rows]) -> list[tuple[Tensor, Tensor |
 
 def _store(parameter: Tensor, grad: Tensor | Rows, values: Tensor) -> None:
     """Make ``values`` the gradient, unless they were changed where it holds them."""
-    if (pending := unmultiplied(parameter.grad)) and pending.replace(Rows(grad[0], values)):
-        return
+    if isinstance(grad, Rows):
+        grad = grad._replace(values=values)
+        if (pending := unmultiplied(parameter.grad)) and pending.replace(grad):
+            return
+        values = (grad := unpadded(grad, len(parameter))).values
     old = real(parameter.grad)
     if isinstance(grad, Rows) and not old.is_sparse:  # another thread has multiplied it out
         old.index_copy_(0, grad.indices[0], values.to(old.dtype))
@@ -64,6 +74,28 @@ def _store(parameter: Tensor, grad: Tensor | Rows, values: Tensor) -> None:
         values = values.to(old.dtype)
         is_rows = isinstance(grad, Rows)
         store_gradient(parameter, row_sparse(grad[0], values, old.shape) if is_rows else values)
+
+
+def _is_unreadable(values: Tensor) -> bool:
+    """Whether they are on a GPU that the host is not to wait for now."""
+    if faults.is_capturing(values.device):
+        return True
+    return faults.is_in_use and not faults.may_wait(values.device) and default(values).is_queued
+
+
+def _factors(
+    values: dict[Tensor, Tensor], shards: Shards, max_norm: float, order: float, is_strict: bool
+) -> tuple[Tensor, list[Tensor]]:
+    """The norm, and the numbers, if any, that the gradients are to be multiplied by in turn."""
+    relative, unit = joint_norm(values, shards, order)
+    total = relative if unit == 1 else relative * unit
+    if is_strict and not total.isfinite():
+        raise RuntimeError(f"the gradients' norm is {float(total)}, which is non-finite")
+    factors = [(max_norm / (total + 1e-6)).clamp(max=1)]
+    if unit > 1 or (total.is_cpu and 0 <= factors[0] < torch.finfo(total.dtype).tiny < total):
+        # In two steps, since the dtype may not have so small a number.
+        factors = [relative.new_tensor(min(max_norm / unit / float(relative), 1) ** 0.5)] * 2
+    return total, [] if math.isinf(max_norm) or (total.is_cpu and factors[0] == 1) else factors
 
 
 def _as_torch_gives(total: Tensor, values: list[Any]) -> Tensor:
@@ -107,22 +139,18 @@ def clip_grad_norm_(
     filled = {p: values for p, grad in grads.items() if (values := _values(grad)).numel()}
     if not (filled or shards):
         return next((_values(grad).new_zeros(()) for grad in grads.values()), torch.tensor(0.0))
-    relative, unit = joint_norm(filled, shards, norm_type)
-    total = relative if unit == 1 else relative * unit
-    if error_if_nonfinite and not total.isfinite():
-        raise RuntimeError(f"the gradients' norm is {float(total)}, which is non-finite")
-    factors = [(max_norm / (total + 1e-6)).clamp(max=1)]
-    if unit > 1 or (total.is_cpu and 0 <= factors[0] < torch.finfo(total.dtype).tiny < total):
-        # In two steps, since the dtype may not have so small a number.
-        factors = [relative.new_tensor(min(max_norm / unit / float(relative), 1) ** 0.5)] * 2
-    if not (math.isinf(max_norm) or (total.is_cpu and factors[0] == 1)):
+    if error_if_nonfinite or not any(map(_is_unreadable, filled.values())):
+        total, factors = _factors(filled, shards, max_norm, norm_type, error_if_nonfinite)
         deferred = [p for p in grads if unmultiplied(p.grad)]
-        if deferred and total.isnan():  # which reaches a dense gradient's idle rows too
+        if factors and deferred and total.isnan():  # which reaches a dense gradient's idle rows too
             grads |= {p: checked_gradient(p) for p in deferred}
-        for parameter, grad, values in _writable(grads):
-            for factor in factors:
-                values.mul_(factor.to(parameter.device))
-            _store(parameter, grad, values)
+    else:
+        total, exact = unread_norm(filled, shards, norm_type)
+        factors = [] if math.isinf(max_norm) else [(max_norm / (exact + 1e-6)).clamp(max=1)]
+    for parameter, grad, values in _writable(grads) if factors else ():
+        for factor in factors:
+            values.mul_(factor.to(parameter.device))
+        _store(parameter, grad, values)
     return _as_torch_gives(total, list(filled.values()))
 
 

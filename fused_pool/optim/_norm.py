@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 
 from .._backends.base import widest_float
-from .._backends.faults import is_capturing
 from .._core import ranks
 from .._core.bags import HALF_DTYPES
 from .._grad import norm
@@ -23,7 +22,7 @@ def joint_norm(values: dict[Tensor, Tensor], shards: Shards, order: float) -> tu
     The number is 1 unless the values' powers leave their dtype's range. Then it is the largest.
     """
     total = _joint(values, shards, order)
-    if math.isinf(order) or total.is_meta or (total.is_cuda and is_capturing(total.device)):
+    if math.isinf(order) or total.is_meta:
         return total, 1.0
     kind = torch.finfo(total.dtype)
     if (kind.tiny / kind.eps) ** (1 / order) < float(total) < math.inf:
@@ -33,7 +32,18 @@ def joint_norm(values: dict[Tensor, Tensor], shards: Shards, order: float) -> tu
     return _joint(values, shards, order, unit).to(total.dtype), unit
 
 
+def unread_norm(
+    values: dict[Tensor, Tensor], shards: Shards, order: float
+) -> tuple[Tensor, Tensor]:
+    """The same norm without reading it, and once more in float64, where no square overflows."""
+    exact = _joint(values, shards, order, 1)
+    is_double = any(x.real.dtype is torch.float64 for x in values.values())
+    return exact if is_double else exact.float(), exact
+
+
 def _norm(values: Tensor, order: float, unit: float | None) -> Tensor:
+    if unit == 1 and values.is_floating_point():
+        return norm.of_values(values, order, widest_float(values.device))
     if unit is not None:
         values = values.abs().to(widest_float(values.device)) / unit
     return norm.of_values(values, order, torch.float32 if values.dtype in HALF_DTYPES else None)

@@ -29,9 +29,11 @@ class SGD(RowOptimizer):
     """`torch.optim.SGD`, lazy on sparse gradients: a row moves only in the steps that touch it.
 
     With momentum, the state is ``momentum_buffer``, shaped like the parameter. ``seed`` is for the
-    stochastic rounding of half-precision parameters. With ``defer``, backward keeps a CPU table's
+    stochastic rounding of half-precision parameters. With ``defer``, backward keeps a table's
     gradient as ids and upstream gradients, and the step sums and applies it in one pass; dense
-    parameters then take our kernel too. The results are the same within rounding.
+    parameters then take our kernel too. The results are the same within rounding. ``capturable``
+    also defers, and on a GPU keeps the step count and ``lr`` there, so that a CUDA graph can replay
+    the step.
 
     Raises:
         ValueError, TypeError: a setting is out of range, or of the wrong type.
@@ -62,6 +64,7 @@ class SGD(RowOptimizer):
         foreach: bool | None = None,
         differentiable: bool = False,
         fused: bool | None = None,
+        capturable: bool = False,
         seed: int = 0,
         defer: bool = False,
     ) -> None:
@@ -72,20 +75,21 @@ class SGD(RowOptimizer):
         if group["nesterov"] and (group["momentum"] == 0 or group["dampening"] != 0):
             raise ValueError("nesterov needs a momentum above 0 and no dampening")
 
-    def _gain(self, group: Group, parameter: Any) -> float:
+    def _gain(self, group: Group, parameter: Any, step: int) -> float:
         # As in torch, the gradient that starts a buffer is not dampened.
         state = self.state.get(parameter, {})
-        return 1 - group["dampening"] if "momentum_buffer" in state and state.get("step", 1) else 1
+        has_begun = "momentum_buffer" in state and (step > 1 or "step" not in state)
+        return 1 - group["dampening"] if has_begun else 1
 
     def _rule(self, group: Group, parameter: Tensor | None, step: int) -> rules.Rule:
         shared = _SIGNS[bool(group["maximize"])], group["weight_decay"], group["lr"]
         if not group["momentum"]:
             return rules.Sgd(*shared)
-        gain = self._gain(group, parameter) if group["dampening"] else 1
+        gain = self._gain(group, parameter, step) if group["dampening"] else 1
         return rules.Momentum(*shared, group["momentum"], gain, bool(group["nesterov"]))
 
     def _torch_step(self, group: Group, jobs: list[Job]) -> None:
-        for gain, alike in groupby(jobs, lambda x: self._gain(group, x.slot.parameter)):
+        for gain, alike in groupby(jobs, lambda x: self._gain(group, x.slot.parameter, x.step + 1)):
             rows = [(x.slot.parameter, x.grad, x.state.get("momentum_buffer")) for x in alike]
             lists: Any = map(list, zip(*rows, strict=True))
             dampening = 0 if gain == 1 else group["dampening"]
@@ -119,6 +123,7 @@ class Adagrad(RowOptimizer):
         maximize: bool = False,
         differentiable: bool = False,
         fused: bool | None = None,
+        capturable: bool = False,
         seed: int = 0,
         defer: bool = False,
     ) -> None:
@@ -161,6 +166,7 @@ class RMSprop(RowOptimizer):
 
     _numbers = ("lr", "alpha", "eps", "weight_decay", "momentum")
     _rules = (rules.RmsProp,)
+    _unsaved = ("defer",)
     _torch_function = staticmethod(rmsprop)
     _torch_states = ("square_avg", "grad_avg", "momentum_buffer")
     _torch_options = ("alpha", "eps", "momentum", "centered")
@@ -201,6 +207,7 @@ class Adam(RowOptimizer):
 
     _numbers = ("lr", "eps", "weight_decay")
     _rules = rules.Adam, rules.AmsGrad
+    _unsaved = ("defer",)
     _torch_function = staticmethod(adam)
     _torch_states = ("exp_avg", "exp_avg_sq", "max_exp_avg_sq")
     _torch_options = ("amsgrad", "eps", "fused")
@@ -305,6 +312,7 @@ class FTRL(RowOptimizer):
         beta: float = 1,
         *,
         maximize: bool = False,
+        capturable: bool = False,
         seed: int = 0,
         defer: bool = False,
     ) -> None:

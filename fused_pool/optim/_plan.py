@@ -16,6 +16,9 @@ class Slot:
     """One parameter of a plan. It holds none of its state, which a program may move or free."""
 
     facts: list[Any] | None = None  # of it and its state, when they were last found fit
+    is_queued = False  # a GPU steps it while the host goes on
+    is_capturable = False  # and keeps its count of steps
+    skips: Any = None  # else this has the count of those that it skipped
 
     def __init__(self, parameter: Tensor, number: int) -> None:
         self.parameter, self.number, self.record = parameter, number, record.hold(parameter)
@@ -27,6 +30,8 @@ class GroupPlan:
     settings: tuple[Any, ...] = ()  # the group's values, once checked, if none can change in place
     names: tuple[str | None, ...] = ()  # of its rule's states; None for one that is not kept
     claims: tuple[record.Claim, ...] = ()
+    is_capturable = False
+    rate: Tensor | None = None  # the group's ``lr``, once that is on the device
 
     def __init__(self, group: Group, first_number: int, defaults: Group) -> None:
         self.group, self.parameters = group, list(group["params"])
@@ -37,15 +42,18 @@ class GroupPlan:
     def adopt(self, names: tuple[str | None, ...], defaults: Group) -> None:
         """Note what follows from the group's settings, which have been checked."""
         group = self.group
-        if names != self.names:
+        chosen = defaults | group
+        is_capturable = bool(chosen.get("capturable"))
+        if (names, is_capturable) != (self.names, self.is_capturable):
             for slot in self.slots:
                 slot.facts = None
-        chosen = defaults | group
-        self.names, self.seed, self.defers = names, chosen["seed"], chosen["defer"]
+        self.names, self.seed, self.is_capturable = names, chosen["seed"], is_capturable
+        self.defers = chosen["defer"] or is_capturable  # a graph cannot write a sparse gradient
         # They tell backward to defer. Being out of date until the next step costs only speed.
         if self.defers != bool(self.claims):
             self.claims = tuple(record.claim(x.record) for x in self.slots if self.defers)
-        is_fixed = all(_is_fixed(x) for name, x in group.items() if not name.startswith("param"))
+        own = (x for name, x in group.items() if not name.startswith("param"))
+        is_fixed = all(x is self.rate or _is_fixed(x) for x in own)
         self.settings = tuple(group.values()) if is_fixed else ()
 
 

@@ -32,9 +32,11 @@ class _Loaded:
     tensor: Tensor
 
 
-def step_tensor(count: int) -> Tensor:
-    """A number of steps, as torch's optimizers keep it."""
+def step_tensor(count: int, device: torch.device | None = None) -> Tensor:
+    """A number of steps, as torch's optimizers keep it, or as a device counts them for a graph."""
     with torch.inference_mode(False):
+        if device is not None:
+            return torch.full((), count, dtype=torch.float64, device=device)
         dtype = torch.float32 if count < EXACT_STEPS else torch.float64
         return torch.tensor(count, dtype=dtype, device="cpu")
 
@@ -52,13 +54,14 @@ class StatefulOptimizer(torch.optim.Optimizer):
     """An optimizer without its step. A subclass names its settings and its rules.
 
     Groups and states have the keys that torch's optimizer of the same name has, since
-    `torch.distributed.checkpoint` asks a checkpoint for every key. So a group has ``defer`` only if
-    it was given its own, and ``seed`` only if that is not 0.
+    `torch.distributed.checkpoint` asks a checkpoint for every key. So a group has the settings that
+    are `_unsaved` only if it was given its own, and ``seed`` only if that is not 0.
     """
 
     _numbers: ClassVar[tuple[str, ...]]  # the settings that must be finite and not negative
     _rules: ClassVar[tuple[type[Rule], ...]]  # all that it may pick
     _implied: ClassVar[Group] = {}  # what each group has, though it is no argument
+    _unsaved: ClassVar[tuple[str, ...]] = ("defer", "capturable")  # which torch's lacks
     _counts_steps: ClassVar[bool] = True
     _has_warned = False
 
@@ -78,8 +81,9 @@ class StatefulOptimizer(torch.optim.Optimizer):
         raise NotImplementedError
 
     def _states(self, group: Group) -> list[State | None]:
-        rule = self._rule(group, None, 1)
-        return list(self._rules[0].STATES) if rule is None else rule.kept()
+        rule = self._rule(group | {"lr": 1}, None, 1)  # the true rate may be 0, or on a GPU
+        assert rule is not None
+        return rule.kept()
 
     def _check(self, group: Group) -> None:
         for name in self._numbers:
@@ -88,8 +92,8 @@ class StatefulOptimizer(torch.optim.Optimizer):
             raise TypeError(f"seed must be an integer, not {group['seed']!r}")
         if type(group.get("defer", False)) is not bool:
             raise TypeError(f"defer must be True or False, not {group['defer']!r}")
-        if group.get(name := "capturable") or group.get(name := "differentiable"):
-            raise ValueError(f"{name}=True is not supported")
+        if group.get("differentiable"):
+            raise ValueError("differentiable=True is not supported")
         if group.get("fused") and group.get("foreach"):
             raise ValueError("fused and foreach cannot both be True")
 
@@ -97,13 +101,13 @@ class StatefulOptimizer(torch.optim.Optimizer):
         if not isinstance(param_group, dict):
             return super().add_param_group(param_group)  # which raises
         self._check({**self.defaults, **param_group})
-        defers = "defer" in param_group
+        inherited = [name for name in self._unsaved if name not in param_group]
         super().add_param_group(param_group)
         if len({*param_group["params"]}) < len(param_group["params"]):
             self.param_groups.pop()
             raise ValueError(LISTED_TWICE)
-        if not defers:
-            del param_group["defer"]
+        for name in inherited:
+            del param_group[name]
         self._tidy(param_group)
         if "_plan" in vars(self):  # else the constructor does both, once
             self._allocate_if_widened()
@@ -140,7 +144,9 @@ class StatefulOptimizer(torch.optim.Optimizer):
                     self.state[p] = new[id(p)] = state
         return new
 
-    def _checked_state(self, group: Group, parameter: Tensor) -> dict[str, Any]:
+    def _checked_state(
+        self, group: Group, parameter: Tensor, is_capturable: bool
+    ) -> dict[str, Any]:
         """A parameter's own state if it is fit; else one for the step to keep if it succeeds."""
         old = self.state.get(parameter, {})
         counts = self._counts_steps or "step" in old or parameter.dtype in HALF_DTYPES
@@ -148,7 +154,12 @@ class StatefulOptimizer(torch.optim.Optimizer):
             del self.state[parameter]  # its shape or its settings may have changed
             old = {}
         new, step = self._new_states(group, parameter, old), old.get("step", 0)
-        if counts and not (type(step) is Tensor and step.is_cpu and not step.is_inference()):
+        is_usable = type(step) is Tensor and not step.is_inference()
+        if is_capturable:
+            if not (is_usable and (step.dtype, step.device) == (torch.float64, parameter.device)):
+                # SGD counts no steps on the host, but has state only once it has taken one.
+                new["step"] = step_tensor(int(old.get("step", bool(old))), parameter.device)
+        elif counts and not (is_usable and step.is_cpu):
             new["step"] = step_tensor(int(step))
         return old | new if new else old
 
@@ -179,8 +190,8 @@ class StatefulOptimizer(torch.optim.Optimizer):
             raise ValueError(f"the saved groups have {sizes[0]} parameters, but these {sizes[1]}")
         groups, states = [], dict(saved["state"])
         for old, current in zip(*both, strict=True):
-            group = {k: x for k, x in self.defaults.items() if k != "defer"}
-            group |= {k: x for k, x in current.items() if k == "defer"} | old
+            group = {k: x for k, x in self.defaults.items() if k not in self._unsaved}
+            group |= {k: x for k, x in current.items() if k in self._unsaved} | old
             if (version := group.get("format_version", 1)) != FORMAT_VERSION:
                 raise ValueError(
                     f"the state has format version {version}, and this release reads version "
@@ -221,7 +232,9 @@ class StatefulOptimizer(torch.optim.Optimizer):
             if type(values.get("step")) is int:
                 values["step"] = step_tensor(values["step"])
         # Only arguments are defaults. Stored optimizers have more, and torch adds one.
-        defaults = {"defer": False, **state.get("defaults", vars(self).get("defaults", {}))}
+        defaults = dict.fromkeys(self._unsaved, False) | state.get(
+            "defaults", vars(self).get("defaults", {})
+        )
         super().__setstate__(state | {"_early": {}})
         others = {"format_version", *self._implied}
         self.defaults = {name: x for name, x in defaults.items() if name not in others}

@@ -10,6 +10,7 @@ import re
 import subprocess
 import sys
 import tempfile
+from collections import Counter
 from pathlib import Path
 
 import triton
@@ -18,6 +19,13 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
 KINDS = {tl.int64: "i64", tl.float64: "fp64", tl.constexpr: "constexpr"}
+EXCHANGE = r"shfl\.sync|redux\.sync|st\.shared|stmatrix"  # how threads pass values to each other
+USE = r"\b(?:[FDH]ADD|[FDH]FMA|FMUL|FSETP|BRA)"
+
+
+def bytes_of(load):
+    count, bits = re.search(r"(?:\.v(\d))?\.[a-z](\d+)$", load).groups()
+    return int(count or 1) * int(bits) // 8
 
 
 def report(kernel, settings, capability):
@@ -34,7 +42,11 @@ def report(kernel, settings, capability):
         cubin.write_bytes(compiled.asm["cubin"])
         command = [triton.knobs.nvidia.cuobjdump.path, "--dump-resource-usage", cubin]
         usage = dict(re.findall(r"(\w+):(\d+)", subprocess.check_output(command, text=True)))
+        sass = subprocess.check_output([triton.knobs.nvidia.nvdisasm.path, cubin], text=True)
     ptx = compiled.asm["ptx"]
+    # LLVM's comment on each basic block says whether it is in a loop.
+    blocks = re.split(r"(?m)^(?=\$L__BB\d+_\d+:|// %bb\.)", ptx)
+    loops = "".join(x for x in blocks if "Loop" in "".join(x.splitlines()[:2]))
     return {
         "kernel": kernel.__name__,
         **{name: x if isinstance(x, int) else str(x) for name, x in settings.items()},
@@ -42,6 +54,11 @@ def report(kernel, settings, capability):
         "spilled": int(usage["STACK"]) + int(usage["LOCAL"]),
         "shared": compiled.metadata.shared,
         "wide loads": len(re.findall(r"ld\.global\S*\.(?:v4\.b32|v2\.b64)", ptx)),
+        "loads in loops": Counter(map(bytes_of, re.findall(r"ld\.global(\S*)", loops))),
+        # The most 16-byte loads that a thread issues before it must have a value.
+        "in flight": max(x.count("LDG.E.128") for x in re.split(USE, sass)),
+        "exchanges": len(re.findall(EXCHANGE, ptx)),
+        "exchanges in loops": len(re.findall(EXCHANGE, loops)),
         "wide stores": len(re.findall(r"st\.global\S*\.(?:v4\.b32|v2\.b64)", ptx)),
         "assertions": ptx.count("__assertfail"),
         "atomics": len(re.findall(r"\b(?:atom|red)\.", ptx)),

@@ -9,7 +9,7 @@ from helpers import run_python
 
 pytestmark = pytest.mark.compiler
 
-FILES = ["pool", "bags", "group", "accumulate", "dots", "update"]
+FILES = ["pool", "gather", "keep", "group", "accumulate", "dots", "update"]
 
 
 def compiled(*arguments, **variables):

@@ -5,30 +5,17 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from devices import (
-    DEVICE,
-    GPU_BACKENDS,
-    HAS_GPU,
-    as_default,
-    busy_side_stream,
-    capture,
-    counting_waits,
-)
+from devices import DEVICE, GPU_BACKENDS, HAS_GPU, as_default
 from helpers import MODES, T, column, powers, random_bags, same_bits
 from hypothesis import given
 from hypothesis import strategies as st
+from streams import busy_side_stream, capture, watching
 from torch.testing import assert_close
 
 import fused_pool as fp
 
 pytestmark = pytest.mark.gpu
 every_backend = pytest.mark.parametrize("name", GPU_BACKENDS)
-
-
-@pytest.fixture
-def triton():
-    with as_default("triton"):
-        yield
 
 
 def on_device(values):
@@ -154,33 +141,23 @@ def test_sparse_backward_waits_once(name):
     ids, weights = torch.randint(30, (20, 5), device=DEVICE), torch.rand(20, 5, device=DEVICE)
     with as_default(name):
         loss = bag(ids, per_sample_weights=weights).sum()
-        with counting_waits() as waits:
+        with watching() as seen:
             loss.backward()
-    assert len(waits) == 1
+    assert len(seen.waits) == 1
 
 
-def test_collection_has_one_launch_and_one_wait_a_stage(triton, monkeypatch):
-    from fused_pool._backends.triton.launch import Variant
-
-    launches, launch = [], Variant.__call__
-    monkeypatch.setattr(Variant, "__call__", lambda *args: launches.append(launch(*args)))
+def test_written_gradients_take_one_wait_a_stage(triton):
     model, batch = model_and_batch(DEVICE)
-    with counting_waits() as forward:
+    model(batch)
+    with watching() as forward:
         loss = model(batch).sum()
-    assert len(launches) == 1
     optimizer = fp.optim.Adam(model.parameters())
-    with counting_waits() as backward:
+    with watching() as backward:
         loss.backward()
-
-    def counts():
-        return [state["step"] for state in optimizer.state.values()]
-
-    with counting_waits(counts) as first:
+    optimizer.step()
+    with watching(optimizer) as step:
         optimizer.step()
-    with counting_waits(counts) as second:
-        optimizer.step()
-    assert all(x.is_cpu for x in counts())
-    assert [len(forward), len(backward), len(first), len(second)] == [1, 1, 1, 1]
+    assert [len(x.waits) for x in (forward, backward, step)] == [1, 1, 1]
 
 
 def test_hot_rows(triton):
@@ -205,9 +182,9 @@ class TestDeferredChecks:
     def test_forward_does_not_wait(self):
         model, batch = model_and_batch(DEVICE)
         ids, lengths, expected = on_device([0, 1, 3]), on_device([2, 1]), model(batch)
-        with fp.deferred_checks(), counting_waits() as waits:
+        with fp.deferred_checks(), watching() as seen:
             outs = self.bag(ids, lengths=lengths), model(batch)
-        assert not waits
+        assert not seen.waits
         assert column(outs[0]) == [11, 1000]
         assert torch.equal(outs[1], expected)
 
@@ -240,19 +217,6 @@ class TestDeferredChecks:
             seen.append(caught.value)
         assert [isinstance(error, IndexError) for error in seen] == [True] * 2
         assert self.bag.weight.grad is None
-
-    @torch.no_grad()
-    def test_the_warm_up_loads_all_that_the_capture_launches(self, monkeypatch):
-        from fused_pool._backends.triton import pool
-
-        for variant in pool.VARIANTS:
-            monkeypatch.setattr(variant, "_compiled", {})
-        model, batch = model_and_batch(DEVICE)
-        model(batch)
-        loaded = [bool(x._compiled) for x in pool.VARIANTS]
-        with fp.deferred_checks():
-            capture(lambda: model(batch))
-        assert [bool(x._compiled) for x in pool.VARIANTS] == loaded
 
     @torch.no_grad()
     def test_cuda_graph(self):

@@ -1,9 +1,11 @@
 """Whatever a training program can observe is the same on our modules as on torch's."""
 
+from contextlib import contextmanager, nullcontext
 from functools import partial
 
 import pytest
 import torch
+from devices import DEVICE, HAS_GPU, as_default
 from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 from interpreter import TURNED_DENSE, Run, draw_steps, draw_tables
@@ -46,9 +48,10 @@ def nearly(x):
     return pytest.approx(x, rel=1e-12, abs=1e-12) if isinstance(x, float) else x
 
 
-def difference(tables, program, make_optimizer):
+def difference(tables, program, make_optimizer, place):
     """The first thing that the two sides saw differently, or None."""
-    ours = Run(tables, True, make_optimizer).run(program)
+    with place():
+        ours = Run(tables, True, make_optimizer).run(program)
     torchs = Run(tables, False, torch.optim.SGD).run(program)
     for step in sorted(ours.keys() | torchs.keys()):
         if "raised" in ours[step] and "raised" in torchs[step]:
@@ -62,23 +65,40 @@ def difference(tables, program, make_optimizer):
     return None
 
 
-def check(tables, program, make_optimizer):
-    if found := difference(tables, program, make_optimizer):
+def check(tables, program, make_optimizer, place=nullcontext):
+    if found := difference(tables, program, make_optimizer, place):
         for i in [*reversed(range(len(program)))] * 2:
             shorter = program[:i] + program[i + 1 :]
-            if still := difference(tables, shorter, make_optimizer):
+            if still := difference(tables, shorter, make_optimizer, place):
                 program, found = shorter, still
     assert not found, f"check({tables}, {program}, ...)\n{found}"
+
+
+def draw_program(random):
+    program = []
+    for _ in range(random.randint(2, 4)):
+        program += draw_steps(random, before=(0, 1), lookup=(1, 2), use=(0, 2))
+        program += draw_steps(random, between=(0, 3), backward=(1, 1), after=(0, 3))
+    return draw_tables(random), program
 
 
 @UNSHRUNK
 @seeded
 def test_programs(random, make_optimizer):
-    program = []
-    for _ in range(random.randint(2, 4)):
-        program += draw_steps(random, before=(0, 1), lookup=(1, 2), use=(0, 2))
-        program += draw_steps(random, between=(0, 3), backward=(1, 1), after=(0, 3))
-    check(draw_tables(random), program, make_optimizer)
+    check(*draw_program(random), make_optimizer)
+
+
+@contextmanager
+def on_triton():
+    with as_default("triton"), torch.device(DEVICE) if HAS_GPU else nullcontext():
+        yield
+
+
+@pytest.mark.gpu
+@settings(UNSHRUNK, max_examples=max(UNSHRUNK.max_examples // (1 if HAS_GPU else 5), 1))
+@seeded
+def test_programs_on_triton(random, make_optimizer):
+    check(*draw_program(random), make_optimizer, on_triton)
 
 
 @settings(UNSHRUNK, max_examples=max(UNSHRUNK.max_examples // 8, 1))

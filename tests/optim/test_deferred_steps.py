@@ -7,8 +7,8 @@ import pickle
 import pytest
 import torch
 from faults import cut_short
+from formulas import NAMES, RULES, TORCH_RULES, Formula, make
 from helpers import HALVES, MODES, T, random_bags, run_python, same_bits
-from test_optim import NAMES, RULES, TORCH_RULES, Formula, make
 from torch import nn
 from torch.testing import assert_close
 

@@ -6,8 +6,8 @@ import pickle
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
+from formulas import NAMES, TORCH_RULES, make
 from helpers import T, column, powers
-from test_optim import NAMES, TORCH_RULES, make
 from torch import nn
 from torch.distributed.checkpoint.state_dict import (
     StateDictOptions,

@@ -10,12 +10,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..._core.bags import Bags, Lookup, Options, sum_dtype
-from ..._core.checks import check_sizes
-from ..._core.modes import SUM, Mode
-from ..._core.parts import Product, Rows
-from ..base import Backend, Pooled
-from ..faults import explain, flags_for, new_flags, raise_if_set
+from ..._core.bags import Bags, Lookup, sum_dtype
+from ..._core.checks import check_bounds, check_sizes
+from ..._core.modes import Mode
+from ..._core.parts import Gradient, Product, Rows
+from .. import faults
+from ..base import Backend, Pooled, written
 from ..rules import Update
 
 _OLDEST = (3, 6)
@@ -63,23 +63,11 @@ def _kernels(name: str) -> Any:
     return importlib.import_module(f"{__name__}.{name}")
 
 
-def _scaled(product: Product) -> Tensor:
-    """Each bag's gradient over its denominator, which comes from pooling a column of ones."""
-    grad, bags, weights, _, options, rows = product
-    grad, denominator = grad.to(sum_dtype(grad.dtype)), options.mode.denominator
-    if denominator is None:
-        return grad
-    terms = None if weights is None else denominator.term(weights.double())
-    ones = grad.new_ones((1, 1), dtype=torch.float64).expand(rows, 1)
-    lookup = Lookup(ones, terms, bags, Options(SUM))
-    totals, _ = _kernels("pool").pool([lookup], False, new_flags(grad.device))
-    return denominator.divide(grad, totals[:, 0])
-
-
 class Triton(Backend):
-    """The GPU back end: fused kernels. Empty calls and odd layouts take tensor operations."""
+    """The GPU back end: fused kernels, which read back only what their caller needs."""
 
     name = "triton"
+    is_queued = True
 
     def unavailable(self) -> str | None:
         return _problem()
@@ -100,54 +88,58 @@ class Triton(Backend):
         calls = [(x.bags, x.table.shape[0], x.table.shape[1]) for x in lookups]
         for call in calls:
             check_sizes(*call)
-        flags, is_deferred = flags_for(calls, lookups[0].table.device)
-        results = _kernels("pool").pool(lookups, with_argmax, flags)
-        if not is_deferred:
-            raise_if_set(flags, calls)
+        watch, device = faults.watch(), lookups[0].table.device
+        results = _kernels("pool").pool(lookups, with_argmax, watch.flags_for_call(calls, device))
+        if not watch.depth:
+            watch.check(device, calls)
         return results
 
     def multiply(self, products: Sequence[Product]) -> list[Rows]:
-        filled = [x for x in products if not x.bags.is_empty()]
-        results = iter(self._multiply_filled(filled) if filled else ())
-        return [self._multiply_one(x) if x.bags.is_empty() else next(results) for x in products]
+        shapes = ((x.rows, x.grad.shape[1]) for x in products)
+        each = zip(products, shapes, strict=True)
+        return self._exact(
+            [Gradient((x,), shape, sum_dtype(x.grad.dtype), True) for x, shape in each]
+        )
 
-    def _multiply_filled(self, products: Sequence[Product]) -> list[Rows]:
-        calls = [(x.bags, x.rows, x.grad.shape[1]) for x in products]
-        # For each product, its two flags and then its number of groups.
-        status, all_groups = products[0].grad.new_zeros((len(calls), 3), dtype=torch.int32), []
-        for i, call in enumerate(calls):
-            check_sizes(*call)
-            row, bag = _kernels("bags").spread(*call[:2], status[i])
-            all_groups.append(_kernels("group").by_row(row, bag, call[1], status[i, 2]))
+    def _exact(self, gradients: Sequence[Gradient]) -> list[Rows]:
+        for part in (part for x in gradients for part in x.parts):
+            if isinstance(part, Product) and part.bags.is_empty():  # no kernel will see it
+                check_bounds(part.bags, part.rows, part.grad.shape[1])
+        return _kernels("sums").exact(gradients, gradients[0].device())
 
-        results = []
-        for x, groups, (*flags, count) in zip(products, all_groups, status.tolist(), strict=True):
-            explain(flags[0], flags[1], calls)
-            sums = _kernels("accumulate").sum_groups(_scaled(x), groups, count, x.weights, x.argmax)
-            if x.options.by_frequency:
-                sums /= groups.offsets[: count + 1].diff()[:, None]
-            results.append(Rows(groups.rows[None, :count], sums))
-        return results
+    def keep(self, gradients: Sequence[Gradient]) -> Sequence[Gradient]:
+        products = [part for x in gradients for part in x.parts if isinstance(part, Product)]
+        kept = iter(_kernels("keep").as_sums(products, copy=True))
+        return [
+            x._replace(parts=tuple(next(kept) if isinstance(p, Product) else p for p in x.parts))
+            for x in gradients
+        ]
+
+    def summed(self, gradients: Sequence[Gradient]) -> list[Rows]:
+        return _kernels("sums").summed(gradients, faults.watch().flags_on(gradients[0].device()))
+
+    def accumulate(self, gradients: Sequence[Gradient]) -> list[Tensor]:
+        if not gradients:
+            return []
+        if not faults.is_capturing(gradients[0].device()):
+            return list(map(written, self._exact(gradients), gradients))
+        if any(x.sparse for x in gradients):
+            raise RuntimeError(
+                "a CUDA graph cannot write a sparse gradient, whose size differs from batch to "
+                "batch. Give the table's optimizer capturable=True, and leave its .grad unread"
+            )
+        # The spare places all go to one more row.
+        longer = [x._replace(shape=(x.shape[0] + 1, x.shape[1])) for x in gradients]
+        return [x[:-1] for x in map(written, self.summed(gradients), longer)]
 
     def dots(self, grad: Tensor, table: Tensor, bags: Bags) -> Tensor:
         if bags.is_empty():
             return super().dots(grad, table, bags)
-        flags = new_flags(table.device)
-        out = _kernels("dots").dots(grad, table, *_kernels("bags").spread(bags, len(table), flags))
-        # The forward pass has checked these ids, and a second wait is not worth a better message.
-        return out.masked_fill_(flags.any(), torch.nan).view(bags.ids.shape)
+        return _kernels("dots").dots(grad, table, bags)
 
     def update_at_once(self, updates: Sequence[Update]) -> bool:
-        kernels, first = _kernels("update"), updates[0].parameter
-        if not all(kernels.can_update(update, first.device) for update in updates):
-            return False
-        sparse, flag = [x for x in updates if isinstance(x.grad, Rows)], new_flags(first.device)
-        for update in sparse:
-            _kernels("group").check_rows(update.written()[0], update.parameter.shape[0], flag)
-        if sparse and any(flag.tolist()):
-            return False
-        for update in updates:
-            kernels.update(update)
-            update.mark()
-        torch.autograd.graph.increment_version([update.parameter for update in updates])
-        return True
+        return _kernels("step").step(updates)
+
+    def update(self, update: Update) -> None:
+        if not self.update_at_once([update]):
+            super().update(update)

@@ -1,169 +1,239 @@
 """The backward product, over entries that are sorted by row. It uses no atomics.
 
-The entries are cut into aligned pieces of 64 and of 4096. Each piece that lies within one group is
-summed first, all in parallel; a group then adds its few loose entries and its pieces, in a fixed
-order. So a hot row is spread over the whole device, and gives the same bits in every run.
+A group is cut, from its start, into pieces of 64 entries and of 4096. The pieces are summed first,
+all in parallel; a group then adds its pieces and its last few entries, in a fixed order. So a hot
+row is spread over the whole device, and gives the same bits in every run.
 """
 
 import functools
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 import triton
 import triton.language as tl
-from torch import Tensor
 
+from ..._core.parts import PaddedRows, Rows
 from . import launch
-from .group import Groups
-from .launch import Variant, integers, kernel, pointer, whole
+from .group import Span
+from .jobs import Fields, Jobs, own_job, pointer_in
+from .launch import Variant, address, divide, integers, kernel, own_vector, pointer, whole
 
 _PIECE = tl.constexpr(64)
-_LONG = 3  # entries a group, on average
+# The stages. Each may use the pieces of those before it.
+_SMALL, _LARGE, GROUPS_STAGE = range(3)
+_GROUPS = tl.constexpr(GROUPS_STAGE)
+TILE = {"THREADS": 128, "AHEAD": 4, "num_warps": 4, "maxnreg": 128}
+
+
+class _Job(NamedTuple):
+    """One table's sums. It starts with the addresses of the `Entries`."""
+
+    keys: int
+    groups: int
+    offsets: int
+    sources: int
+    order: int
+    weights: int
+    argmax: int
+    positions: int
+    keys_are_64: int
+    first: int
+    size: int
+    base: int
+    rows: int
+    dim: int
+    small: int  # the pieces, each at the slot that its first entry falls in
+    large: int
+    # Where the sums are written out, if they are.
+    indices: int = 0
+    values: int = 0
+    places: int = 0
+    by_frequency: int = 0
+
+
+_JOB = Fields(_Job)
 
 
 @triton.jit
-def _loose(begin: tl.tensor, end: tl.tensor, has_pieces: tl.tensor) -> tl.tuple:
-    """Divide a range into its loose ends, and the whole pieces between them."""
-    first, last = (begin + _PIECE - 1) // _PIECE, end // _PIECE
-    pieces = tl.where(has_pieces & (last > first), last - first, 0)
-    return (begin, end - begin - pieces * _PIECE, first * _PIECE, pieces * _PIECE), first, pieces
+def _extent(job: tl.tensor, group: tl.tensor, wanted: tl.tensor) -> tl.tuple:
+    """Each group's row, its first entry, and its length, which is 0 if it takes no part."""
+    offsets = pointer_in(job + _JOB.offsets, tl.int32, 1) + group
+    begin, end = tl.load(offsets, wanted, 0), tl.load(offsets + 1, wanted, 0)
+    key = integers(tl.load(job + _JOB.keys), tl.load(job + _JOB.keys_are_64), begin, wanted)
+    row = key - tl.load(job + _JOB.base)
+    return row, begin, tl.where(row < tl.load(job + _JOB.rows), end - begin, 0)
 
 
 @triton.jit
-def _nth(loose: tl.tuple, n: tl.tensor) -> tl.tuple:
-    begin, count, gap_at, gap = loose
-    return (begin + n + tl.where(begin + n >= gap_at, gap, 0)).to(tl.int64), n < count
+def nth_group(job: tl.tensor, place: tl.tensor) -> tl.tuple:
+    """The row, the first entry and the length of the table's groups with these numbers."""
+    groups = pointer_in(job + _JOB.groups, tl.int32, 1) + tl.load(job + _JOB.first)
+    group = tl.load(groups) + place
+    return _extent(job, group, group <= tl.load(groups + tl.load(job + _JOB.size) - 1))
+
+
+@triton.jit
+def _piece_in(job: tl.tensor, slot: tl.tensor, span: tl.tensor) -> tl.tuple:
+    """The first entry and the length of the piece, if any, that starts in each slot."""
+    last = slot * span + span - 1
+    inside, at = last < tl.load(job + _JOB.size), tl.load(job + _JOB.first) + last
+    group = tl.load(pointer_in(job + _JOB.groups, tl.int32, 1) + at, inside, 0)
+    _, begin, length = _extent(job, group, inside)
+    before = (at.to(tl.int32) - begin) // span * span
+    return begin + before, tl.where(inside & (length - before >= span), span, 0)
 
 
 @triton.jit
 def _add_entries(
-    total: tl.tensor, loose: tl.tuple, source: tl.tuple, details: tl.tuple, AHEAD: tl.constexpr
+    total: tl.tensor,
+    job: tl.tensor,
+    extent: tl.tuple,
+    column: tl.tensor,
+    LANES: tl.constexpr,
+    AHEAD: tl.constexpr,
 ) -> tl.tensor:
-    columns, column, in_row, stride, dim = source
-    sources, order, weights, argmax = details
-    done, most = tl.zeros((), tl.uint32), tl.max(loose[1])
-    while done < most:
-        entry, used = _nth(loose, done + tl.arange(0, AHEAD)[:, None, None].to(tl.uint32))
-        bag = tl.load(pointer(sources, tl.int32, 1) + entry, used, 0).to(tl.int64)
-        x = tl.load(columns + bag * stride, used & in_row, 0)
-        if weights != 0:
-            position = tl.load(pointer(order, tl.int64, 1) + entry, used, 0)
-            x *= tl.load(pointer(weights, total.dtype, 1) + position, used, 0)
-        if argmax != 0:
-            own = tl.load(pointer(order, tl.int64, 1) + entry, used, 0).to(tl.int32)
-            at = pointer(argmax, tl.int32, 1) + bag * dim + column
-            x = tl.where(tl.load(at, used & in_row, -1) == own, x, 0)
-        total += tl.sum(x, 0, keep_dims=True)
-        done += AHEAD
+    entry, left = extent
+    sources, most = pointer_in(job + _JOB.sources, tl.int64, 1), tl.max(left)
+    weights, argmax = tl.load(job + _JOB.weights), tl.load(job + _JOB.argmax)
+    if (weights | argmax) == 0:
+        while most > 0:
+            rows = ()
+            for k in tl.static_range(AHEAD):
+                rows += (_row(tl.load(sources + entry + k, k < left, 0), total.dtype, LANES),)
+            for k in tl.static_range(AHEAD):
+                total += tl.load(rows[k] + column, k < left, 0)
+            entry, left, most = entry + AHEAD, left - AHEAD, most - AHEAD
+    else:
+        order = pointer_in(job + _JOB.order, tl.int64, 1)
+        while most > 0:
+            used = left > 0
+            row = _row(tl.load(sources + entry, used, 0), total.dtype, LANES)
+            x, own = tl.load(row + column, used, 0), tl.load(order + entry, used, 0)
+            x *= tl.load(pointer(weights, total.dtype, 1) + own, used & (weights != 0), 1)
+            if argmax != 0:
+                winners = tl.load(pointer(argmax, tl.int64, 1) + own, used, 0)
+                position = tl.load(pointer_in(job + _JOB.positions, tl.int32, 1) + own, used, 0)
+                at = _row(winners, tl.int32, LANES) + column
+                winner = tl.load(at, winners != 0, 0)
+                x = tl.where((winners == 0) | (winner == position), x, 0)
+            total += x
+            entry, left, most = entry + 1, left - 1, most - 1
     return total
 
 
 @triton.jit
-def _add_pieces(
-    total: tl.tensor,
-    loose: tl.tuple,
-    columns: tl.tensor,
-    in_row: tl.tensor,
-    dim: tl.tensor,
+def _row(at: tl.tensor, TYPE: tl.constexpr, LANES: tl.constexpr) -> tl.tensor:
+    """A column of addresses, as pointers."""
+    result = at.to(tl.pointer_type(TYPE))
+    if LANES > 1:
+        BYTES: tl.constexpr = TYPE.primitive_bitwidth // 8 * LANES
+        result = tl.multiple_of(result, [BYTES, BYTES])
+    return result
+
+
+@triton.jit
+def sum_entries(
+    job: tl.tensor,
+    extent: tl.tuple,
+    column: tl.tensor,
+    levels: tl.tensor,
+    SUM: tl.constexpr,
+    LANES: tl.constexpr,
     AHEAD: tl.constexpr,
 ) -> tl.tensor:
-    done, most = tl.zeros((), tl.uint32), tl.max(loose[1])
-    while done < most:
-        piece, used = _nth(loose, done + tl.arange(0, AHEAD)[:, None, None].to(tl.uint32))
-        total += tl.sum(tl.load(columns + piece * dim, used & in_row, 0), 0, keep_dims=True)
-        done += AHEAD
-    return total
+    """Some columns of the sums of runs of entries, from so many sizes of piece."""
+    entry, left = extent
+    dim = whole(tl.load(job + _JOB.dim), LANES)
+    total = tl.zeros(column.shape, SUM)
+    level = tl.where(tl.max(left) >= _PIECE, levels, 0).to(tl.int32)
+    while level > 0:
+        level -= 1
+        bits = 6 * (level + 1)  # of a piece's length
+        pieces = pointer_in(job + _JOB.small + level, SUM, LANES) + column
+        slot, count = (entry - tl.load(job + _JOB.first)) >> bits, left >> bits
+        entry, left = entry + (count << bits), left - (count << bits)
+        most = tl.max(count)
+        while most > 0:
+            for k in tl.static_range(AHEAD):
+                total += tl.load(pieces + (slot + k) * dim, k < count, 0)
+            slot, count, most = slot + AHEAD, count - AHEAD, most - AHEAD
+    return _add_entries(total, job, (entry, left), column, LANES, AHEAD)
 
 
 @kernel
-def _sum_groups(
-    out: tl.int64,
+def _sum(
+    words: tl.int64,
+    listed: tl.int64,
     count: tl.int64,
-    span: tl.int64,  # of the pieces to sum, or 0 for the groups
-    offsets: tl.int64,
-    keys: tl.int64,
-    keys_are_64: tl.int64,
-    last_key: tl.int64,
-    source: tl.int64,
-    stride: tl.int64,
-    dim: tl.int64,
-    sources: tl.int64,
-    order: tl.int64,
-    weights: tl.int64,
-    argmax: tl.int64,
-    small: tl.int64,
-    large: tl.int64,
+    stage: tl.int64,
     STORED: tl.constexpr,
     SUM: tl.constexpr,
     LANES: tl.constexpr,
     AHEAD: tl.constexpr,
-    GROUPS: tl.constexpr,
-    WIDTH: tl.constexpr,
+    THREADS: tl.constexpr,
 ) -> None:
-    dim = whole(dim, LANES)
-    blocks = ((dim + WIDTH - 1) // WIDTH).to(tl.int32)
-    tile, block = tl.program_id(0) // blocks, tl.program_id(0) % blocks
-    group = tile.to(tl.int64) * GROUPS + tl.arange(0, GROUPS)[None, :, None]
-    column = block.to(tl.int64) * WIDTH + tl.arange(0, WIDTH)[None, None, :]
-    wanted, in_row = group < count, column < dim
-    if span == 0:
-        begin = tl.load(pointer(offsets, tl.uint32, 1) + group, wanted, 0)
-        end = tl.load(pointer(offsets, tl.uint32, 1) + group + 1, wanted, 0)
+    job, tile = own_job(words, listed, count)
+    dim = whole(tl.load(job + _JOB.dim), LANES)
+    place, first = own_vector(tile, dim, LANES, THREADS)
+    column = first + tl.arange(0, LANES)[None, :]
+    if stage == _GROUPS:
+        row, begin, length = nth_group(job, place)
+        is_wanted, target = place < tl.load(job + _JOB.places), tl.load(job + _JOB.values)
+        index = tl.where(length > 0, row, tl.load(job + _JOB.rows))
+        tl.store(
+            pointer_in(job + _JOB.indices, tl.int64, 1) + place, index, is_wanted & (first == 0)
+        )
     else:
-        key = integers(keys, keys_are_64, group * span, wanted)
-        is_whole = key == integers(keys, keys_are_64, (group + 1) * span - 1, wanted)
-        wanted &= is_whole & (key != last_key)
-        begin = (group * span).to(tl.uint32)
-        end = tl.where(wanted, begin + span.to(tl.uint32), begin)
-
-    entries, first, pieces = _loose(begin, end, small != 0)
-    rows = pointer(source, SUM, LANES) + column, column, in_row, whole(stride, LANES), dim
-    total = tl.zeros((1, GROUPS, WIDTH), SUM)
-    total = _add_entries(total, entries, rows, (sources, order, weights, argmax), AHEAD)
-    if tl.max(pieces) > 0:
-        smalls, start, more = _loose(first, first + pieces, large != 0)
-        larges = start, more, start, more - more
-        total = _add_pieces(total, smalls, pointer(small, SUM, LANES) + column, in_row, dim, AHEAD)
-        total = _add_pieces(total, larges, pointer(large, SUM, LANES) + column, in_row, dim, AHEAD)
-    tl.store(pointer(out, STORED, LANES) + group * dim + column, total, wanted & in_row)
+        begin, length = _piece_in(job, place, tl.where(stage == 0, _PIECE, _PIECE * _PIECE))
+        is_wanted, target = length > 0, tl.load(job + _JOB.small + stage)
+    total = sum_entries(job, (begin, length), column, stage, SUM, LANES, AHEAD)
+    if (stage == _GROUPS) & (tl.load(job + _JOB.by_frequency) != 0):
+        total = divide(total, tl.maximum(length, 1).to(SUM))
+    at = pointer(target, STORED, LANES) + place * dim + column
+    tl.store(at, total, is_wanted)
 
 
 @functools.cache
-def _variant(dtype: torch.dtype, lanes: int, width: int, are_long: bool) -> Variant:
-    """A thread has four loads of one group in flight, or one each of several."""
-    ahead, vectors = (4, 1) if are_long else (1, min(lanes, 2))
-    tile = {"AHEAD": ahead, "GROUPS": max(32 * vectors * lanes // width, 1), "WIDTH": width}
-    return Variant(_sum_groups, **launch.types(dtype, lanes), **tile, num_warps=1)
+def _variant(dtype: torch.dtype, lanes: int) -> Variant:
+    return Variant(_sum, **launch.types(dtype, lanes), **TILE)
 
 
-VARIANTS = [
-    _variant(dtype, lanes, width, are_long)
-    for dtype, lanes in launch.TYPES
-    if dtype.itemsize > 2
-    for width in launch.WIDTHS
-    for are_long in (False, True)
-]
+VARIANTS = [_variant(*types) for types in launch.TYPES if types[0].itemsize > 2]
 
 
-def sum_groups(
-    source: Tensor, groups: Groups, count: int, weights: Tensor | None, argmax: Tensor | None
-) -> Tensor:
-    """Sum the rows of ``source``, which is float32 or float64, that each group lists."""
-    source, dim, size = launch.with_whole_rows(source), source.shape[1], groups.keys.shape[0]
-    kind = source.dtype, launch.lanes(source.dtype, source), launch.tile_width(dim)
-    details = groups.sources, groups.order, launch.flat(weights), launch.flat(argmax)
-    grouping = launch.address(groups.offsets), *launch.integers_at(groups.keys), groups.end
-    shared = *grouping, launch.address(source), source.stride(0), dim, *map(launch.address, details)
-    pieces: list[Tensor | None] = [None, None]
+def _variant_for(span: Span) -> Variant:
+    grads = [x.grad for x in span.products]
+    return _variant(grads[0].dtype, launch.lanes(grads[0].dtype, *grads))
 
-    def run(rows: int, span: int) -> Tensor:
-        out, variant = source.new_empty((rows, dim)), _variant(*kind, size >= _LONG * rows)
-        tiles = -(-rows // variant.settings["GROUPS"]) * -(-dim // variant.settings["WIDTH"])
-        if tiles:
-            head = launch.address(out), rows, span
-            variant(out.device, tiles, 1, *head, *shared, *map(launch.address, pieces))
-        return out
 
-    for level, span in enumerate((_PIECE.value, _PIECE.value**2)):
-        if size - count >= span - 1:  # else no group is that long
-            pieces[level] = run(size // span, span)
-    return run(count, 0)
+def add_sums(jobs: Jobs, span: Span, *output: int) -> int:
+    """Add a table's job, queue the summing of its pieces, and return the job's place."""
+    like, run = span.products[0].grad, _variant_for(span)
+    dim, slots = like.shape[1], (span.size // _PIECE.value, span.size // _PIECE.value**2)
+    pieces = like.new_empty((sum(slots), dim)) if slots[0] else None
+    jobs.alive += span, pieces
+    small = address(pieces)
+    shared = *map(address, span.entries), span.entries.keys.dtype is torch.int64
+    large = small + slots[0] * dim * like.itemsize
+    place = jobs.add(_Job(*shared, *span[1:5], dim, small, large, *output))
+    for stage in _SMALL, _LARGE:
+        jobs.queue(run, place, run.tiles(slots[stage], dim), stage)
+    return place
+
+
+def write_sums(spans: Sequence[Span], counts: Sequence[int] | None) -> list[Rows]:
+    """The sum of each row of each table. Without the numbers of rows, they are padded."""
+    jobs, results = Jobs(spans[0].entries.keys.device), []
+    for number, span in enumerate(spans):
+        count = min(span.size, span.rows) if counts is None else counts[number]
+        (like, *_, options, _), run = span.products[0], _variant_for(span)
+        indices, values = (
+            span.entries.order.new_empty((1, count)),
+            like.new_empty((count, like.shape[1])),
+        )
+        results.append((PaddedRows if counts is None else Rows)(indices, values))
+        place = add_sums(jobs, span, address(indices), address(values), count, options.by_frequency)
+        jobs.queue(run, place, run.tiles(*values.shape), GROUPS_STAGE)
+    jobs.run()
+    return results

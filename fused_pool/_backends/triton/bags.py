@@ -1,36 +1,94 @@
 """Reads and checks every input form on the device."""
 
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..._core.bags import Bags
-from . import launch
-from .launch import Variant, integers, kernel, pointer
+from ..._core.bags import Bags, new
+from .. import faults
+from .launch import flat, integers, integers_at, pointer
 
 # What the bounds are. Starts lack the last offset, and ends the first.
 _NONE, _LENGTHS, _OFFSETS, _STARTS, _ENDS = map(tl.constexpr, range(5))
+BAD_BOUNDS, BAD_ID = map(tl.constexpr, (faults.BAD_BOUNDS, faults.BAD_ID))
+SKIPPED_STEP = tl.constexpr(faults.SKIPPED_STEP)
 
 
-def describe(bags: Bags) -> tuple[tuple[Tensor | None, ...], tuple[int, ...]]:
-    """Tensors that must outlive the launch, and eight arguments. The last five are a layout."""
+class Layout(NamedTuple):
+    """A batch of bags as kernels see it: integers on the host, and scalars on the device.
+
+    A job that reads bags starts with one.
+    """
+
+    ids: Any
+    ids_are_64: Any
+    padding: Any
+    limit: Any  # of the ids' values
+    bounds: Any
+    bounds_are_64: Any
+    kind: Any
+    lines: Any  # the ids are lines × width
+    width: Any
+    bags: Any
+
+    def step_and_most(self) -> tuple[int, int]:
+        """On the host: the distance between one bag's ids, and the most that a bag can have."""
+        return (1, self.width) if self.kind <= _LENGTHS.value else (self.width, self.lines)
+
+
+LAYOUT_WORDS = len(Layout._fields)
+_WORDS = tl.constexpr(LAYOUT_WORDS)
+
+
+def describe(bags: Bags, rows: int, alive: list[Any], ends: Tensor | None = None) -> Layout:
+    """The layout of bags of a table's rows. Tensors that must outlive the launch join ``alive``."""
     ids, offsets, lengths, open_end, padding = bags
     shape, bounds, kind = ids.shape, lengths, _NONE if lengths is None else _LENGTHS
     if offsets is not None:
         bounds, kind = offsets, _STARTS if open_end else _OFFSETS
     elif lengths is not None and len(shape) == 1:
-        bounds, kind = lengths.cumsum(0), _ENDS
-    tensors = launch.flat(ids), launch.flat(bounds)
+        bounds, kind = lengths.cumsum(0) if ends is None else ends, _ENDS
+    alive += (own_ids := flat(ids)), (bounds := flat(bounds))
     width = shape[-1] if len(shape) > 1 else 1
-    layout = *launch.integers_at(tensors[1]), kind.value, shape[0], width
-    return tensors, (*launch.integers_at(tensors[0]), padding, *layout)
+    lines = shape[0] if len(shape) < 3 else shape[:-1].numel()
+    of_ids = *integers_at(own_ids), padding, rows + (padding == rows)
+    return new(Layout, (*of_ids, *integers_at(bounds), kind.value, lines, width, bags.size()))
+
+
+def describe_all(calls: Sequence[tuple[Bags, int]], alive: list[Any]) -> list[Layout]:
+    """`describe` each, with one running sum for all the flat lengths of one size."""
+    by_size: dict[int, dict[int, Tensor]] = {}
+    for number, ((ids, offsets, lengths, _, _), _) in enumerate(calls):
+        if offsets is None and lengths is not None and ids.dim() == 1:
+            by_size.setdefault(len(lengths), {})[number] = lengths
+    ends: dict[int, Tensor] = {}
+    for alike in by_size.values():
+        ends.update(zip(alike, torch.stack([*alike.values()]).cumsum(1), strict=True))
+    return [describe(*call, alive, ends.get(number)) for number, call in enumerate(calls)]
 
 
 @triton.jit
-def extent_of(bag: tl.tensor, count: tl.tensor, layout: tl.tuple) -> tl.tuple:
-    """Each bag's first position, length and step. One with bad bounds is empty."""
-    bounds, is_64, kind, lines, width = layout
+def layout_in(job: tl.tensor) -> Layout:
+    words = ()
+    for i in tl.static_range(_WORDS):
+        words += (tl.load(job + i),)
+    return Layout(*words)
+
+
+@triton.jit
+def step_of(layout: Layout) -> tl.tensor:
+    """The distance between one bag's ids."""
+    return tl.where(layout.kind <= _LENGTHS, 1, layout.width).to(tl.int32)
+
+
+@triton.jit
+def extent_of(bag: tl.tensor, layout: Layout) -> tl.tuple:
+    """Each bag's first position and length, and whether its bounds are bad, which empties it."""
+    bounds, is_64, kind, lines, width, count = layout[4:]
     inside = bag < count
     if kind <= _LENGTHS:
         given = integers(bounds, is_64, bag, inside & (kind == _LENGTHS))
@@ -46,64 +104,37 @@ def extent_of(bag: tl.tensor, count: tl.tensor, layout: tl.tuple) -> tl.tuple:
         start, length = (begin - group) * width + bag, end - begin
         bad = (begin < 0) | (end < begin) | (end > lines)
         bad |= ((group == 0) & (begin != 0)) | (is_last & (end != lines))
-    length = tl.where(inside & ~bad, length, 0)
-    step = tl.where(kind <= _LENGTHS, 1, width)
-    return start.to(tl.int32), length.to(tl.int32), step.to(tl.int32), inside & bad
+    return start.to(tl.int32), tl.where(inside & ~bad, length, 0).to(tl.int32), inside & bad
 
 
-@kernel
-def _spread(
-    out_rows: tl.int64,
-    out_bags: tl.int64,
-    size: tl.int64,
-    count: tl.int64,
-    rows: tl.int64,
-    limit: tl.int64,
-    flags: tl.int64,
-    ids: tl.int64,
-    ids_are_64: tl.int64,
-    padding: tl.int64,
-    bounds: tl.int64,
-    bounds_are_64: tl.int64,
-    kind: tl.int64,
-    lines: tl.int64,
-    width: tl.int64,
-    ROW: tl.constexpr,
-    BLOCK: tl.constexpr,
-) -> None:
-    position = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
-    inside = position < size
+@triton.jit
+def bag_at(position: tl.tensor, layout: Layout) -> tl.tuple:
+    """The bag at each position of the ids, and whether the position lies within its length."""
+    bounds, is_64, kind, lines, width, count = layout[4:]
+    inside = position < lines * width
     line = (position.to(tl.uint32) // width.to(tl.uint32)).to(tl.int64)
     bag, place = line, position - line * width
-    length = integers(bounds, bounds_are_64, line, inside & (kind == _LENGTHS))
-    listed = inside & ((place < length) | (kind != _LENGTHS))
+    length = integers(bounds, is_64, line, inside & (kind == _LENGTHS))
     if kind > _LENGTHS:
         # Bisects for the last group that starts at or before the line.
-        group, span = line * 0, count.to(tl.int64) // width
+        group, span = line * 0, (count.to(tl.uint32) // width.to(tl.uint32)).to(tl.int32)
         while span > 1:
             middle = group + span // 2
-            start = integers(bounds, bounds_are_64, middle - (kind == _ENDS).to(tl.int64), inside)
+            start = integers(bounds, is_64, middle - (kind == _ENDS).to(tl.int64), inside)
             group, span = tl.where(start <= line, middle, group), span - span // 2
         bag = group * width + place
-
-    row = integers(ids, ids_are_64, position, listed)
-    bad_id = listed & (row.to(tl.uint64) >= limit.to(tl.uint64))
-    row = tl.where(listed & ~bad_id & (row != padding), row, rows.to(tl.int64))
-    tl.store(pointer(out_rows, ROW, 1) + position, row.to(ROW), inside)
-    tl.store(pointer(out_bags, tl.int32, 1) + position, bag.to(tl.int32), inside)
-    _, _, _, bad_bounds = extent_of(position, count, (bounds, bounds_are_64, kind, lines, width))
-    tl.store(pointer(flags, tl.int32, 1) + (~bad_bounds).to(tl.int32), 1, bad_bounds | bad_id)
+    return bag, inside & ((place < length) | (kind != _LENGTHS))
 
 
-VARIANTS = [Variant(_spread, ROW=row, BLOCK=256, num_warps=4) for row in (tl.int32, tl.int64)]
+@triton.jit
+def row_at(position: tl.tensor, listed: tl.tensor, layout: Layout) -> tl.tuple:
+    """The id at each position, whether it takes part, and whether it is outside the table."""
+    row = integers(layout.ids, layout.ids_are_64, position, listed)
+    is_inside = row.to(tl.uint64) < layout.limit.to(tl.uint64)
+    return row, listed & is_inside & (row != layout.padding), listed & ~is_inside
 
 
-def spread(bags: Bags, rows: int, flags: Tensor) -> tuple[Tensor, Tensor]:
-    """The row and bag at each position of the ids. The row is ``rows`` where it takes no part."""
-    is_wide, size, count = rows >= 2**31, bags.ids.numel(), bags.size()
-    row = flags.new_empty(size, dtype=torch.int64 if is_wide else torch.int32)
-    bag, run, (_alive, layout) = flags.new_empty(size), VARIANTS[is_wide], describe(bags)
-    head = launch.address(row), launch.address(bag), size, count, rows, bags.id_limit(rows)
-    tiles = -(-max(size, count) // run.settings["BLOCK"])
-    run(flags.device, tiles, 1, *head, launch.address(flags), *layout)
-    return row, bag
+@triton.jit
+def flag(flags: tl.tensor, bad_bounds: tl.tensor, bad_id: tl.tensor) -> None:
+    which = tl.where(bad_bounds, BAD_BOUNDS, BAD_ID)
+    tl.store(pointer(flags, tl.int32, 1) + which, 1, bad_bounds | bad_id)

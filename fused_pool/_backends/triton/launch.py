@@ -2,6 +2,10 @@
 
 Kernels take plain addresses and 64-bit integers, and Triton is told not to specialise on them. So a
 new shape never compiles anything: the only variants are those of each file's ``VARIANTS``.
+
+A tile of rows is THREADS × LANES: each thread has one vector of one row, and neighbouring threads
+have neighbouring vectors. What belongs to a row is THREADS × 1, so each thread has its own copy.
+That leaves Triton no choice of layout, and makes one variant serve every width.
 """
 
 import threading
@@ -24,7 +28,6 @@ STORED = {
     torch.bfloat16: tl.uint16,
 }
 VECTOR_BYTES = 16
-WIDTHS = (16, 32, 64, 128)  # of a tile; wider rows take several
 
 # Triton 3.9 stops fusing by default, and TRITON_DEBUG=1 would assert on the hashes' overflow.
 _OPTIONS = {"enable_fp_fusion": True, "sanitize_overflow": False}
@@ -39,34 +42,29 @@ def kernel(function: Callable[..., None]) -> Any:
 
 
 class Variant:
-    """A kernel with its constants. Call it with a device, a grid and the other arguments."""
+    """A kernel with its constants. Call it with a device, a number of tiles, and the rest."""
 
     def __init__(self, function: Any, **settings: Any) -> None:
         self.function, self.settings = function, _OPTIONS | settings
         self._constants = [settings[name] for name in function.arg_names if name in settings]
-        self._compiled: dict[int | None, Any] = {}
+        self._compiled: dict[int | None, Any] = {}  # by the device's index
 
-    def __call__(self, device: torch.device, tiles: int, jobs: int, *arguments: Any) -> None:
-        grid, index = (tiles, jobs, 1), device.index
-        if index is not None and index in self._compiled and index == _torch.current_device():
-            # Triton's own search for the compiled kernel takes longer than many of these do.
-            stream = _torch.current_stream(index)
-            self._compiled[index][grid](*arguments, *self._constants, stream=stream)
-        else:
-            self._compile_and_run(device, grid, arguments)
+    def tiles(self, rows: int, dim: int) -> int:
+        """The number of its tiles that cover a matrix."""
+        return -(-rows * dim // (self.settings["THREADS"] * self.settings["LANES"]))
 
-    def load(self, device: torch.device, *arguments: Any) -> None:
-        """Compile the kernel and load it onto the device, by a launch with an empty grid."""
-        if device.index not in self._compiled:
-            self._compile_and_run(device, (0, 1, 1), arguments)
-
-    def _compile_and_run(self, device: torch.device, grid: tuple[int, ...], arguments: Any) -> None:
-        if device.type == "cpu":
+    def __call__(self, device: torch.device, tiles: int, *arguments: Any) -> None:
+        index = device.index
+        if index is None:
             with _interpreter_lock, np.errstate(all="ignore"):
-                self._compiled[None] = self.function[grid](*arguments, **self.settings)
-        else:
+                self.function[tiles, 1, 1](*arguments, **self.settings)
+        elif (own := self._compiled.get(index)) is None or index != _torch.current_device():
             with torch.cuda.device(device):
-                self._compiled[device.index] = self.function[grid](*arguments, **self.settings)
+                self._compiled[index] = self.function[tiles, 1, 1](*arguments, **self.settings)
+        else:
+            # Triton's search for the compiled kernel, and its hooks, outlast many of these kernels.
+            head = tiles, 1, 1, _torch.current_stream(index), own.function, own.packed_metadata
+            own.run(*head, None, None, None, *arguments, *self._constants)
 
 
 def address(tensor: Tensor | None) -> int:
@@ -99,8 +97,8 @@ def lanes(dtype: torch.dtype, *matrices: Tensor) -> int:
     return count
 
 
-def tile_width(dim: int) -> int:
-    return min(max(1 << (dim - 1).bit_length(), WIDTHS[0]), WIDTHS[-1])
+def tiles(count: int, tile: int) -> int:
+    return -(-count // tile)
 
 
 def types(dtype: torch.dtype, lane_count: int) -> dict[str, Any]:
@@ -129,6 +127,17 @@ def integers(at: tl.tensor, is_64: tl.tensor, index: tl.tensor, mask: tl.tensor)
 def whole(count: tl.tensor, LANES: tl.constexpr) -> tl.tensor:
     """``count`` itself, in a form that shows the compiler that LANES divides it."""
     return count.to(tl.int64) // LANES * LANES
+
+
+@triton.jit
+def own_vector(
+    tile: tl.tensor, dim: tl.tensor, LANES: tl.constexpr, THREADS: tl.constexpr
+) -> tl.tuple:
+    """Each thread's row and first column, in one of the tiles that cover a matrix of this width."""
+    vector = (tile.to(tl.int64) * THREADS + tl.arange(0, THREADS)[:, None]).to(tl.uint64)
+    across = dim.to(tl.uint64) // LANES
+    row = vector // across
+    return row.to(tl.int64), (vector - row * across).to(tl.int64) * LANES
 
 
 @triton.jit

@@ -1,7 +1,13 @@
-"""The forward product. A tile is AHEAD ids × BAGS bags × WIDTH columns, summed over the first."""
+"""The forward product. A thread pools one vector of one bag.
+
+So that a long bag does not hold one warp while the device idles, a large call runs the kernel
+twice. The first stage pools, all in parallel, each whole piece of 256 ids from a bag's start. The
+second gives each bag its pieces, in order, and then its last few ids.
+"""
 
 import functools
 from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import torch
 import triton
@@ -9,270 +15,278 @@ import triton.language as tl
 from torch import Tensor
 
 from ..._core import modes
-from ..._core.bags import Lookup, stored
+from ..._core.bags import Lookup, stored, sum_dtype
 from ..._core.packed import Packed
-from ..faults import is_capturing
-from . import launch
-from .bags import describe, extent_of
-from .launch import Variant, divide, integers, kernel, narrow, pointer, whole, widen
+from . import launch, read
+from .bags import (
+    LAYOUT_WORDS,
+    SKIPPED_STEP,
+    Layout,
+    bag_at,
+    describe,
+    describe_all,
+    extent_of,
+    flag,
+    layout_in,
+    row_at,
+    step_of,
+)
+from .gather import gather
+from .jobs import Jobs, own_job
+from .launch import Variant, address, divide, kernel, narrow, own_vector, pointer, whole
+from .read import read_rows
+from .reduce import add_pieces, add_rows, compare_pieces, compare_rows
 
 _MODES = modes.SUM, modes.MEAN, modes.SQRTN, modes.MAX, modes.UNPOOLED  # those that it has
 _SUM, _MEAN, _SQRTN, _MAX, _UNPOOLED = (tl.constexpr(mode.code) for mode in _MODES)
-_JOB_FIELDS = tl.constexpr(16)
-_LONG = 128  # ids a bag, on average
+_PIECES, _BAGS = map(tl.constexpr, range(2))  # the stages
+_PIECE = tl.constexpr(256)
+_SMALL = 8192  # ids. Such a call has one stage, unless its bags average a piece or more
+
+
+class _Job(NamedTuple):
+    """One lookup, after its layout. An address is 0 for what it does not have."""
+
+    table: Any
+    stride: Any
+    dim: Any
+    weights: Any
+    mode: Any
+    out: Any
+    out_stride: Any
+    argmax: Any
+    pieces: Any  # each piece's row
+    notes: Any  # its denominator's terms, or its maxima's positions
+    flags: Any
+
+
+_FIRST_WORD, _END_WORD = map(tl.constexpr, (LAYOUT_WORDS, LAYOUT_WORDS + len(_Job._fields)))
 
 
 @triton.jit
-def _number(at: tl.tensor, used: tl.tensor, BYTES: tl.constexpr) -> tl.tensor:
-    """A float at any address."""
-    word = tl.zeros(used.shape, tl.uint32)
-    for i in tl.static_range(BYTES):
-        word |= tl.load(at + i, used, 0).to(tl.uint32) << 8 * i
-    if BYTES == 4:
-        number = word.to(tl.float32, bitcast=True)
-    else:
-        number = word.to(tl.uint16).to(tl.float16, bitcast=True).to(tl.float32)
-    return number
-
-
-@triton.jit
-def _fetch(
-    source: tl.tuple, position: tl.tensor, listed: tl.tensor, BITS: tl.constexpr
-) -> tl.tuple:
-    table, column, in_row, stride, rows, dim, ids, is_64, padding = source
-    row = integers(ids, is_64, position, listed)
-    is_outside = row.to(tl.uint64) >= rows.to(tl.uint64)
-    used = listed & ~is_outside & (row != padding)
-    start = table + row * stride
-    if BITS == 0:
-        x = widen(tl.load(start + column, used & in_row, 0))
-    else:
-        byte = tl.load(start + column * BITS // 8, used & in_row, 0).to(tl.int32)
-        level = byte >> (column * BITS % 8).to(tl.int32) & (2**BITS - 1)
-        trailer = start + (dim.to(tl.int64) * BITS + 7) // 8
-        scale = _number(trailer, used, BITS // 2)
-        minimum = _number(trailer + BITS // 2, used, BITS // 2)
-        x = level.to(tl.float32) * scale + minimum
-    return x, used, _any(listed & is_outside)
-
-
-@triton.jit
-def _any(x: tl.tensor) -> tl.tensor:
-    return tl.max(x.to(tl.int32), 0, keep_dims=True) != 0
-
-
-@triton.jit
-def _sum(
-    total: tl.tensor,
-    source: tl.tuple,
-    extent: tl.tuple,
-    weights: tl.tensor,
-    mode: tl.tensor,
-    WEIGHTED: tl.constexpr,
-    BITS: tl.constexpr,
-    AHEAD: tl.constexpr,
-) -> tl.tuple:
-    start, left, step = extent
-    ahead, most = tl.arange(0, AHEAD)[:, None, None], tl.max(left)
-    terms, bad = tl.zeros(left.shape, tl.float64 if WEIGHTED else tl.int32), left < left
-    while most > 0:
-        x, used, is_outside = _fetch(source, start + ahead * step, ahead < left, BITS)
-        if WEIGHTED:
-            weight = tl.load(weights + (start + ahead * step), used, 0)
-            x *= weight
-            added = weight.to(tl.float64) * tl.where(mode == _SQRTN, weight, 1).to(tl.float64)
-        else:
-            added = used.to(tl.int32)
-        total += tl.sum(x, 0, keep_dims=True)
-        terms += tl.sum(added, 0, keep_dims=True)
-        bad |= is_outside
-        start, left, most = start + AHEAD * step, left - AHEAD, most - AHEAD
-    if mode != _SUM:
-        exact = terms.to(tl.float64)
-        denominator = tl.where(mode == _SQRTN, tl.sqrt(exact), exact).to(total.dtype)
-        total = tl.where(denominator == 0, 0, divide(total, denominator))
-    return total, bad
-
-
-@triton.jit
-def _max(
-    best: tl.tensor, source: tl.tuple, extent: tl.tuple, BITS: tl.constexpr, AHEAD: tl.constexpr
-) -> tl.tuple:
-    start, left, step = extent
-    ahead, most = tl.arange(0, AHEAD)[:, None, None], tl.max(left)
-    position, bad = tl.full(best.shape, -1, tl.int32), left < left
-    while most > 0:
-        x, used, is_outside = _fetch(source, start + ahead * step, ahead < left, BITS)
-        top = tl.max(tl.where(used & (x == x), x, -float("inf")), 0, keep_dims=True)
-        top = tl.where(_any(x != x), float("nan"), top)
-        first = tl.min(tl.where(used & ((x == top) | (x != x)), ahead, AHEAD), 0, keep_dims=True)
-        wins = (first < AHEAD) & ((position < 0) | (~(top <= best) & (best == best)))
-        best, position = tl.where(wins, top, best), tl.where(wins, start + first * step, position)
-        bad |= is_outside
-        start, left, most = start + AHEAD * step, left - AHEAD, most - AHEAD
-    return best, position, bad
+def _piece_in(slot: tl.tensor, layout: Layout) -> tl.tuple:
+    """The extent of the piece, if any, that starts among the 256 ids of each slot."""
+    step = step_of(layout)
+    line = slot.to(tl.int32) // step
+    last = (line.to(tl.int64) * _PIECE + _PIECE - 1) * step + slot.to(tl.int32) % step
+    bag, is_listed = bag_at(last, layout)
+    start, length, _ = extent_of(tl.where(is_listed, bag, layout.bags), layout)
+    before = (last.to(tl.int32) - start) // step // _PIECE * _PIECE
+    is_whole = (last >= start) & (length - before >= _PIECE)
+    return start + before * step, tl.where(is_whole, _PIECE, 0)
 
 
 @triton.jit
 def _pool_tile(
-    job: tl.tuple,
-    shared: tl.tuple,
+    layout: Layout,
+    job: _Job,
+    tile: tl.tensor,
+    stage: tl.tensor,
     STORED: tl.constexpr,
     SUM: tl.constexpr,
     LANES: tl.constexpr,
-    BITS: tl.constexpr,  # of a quantised table, or 0
+    BITS: tl.constexpr,
     AHEAD: tl.constexpr,
-    BAGS: tl.constexpr,
-    WIDTH: tl.constexpr,
+    THREADS: tl.constexpr,
 ) -> None:
-    table, stride, rows, dim, out, argmax, weights, mode = job[:8]
-    ids, ids_are_64, padding = job[8:11]
-    count, out_stride, blocks, flags = shared
-    tile, block = tl.program_id(0) // blocks.to(tl.int32), tl.program_id(0) % blocks.to(tl.int32)
-    bag = tile.to(tl.int64) * BAGS + tl.arange(0, BAGS)[None, :, None]
-    column = block.to(tl.int64) * WIDTH + tl.arange(0, WIDTH)[None, None, :]
-    in_row = column < whole(dim, LANES)
-    in_tile = in_row & (bag < count)
-
-    start, length, step, bad_bounds = extent_of(bag, count, job[11:])
-    extent = start, tl.where(block * WIDTH < dim, length, 0), step
-    first = pointer(table, tl.uint8 if BITS else STORED, LANES)
-    source = first, column, in_row, whole(stride, LANES), rows.to(tl.int64), dim
-    source += ids, ids_are_64, padding
-    result, factors = tl.zeros((1, BAGS, WIDTH), SUM), pointer(weights, SUM, 1)
-    if mode == _MAX:
-        result, position, bad_id = _max(result, source, extent, BITS, AHEAD // 2)
-        at = pointer(argmax, tl.int32, 1) + bag * dim + column
-        tl.store(at, position, in_tile & (argmax != 0))
-    elif mode == _UNPOOLED:
-        result, _, bad_id = _fetch(source, start, extent[1] > 0, BITS)
-    elif weights != 0:
-        result, bad_id = _sum(result, source, extent, factors, mode, True, BITS, AHEAD // 2)
+    slot, first = own_vector(tile, job.dim, LANES, THREADS)
+    column, dim = first + tl.arange(0, LANES)[None, :], whole(job.dim, LANES)
+    step = step_of(layout)
+    if stage == _PIECES:
+        start, length = _piece_in(slot, layout)
+        bad_bounds, is_wanted = length < 0, length > 0
     else:
-        result, bad_id = _sum(result, source, extent, factors, mode, False, BITS, AHEAD)
+        start, length, bad_bounds = extent_of(slot, layout)
+        is_wanted = slot < layout.bags
 
-    result = narrow(tl.where(bad_bounds | bad_id, float("nan"), result), STORED)
-    tl.store(pointer(out, STORED, LANES) + bag * whole(out_stride, LANES) + column, result, in_tile)
-    tl.store(pointer(flags, tl.int32, 1) + bad_id.to(tl.int32), 1, bad_bounds | bad_id)
+    count = tl.where((stage == _BAGS) & (job.pieces != 0), length // _PIECE, 0)
+    own = (start // step // _PIECE * step + start % step).to(tl.int64), count, step, dim
+    extent = start + count * _PIECE * step, length - count * _PIECE, step
+    source, pieces = (job.table, job.stride, job.dim, first), pointer(job.pieces, SUM, LANES)
+    result = tl.zeros((THREADS, LANES), SUM)
+    if job.mode == _MAX:
+        state = result, tl.full((THREADS, LANES), -1, tl.int32)
+        positions = pointer(job.notes, tl.int32, LANES)
+        state = compare_pieces(state, (pieces + column, positions + column) + own, AHEAD // 4)
+        result, position, bad_id = compare_rows(
+            state, source, layout, extent, STORED, LANES, BITS, AHEAD // 2
+        )
+        target = tl.where(stage == _PIECES, job.notes, job.argmax)
+        at = pointer(target, tl.int32, LANES) + slot * dim + column
+        position = tl.where(bad_id, start, position)  # so that the NaN of a piece counts
+        tl.store(at, position, is_wanted & (target != 0))
+    elif job.mode == _UNPOOLED:
+        row, used, bad_id = row_at(start, length > 0, layout)
+        result = read_rows(source, row, used, STORED, LANES, BITS)
+    else:
+        notes, squares = pointer(job.notes, tl.float64, 1), job.mode == _SQRTN
+        sums = result, tl.zeros((THREADS, 1), tl.float64)
+        sums = add_pieces(sums, (pieces + column, notes) + own, AHEAD // 2)
+        how = sums, source, layout, extent, pointer(job.weights, SUM, 1), squares
+        if job.weights != 0:
+            result, terms, bad_id = add_rows(*how, True, STORED, LANES, BITS, AHEAD // 2)
+        else:
+            result, terms, bad_id = add_rows(*how, False, STORED, LANES, BITS, AHEAD)
+        if stage == _PIECES:
+            tl.store(notes + slot, terms, is_wanted & (first == 0))
+        elif job.mode != _SUM:
+            denominator = tl.where(squares, tl.sqrt(terms), terms).to(SUM)
+            result = tl.where(denominator == 0, 0, divide(result, denominator))
+
+    # Once a step has been skipped, all is NaN. Otherwise replays could stop learning unnoticed.
+    has_stalled = tl.load(pointer(job.flags, tl.int32, 1) + SKIPPED_STEP) != 0
+    result = tl.where(bad_bounds | bad_id | has_stalled, float("nan"), result)
+    if stage == _PIECES:
+        tl.store(pieces + slot * dim + column, result, is_wanted)
+    else:
+        out = pointer(job.out, STORED, LANES) + slot * whole(job.out_stride, LANES)
+        tl.store(out + column, narrow(result, STORED), is_wanted)
+    flag(job.flags, bad_bounds, bad_id)
 
 
 @kernel
 def _pool_one(
-    table: tl.int64,
-    stride: tl.int64,
-    rows: tl.int64,
-    dim: tl.int64,
-    out: tl.int64,
-    argmax: tl.int64,
-    weights: tl.int64,
-    mode: tl.int64,
+    stage: tl.int64,
     ids: tl.int64,
     ids_are_64: tl.int64,
     padding: tl.int64,
+    limit: tl.int64,
     bounds: tl.int64,
     bounds_are_64: tl.int64,
     kind: tl.int64,
     lines: tl.int64,
     width: tl.int64,
-    count: tl.int64,
+    bags: tl.int64,
+    table: tl.int64,
+    stride: tl.int64,
+    dim: tl.int64,
+    weights: tl.int64,
+    mode: tl.int64,
+    out: tl.int64,
     out_stride: tl.int64,
-    blocks: tl.int64,
+    argmax: tl.int64,
+    pieces: tl.int64,
+    notes: tl.int64,
     flags: tl.int64,
     STORED: tl.constexpr,
     SUM: tl.constexpr,
     LANES: tl.constexpr,
-    BITS: tl.constexpr,  # of a quantised table, or 0
+    BITS: tl.constexpr,
     AHEAD: tl.constexpr,
-    BAGS: tl.constexpr,
-    WIDTH: tl.constexpr,
+    THREADS: tl.constexpr,
 ) -> None:
-    job = table, stride, rows, dim, out, argmax, weights, mode, ids, ids_are_64, padding
-    layout = bounds, bounds_are_64, kind, lines, width
-    shared = count, out_stride, blocks, flags
-    _pool_tile(job + layout, shared, STORED, SUM, LANES, BITS, AHEAD, BAGS, WIDTH)
+    layout = Layout(
+        ids, ids_are_64, padding, limit, bounds, bounds_are_64, kind, lines, width, bags
+    )
+    job = _Job(table, stride, dim, weights, mode, out, out_stride, argmax, pieces, notes, flags)
+    _pool_tile(layout, job, tl.program_id(0), stage, STORED, SUM, LANES, BITS, AHEAD, THREADS)
 
 
 @kernel
 def _pool_many(
-    jobs: tl.int64,
+    words: tl.int64,
+    listed: tl.int64,
     count: tl.int64,
-    out_stride: tl.int64,
-    blocks: tl.int64,
-    flags: tl.int64,
+    stage: tl.int64,
     STORED: tl.constexpr,
     SUM: tl.constexpr,
     LANES: tl.constexpr,
-    BITS: tl.constexpr,  # of a quantised table, or 0
+    BITS: tl.constexpr,
     AHEAD: tl.constexpr,
-    BAGS: tl.constexpr,
-    WIDTH: tl.constexpr,
+    THREADS: tl.constexpr,
 ) -> None:
-    job = ()
-    for i in tl.static_range(_JOB_FIELDS):
-        job += (tl.load(pointer(jobs, tl.int64, 1) + tl.program_id(1) * _JOB_FIELDS + i),)
-    shared = count, out_stride, blocks, flags
-    _pool_tile(job, shared, STORED, SUM, LANES, BITS, AHEAD, BAGS, WIDTH)
+    at, tile = own_job(words, listed, count)
+    fields = ()
+    for i in tl.static_range(_FIRST_WORD, _END_WORD):
+        fields += (tl.load(at + i),)
+    job = _Job(*fields)
+    _pool_tile(layout_in(at), job, tile, stage, STORED, SUM, LANES, BITS, AHEAD, THREADS)
 
 
 @functools.cache
-def _variant(singly: bool, dtype: torch.dtype, lanes: int, width: int | None, bits: int) -> Variant:
-    """The kernel for a tile's width, or without one for long bags, which several warps share."""
-    if width is None:
-        tile = {"AHEAD": 256 // dtype.itemsize, "BAGS": 1, "WIDTH": 64, "num_warps": 8}
-    else:  # a thread has one vector of one bag, and eight loads in flight
-        bags = max(32 * max(lanes, 2) // width, 1)
-        tile = {"AHEAD": 8, "BAGS": bags, "WIDTH": width, "num_warps": 1}
+def _variant(is_alone: bool, kind: read.Kind) -> Variant:
+    tile = {"AHEAD": 8, "THREADS": 32, "num_warps": 1}
     tile["maxnreg"] = 128  # left to itself, ptxas spills a few registers to fit more warps
-    function = _pool_one if singly else _pool_many
-    return Variant(function, **launch.types(dtype, lanes), BITS=bits, **tile)
+    return Variant(_pool_one if is_alone else _pool_many, **read.settings(kind), **tile)
 
 
-_WIDTHS = (*launch.WIDTHS, None)
-VARIANTS = [_variant(x, *t, w, 0) for x in (True, False) for t in launch.TYPES for w in _WIDTHS]
-VARIANTS += [_variant(True, torch.float32, 1, w, bits) for w in _WIDTHS for bits in (8, 4)]
+VARIANTS = [_variant(is_alone, kind) for is_alone in (True, False) for kind in read.KINDS]
+VARIANTS += [_variant(True, kind) for kind in read.PACKED_KINDS]
+
+
+def _slots(layout: Layout, total: int) -> int:
+    """The places for a lookup's pieces, in a call of ``total`` ids."""
+    size = layout.lines * layout.width
+    if total <= _SMALL and size < _PIECE.value * layout.bags:
+        return 0
+    step, most = layout.step_and_most()
+    return size // step // _PIECE.value * step if most >= _PIECE.value else 0
+
+
+def _job(
+    lookup: Lookup, table: Tensor, out: tuple[int, ...], slots: int, alive: list[Any]
+) -> tuple[int, ...]:
+    """A `_Job` without its flags. ``out`` is its result, that one's stride, and its argmax."""
+    dim, mode = lookup.table.shape[1], lookup.options.mode
+    if mode not in _MODES:
+        raise ValueError(f"the Triton kernels have no mode {mode.name!r}")
+    pieces = notes = None
+    if slots:
+        pieces = table.new_empty((slots, dim), dtype=sum_dtype(lookup.table.dtype))
+        notes = table.new_empty((slots, dim if mode.is_max else 2), dtype=torch.int32)
+    alive += (weights := launch.flat(lookup.weights)), pieces, notes
+    source = address(table), table.stride(0), dim, address(weights), mode.code
+    return *source, *out, address(pieces), address(notes)
 
 
 def pool(
     lookups: Sequence[Lookup], with_argmax: bool, flags: Tensor
 ) -> tuple[Tensor, list[Tensor | None]]:
     """Pool one or more bags of each lookup, side by side."""
-    first = lookups[0].table
-    bits = first.bits if isinstance(first, Packed) else 0  # then it is the only one
+    if len(lookups) == 1:
+        return _pool_alone(lookups[0], with_argmax, flags)
     tables = [launch.with_whole_rows(stored(x.table)) for x in lookups]
-    count, dims = lookups[0].bags.size(), [lookup.table.shape[1] for lookup in lookups]
-    out = tables[0].new_empty((count, sum(dims)), dtype=first.dtype)
-    device, dtype, place, total = out.device, out.dtype, launch.address(out), 0
-    jobs, all_argmax, alive = [], [], []
-    for table, dim, (_, weights, bags, options) in zip(tables, dims, lookups, strict=True):
-        if options.mode not in _MODES:
-            raise ValueError(f"the Triton kernels have no mode {options.mode.name!r}")
-        wanted = with_argmax and options.mode.is_max
-        argmax = out.new_empty((count, dim), dtype=torch.int32) if wanted else None
-        weights, (tensors, layout) = launch.flat(weights), describe(bags)
-        all_argmax.append(argmax)
-        alive.append((weights, tensors))
-        source = launch.address(table), table.stride(0), bags.id_limit(table.shape[0]), dim
-        rest = place, launch.address(argmax), launch.address(weights), options.mode.code
-        jobs.append(source + rest + layout)
-        place += dim * dtype.itemsize
-        total += bags.ids.numel()
-
-    # A graph could not replay the copy of the jobs from the host, and launches cost it little.
-    singly = len(jobs) == 1 or is_capturing(device)
-    width = None if total >= _LONG * count * len(jobs) else launch.tile_width(max(dims))
-    kind = dtype, 1 if bits else launch.lanes(dtype, out, *tables), width, bits
-    run = _variant(singly, *kind)
-    blocks = -(-max(dims) // run.settings["WIDTH"])
-    tiles = -(-count // run.settings["BAGS"]) * blocks
-    shared = count, sum(dims), blocks, launch.address(flags)
-    if singly:
-        for job in jobs:
-            run(device, tiles, 1, *job, *shared)
-    else:
-        listed = torch.tensor(jobs, device="cpu")
-        if out.is_cuda:
-            listed = listed.pin_memory().to(device, non_blocking=True)
-        run(device, tiles, len(jobs), launch.address(listed), *shared)
-        # This call may be a capture's warm-up, and some drivers load nothing during a capture.
-        _variant(True, *kind).load(device, *jobs[0], *shared)
+    jobs, dims = Jobs(flags.device), [table.shape[1] for table in tables]
+    layouts = describe_all([(x.bags, x.table.shape[0]) for x in lookups], jobs.alive)
+    out = tables[0].new_empty((count := layouts[0].bags, stride := sum(dims)))
+    dtype, target, all_argmax = out.dtype, address(out), []
+    total = sum(x.lines * x.width for x in layouts)
+    run = _variant(False, (dtype, launch.lanes(dtype, out, *tables), 0))
+    for lookup, table, dim, layout in zip(lookups, tables, dims, layouts, strict=True):
+        all_argmax.append(argmax := _argmax(lookup, out, with_argmax))
+        slots = _slots(layout, total)
+        job = _job(lookup, table, (target, stride, address(argmax)), slots, jobs.alive)
+        place = jobs.add((*layout, *job, address(flags)))
+        for stage, rows in (_PIECES.value, slots), (_BAGS.value, count):
+            jobs.queue(run, place, run.tiles(rows, dim), stage)
+        target += dim * dtype.itemsize
+    jobs.run()
     return out, all_argmax
+
+
+def _argmax(lookup: Lookup, out: Tensor, is_wanted: bool) -> Tensor | None:
+    if is_wanted and lookup.options.mode.is_max:
+        return out.new_empty((len(out), lookup.table.shape[1]), dtype=torch.int32)
+    return None
+
+
+def _pool_alone(
+    lookup: Lookup, with_argmax: bool, flags: Tensor
+) -> tuple[Tensor, list[Tensor | None]]:
+    """One lookup, whose job goes in the launch's arguments and so needs no copy."""
+    matrix, alive = lookup.table, list[Any]()
+    table, (rows, dim), dtype = launch.with_whole_rows(stored(matrix)), matrix.shape, matrix.dtype
+    layout, bits = describe(lookup.bags, rows, alive), matrix.bits if type(matrix) is Packed else 0
+    lanes = read.packed_lanes(table, bits, dim) if bits else launch.lanes(dtype, table)
+    kind = dtype, lanes, bits
+    out = table.new_empty((layout.bags, dim), dtype=dtype)
+    if lookup.options.mode is modes.UNPOOLED and layout.width == 1 and not layout.bounds:
+        gather(layout, table, kind, out, flags)
+        return out, [None]
+    argmax, slots = _argmax(lookup, out, with_argmax), _slots(layout, layout.lines * layout.width)
+    job = *layout, *_job(lookup, table, (address(out), dim, address(argmax)), slots, alive)
+    run, device = _variant(True, kind), flags.device
+    for stage, count in (_PIECES.value, slots), (_BAGS.value, layout.bags):
+        if count:
+            run(device, run.tiles(count, dim), stage, *job, address(flags))
+    return out, [argmax]
