@@ -4,7 +4,7 @@ import sys
 
 import pytest
 import torch
-from devices import GPU_BACKENDS, HAS_GPU, as_default, enlarge_tiles, take_cpu_tensors
+from devices import GPU_BACKENDS, HAS_GPU, as_default, enlarge_tiles, shorten_loops, take_cpu_tensors
 from hypothesis import HealthCheck, settings
 
 import fused_pool as fp
@@ -42,8 +42,10 @@ def _use(request):
             skip_direct_forward(patch)
         if is_gpu:
             take_cpu_tensors(backend, patch)
-        if backend == "triton" and not HAS_GPU and request.node.get_closest_marker("large"):
-            enlarge_tiles(patch)
+        if backend == "triton" and not HAS_GPU:
+            shorten_loops(patch)
+            if request.node.get_closest_marker("large"):
+                enlarge_tiles(patch)
         yield None if backend == "default" else backend
     _extension.ops._use_isa(before)
 

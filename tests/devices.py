@@ -124,6 +124,16 @@ def enlarge_tiles(patch):
                 patch.setitem(variant.settings, name, factors[name] * variant.settings[name])
 
 
+def shorten_loops(patch):
+    """For long bags: the interpreter takes milliseconds for each id in a row that a thread adds."""
+    from fused_pool._backends.triton import pool
+
+    patch.setattr(pool, "_PIECE", type(pool._PIECE)(24))
+    patch.setattr(pool, "_SMALL", 96)
+    for variant in pool.VARIANTS:
+        patch.setitem(variant.settings, "THREADS", 16 * variant.settings["THREADS"])
+
+
 def take_cpu_tensors(name, patch):
     if HAS_GPU:
         patch.setitem(BACKENDS, name, OnGpu(BACKENDS[name]))

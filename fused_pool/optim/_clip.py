@@ -17,7 +17,7 @@ from .._core.parts import Rows, unpadded
 from .._grad.deferred import real, unmultiplied
 from .._grad.pending import sum_together
 from .._grad.rows import checked_gradient, store_gradient
-from .._torch import coo_parts, untraced
+from .._torch import coo_parts, foreach_mul_, untraced
 from .._weight import record
 from ._norm import Shards, joint_norm, unread_norm
 
@@ -98,6 +98,17 @@ def _factors(
     return total, [] if math.isinf(max_norm) or (total.is_cpu and factors[0] == 1) else factors
 
 
+def _scale_together(grads: dict[Tensor, Tensor | Rows], factor: Tensor) -> None:
+    """Multiply them all, in one launch for each device and dtype."""
+    writable, alike = _writable(grads), dict[Any, list[Tensor]]()
+    for _, _, values in writable:
+        alike.setdefault((values.device, values.dtype, type(values)), []).append(values)
+    for (device, dtype, _), own in alike.items():
+        foreach_mul_(own, factor.to(device, dtype))
+    for parameter, grad, values in writable:
+        _store(parameter, grad, values)
+
+
 def _as_torch_gives(total: Tensor, values: list[Any]) -> Tensor:
     """The norm of FSDP's gradients is a DTensor, too."""
     if not (values and all(map(ranks.is_spread, values))):
@@ -139,14 +150,15 @@ def clip_grad_norm_(
     filled = {p: values for p, grad in grads.items() if (values := _values(grad)).numel()}
     if not (filled or shards):
         return next((_values(grad).new_zeros(()) for grad in grads.values()), torch.tensor(0.0))
-    if error_if_nonfinite or not any(map(_is_unreadable, filled.values())):
-        total, factors = _factors(filled, shards, max_norm, norm_type, error_if_nonfinite)
-        deferred = [p for p in grads if unmultiplied(p.grad)]
-        if factors and deferred and total.isnan():  # which reaches a dense gradient's idle rows too
-            grads |= {p: checked_gradient(p) for p in deferred}
-    else:
+    if any(map(_is_unreadable, filled.values())) and not error_if_nonfinite:
         total, exact = unread_norm(filled, shards, norm_type)
-        factors = [] if math.isinf(max_norm) else [(max_norm / (exact + 1e-6)).clamp(max=1)]
+        if not math.isinf(max_norm):
+            _scale_together(grads, (max_norm / (exact + 1e-6)).clamp(max=1))
+        return _as_torch_gives(total, list(filled.values()))
+    total, factors = _factors(filled, shards, max_norm, norm_type, error_if_nonfinite)
+    deferred = [p for p in grads if unmultiplied(p.grad)]
+    if factors and deferred and total.isnan():  # which reaches a dense gradient's idle rows too
+        grads |= {p: checked_gradient(p) for p in deferred}
     for parameter, grad, values in _writable(grads) if factors else ():
         for factor in factors:
             values.mul_(factor.to(parameter.device))

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .. import _torch
 from .._backends.base import widest_float
 from .._core import ranks
 from .._core.bags import HALF_DTYPES
@@ -42,8 +43,6 @@ def unread_norm(
 
 
 def _norm(values: Tensor, order: float, unit: float | None) -> Tensor:
-    if unit == 1 and values.is_floating_point():
-        return norm.of_values(values, order, widest_float(values.device))
     if unit is not None:
         values = values.abs().to(widest_float(values.device)) / unit
     return norm.of_values(values, order, torch.float32 if values.dtype in HALF_DTYPES else None)
@@ -61,14 +60,19 @@ def _joint(
     values: dict[Tensor, Tensor], shards: Shards, order: float, unit: float | None = None
 ) -> Tensor:
     norms, by_parameter, spread = [], {}, dict[Any, list[Tensor]]()
+    together: dict[tuple[torch.device, torch.dtype], list[Tensor]] = {}
     for parameter, x in values.items():
         if ranks.is_spread(x):
             groups, piece = _piece(x)
             spread.setdefault(groups, []).append(_norm(piece, order, unit))
         elif record.read(parameter).is_shard:
             by_parameter[parameter] = _norm(x, order, unit)
+        elif unit == 1 and x.is_floating_point():
+            together.setdefault((x.device, x.dtype), []).append(x)
         else:
             norms.append(_norm(x, order, unit))
+    for (device, _), alike in together.items():
+        norms += _torch.foreach_norm(alike, order, widest_float(device))
     for groups, alike in spread.items():
         local = torch.stack(alike)
         for group in groups:

@@ -5,14 +5,15 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from devices import DEVICE, GPU_BACKENDS, HAS_GPU, as_default
-from helpers import MODES, T, column, powers, random_bags, same_bits
+from devices import DEVICE, GPU_BACKENDS, HAS_GPU, as_default, enlarge_tiles
+from helpers import MODES, T, column, powers, random_bags, same_bits, split
 from hypothesis import given
 from hypothesis import strategies as st
 from streams import busy_side_stream, capture, watching
 from torch.testing import assert_close
 
 import fused_pool as fp
+from fused_pool.testing import reference
 
 pytestmark = pytest.mark.gpu
 every_backend = pytest.mark.parametrize("name", GPU_BACKENDS)
@@ -160,6 +161,7 @@ def test_written_gradients_take_one_wait_a_stage(triton):
     assert [len(x.waits) for x in (forward, backward, step)] == [1, 1, 1]
 
 
+@pytest.mark.large
 def test_hot_rows(triton):
     """Groups that start and end inside, and exactly at the ends of, both sizes of piece."""
     counts = T([4096, 1, 63, 64, 8200, 127, 200])
@@ -172,6 +174,24 @@ def test_hot_rows(triton):
         results.append(table.grad)
     assert results[0][:, 3].tolist() == [*counts[:6].tolist(), 0]
     assert same_bits(*results[1:])
+
+
+@pytest.mark.parametrize("mode", ["weighted", "sqrtn", "max"])
+def test_long_bags_among_short_ones_are_split(triton, monkeypatch, mode):
+    """Bags that start and end inside, and exactly at the ends of, the pieces of 256 ids."""
+    if not HAS_GPU:
+        enlarge_tiles(monkeypatch)
+    ids, offsets = random_bags([3, 256, 0, 253, 513, 7200, 1], 40)
+    table, weights = torch.randint(-8, 9, (40, 4)).float(), torch.randint(3, ids.shape).float()
+    options = {"mode": mode.replace("weighted", "sum"), "padding_idx": 5}
+    by_id = {"per_sample_weights": weights.to(DEVICE)} if mode == "weighted" else {}
+    by_bag = {name: split(weights, offsets) for name in by_id}
+    inputs = [x.to(DEVICE) for x in (ids, table, offsets)]
+    with watching() as seen:
+        out = fp.embedding_seq_pool(*inputs, **options, **by_id)
+    assert seen.work.count("_pool_one") == 2
+    expected = reference(split(ids, offsets), table, **options, **by_bag).output
+    assert_close(out.cpu(), expected.float())
 
 
 class TestDeferredChecks:
@@ -207,15 +227,13 @@ class TestDeferredChecks:
         with fp.deferred_checks():
             assert self.bag(on_device([[0]])) == 1
 
-    def test_backward_and_other_threads_raise_at_once(self):
-        ids, seen = on_device([[4]]), []
-        with pytest.raises(IndexError), fp.deferred_checks(), ThreadPoolExecutor(1) as pool:
-            seen.append(pool.submit(self.bag, ids).exception())
+    def test_a_written_gradient_and_other_threads_raise_at_once(self):
+        ids = on_device([[4]])
+        with fp.deferred_checks(), ThreadPoolExecutor(1) as pool:
+            assert isinstance(pool.submit(self.bag, ids).exception(), IndexError)
             out = self.bag(ids)
-            with pytest.raises(IndexError) as caught:
+            with pytest.raises(IndexError):
                 out.sum().backward()
-            seen.append(caught.value)
-        assert [isinstance(error, IndexError) for error in seen] == [True] * 2
         assert self.bag.weight.grad is None
 
     @torch.no_grad()

@@ -78,7 +78,7 @@ def test_calls_of_every_form_add_up(parts, mode, dtype):
             *inputs, per_sample_weights=by_id, sparse=not is_half, **options
         )
         out.backward(upstream.to(DEVICE))
-        by_bag = None if weights is None else weights.split(lengths)
+        by_bag = None if weights is None else weights.double().split(lengths)
         result = reference(
             ids.split(lengths), start, per_sample_weights=by_bag, grad_output=upstream, **options
         )
