@@ -4,6 +4,8 @@ VENV ?= .venv
 # The release that the published figures come from. Any from 2.11 on works: make test TORCH=torch
 TORCH ?= torch==2.13.0
 TRITON ?= triton==3.7.1
+OLDEST_TRITON ?= 3.6.0
+NEWEST_TRITON ?= 3.9.0
 OLDEST_TORCH ?= torch==2.11.*
 NEWEST_TORCH ?= torch
 OLDEST_PYTHON ?= python3.10
@@ -58,7 +60,7 @@ $(VENV)/.peers: | $(VENV)/.installed
 test-peers: build $(VENV)/.peers
 	@$(PARALLEL) $(BIN)/pytest tests/peers
 
-perf: build $(VENV)/.peers
+perf: build $(VENV)/.peers $(VENV)/.triton
 	$(BIN)/python -m perf $(ARGS)
 
 # For a machine with a GPU. It uses $(PYTHON) as it is, and no virtual environment.
@@ -70,10 +72,17 @@ $(VENV)/.triton: | $(VENV)/.installed
 	@$(BIN)/python $(PIP) "$(TRITON)"
 	@touch $@
 
+# Each release picks its own layouts, so the machine code is checked under these too.
+TRITONS := $(foreach x,$(OLDEST_TRITON) $(NEWEST_TRITON),$(abspath build/triton-$(x)))
+$(TRITONS): $(abspath build)/triton-%: | $(VENV)/.installed
+	@echo "Installing Triton $* in build ..."
+	@$(BIN)/python $(PIP) --no-deps --target $@ "triton==$*"
+
 # All of the GPU code that can be checked without one.
-test-gpu: build $(VENV)/.triton
+test-gpu: build $(VENV)/.triton $(VENV)/.peers | $(TRITONS)
 	@$(PARALLEL) PYTHON=$(BIN)/python .ci/gpu-check --rehearse
-	@$(PARALLEL) $(BIN)/pytest tests/backends/test_compiled.py -m "compiler and not exhaustive"
+	@$(PARALLEL) FUSED_POOL_TRITONS="$(TRITONS)" \
+		$(BIN)/pytest tests/backends/test_compiled.py -m "compiler and not exhaustive"
 
 lint: build
 	$(BIN)/ruff check .
@@ -148,7 +157,7 @@ test-clang: build
 # The exhaustive forms of what .ci/run checks, and other Pythons, torches and compilers.
 test-all:
 	.ci/run SANITIZED_EXAMPLES=200
-	@$(PARALLEL) $(BIN)/pytest -m exhaustive
+	@$(PARALLEL) FUSED_POOL_TRITONS="$(TRITONS)" $(BIN)/pytest -m exhaustive
 	@$(MAKE) test-clang test-pythons
 	@$(MAKE) test-torch WITH="$(NEWEST_TORCH)"
 

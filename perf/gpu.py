@@ -20,7 +20,7 @@ from .workloads import Batch, Workload
 HAS_GPU = torch.cuda.is_available()
 DEVICE = "cuda" if HAS_GPU else "cpu"
 DTYPES = ("float32", "float16")
-# Forward calls for each wait, so that the host works ahead as it does in a model.
+# Calls or steps for each wait, so that the host works ahead as it does in a model.
 RUN = 8 if HAS_GPU else 1
 CHECKED = 256  # bags
 
@@ -33,6 +33,10 @@ def _waiting(call: Call) -> Call:
             torch.cuda.synchronize()
 
     return run
+
+
+def _in_runs(batches: list[Batch]) -> list[list[Batch]]:
+    return [batches[i : i + RUN] for i in range(0, len(batches), RUN)]
 
 
 def _head(batch: Batch) -> Batch:
@@ -73,15 +77,16 @@ def _forward(name: str, table: Tensor, batches: list[Batch]) -> Benchmark:
     runs = {who: _waiting(call) for who, call in calls.items()}
     runs["fused_pool"] = fp.deferred_checks()(runs["checked"])
     runs["copy"] = _waiting(lambda _: target.copy_(source))
-    return Benchmark(name, runs, [batches[i : i + RUN] for i in range(0, len(batches), RUN)])
+    return Benchmark(name, runs, _in_runs(batches))
 
 
 def _step(name: str, table: Tensor, batches: list[Batch], upstream: Tensor) -> Benchmark:
     runs, head = {}, _head(batches[0])
     result, rows = _expected(head, table, upstream[:CHECKED])
     g = result.grad_rows
+    deferring = functools.partial(fp.optim.RowwiseAdagrad, defer=True)
     contenders: list[tuple[str, Any, Any, Tensor]] = [
-        ("fused_pool", fp.EmbeddingBag, fp.optim.RowwiseAdagrad, g.square().mean(1, True)),
+        ("checked", fp.EmbeddingBag, deferring, g.square().mean(1, True)),
         ("torch", nn.EmbeddingBag, torch.optim.Adagrad, g.square()),
     ]
     for who, kind, rule, squares in contenders:
@@ -96,7 +101,8 @@ def _step(name: str, table: Tensor, batches: list[Batch], upstream: Tensor) -> B
         moved = -LR * g / ((squares + 1).sqrt() + EPS)
         check(f"{who} in {name}", bag.weight[rows].cpu() * 10, moved * 10, table.dtype)
         runs[who] = _waiting(Ordinary(bag, optimizer, upstream).step)
-    return Benchmark(name, runs, [[batch] for batch in batches])
+    runs["fused_pool"] = fp.deferred_checks()(runs["checked"])
+    return Benchmark(name, runs, _in_runs(batches))
 
 
 def _hot_rows(name: str, table: Tensor, offsets: Tensor, upstream: Tensor) -> Benchmark:

@@ -67,9 +67,9 @@ def _overview(all_results: dict[str, report.Results]) -> str:
 
 
 def _tables() -> dict[str, str]:
-    results = {x: json.loads((chart.RESULTS / f"{x}.json").read_text()) for x in SUITES}
+    results = {x.stem: json.loads(x.read_text()) for x in chart.RESULTS.glob("*.json")}
     tables = {name: report.summary(SUITES[name], own) for name, own in results.items()}
-    return tables | {"overview": _overview(results)}
+    return dict.fromkeys(SUITES, "Not measured yet.") | tables | {"overview": _overview(results)}
 
 
 def files() -> dict[Path, str]:

@@ -162,7 +162,7 @@ def ratios(results: Results) -> str:
 
 def _unit(title: str) -> str:
     has_own = any(word in title for word in ("bytes", "mapped", " in ms", "calls"))
-    return "µs, " if "latency" in title else "" if has_own else "MiB, "
+    return "µs, " if "latency" in title or "host time" in title else "" if has_own else "MiB, "
 
 
 def memory(results: Results, with_times: bool) -> str:

@@ -8,6 +8,7 @@ from . import (
     distributed,
     gpu,
     hashed,
+    host,
     memory,
     mkl,
     models,
@@ -23,6 +24,8 @@ from .workloads import (
     DEEP_FM,
     DLRM,
     GPU_HISTORY,
+    GPU_SMALL,
+    GPU_TOWERS,
     GPU_WIDE,
     HISTORY,
     LARGE,
@@ -208,7 +211,9 @@ def _gpu_targets(dtype: str) -> list[Target]:
         Target(
             f"{dtype} `cusparse` forward, against torch", forward, both, None, 1, ours="cusparse"
         ),
-        Target(f"{dtype} row-wise Adagrad, against torch's Adagrad", step, both, None, 3),
+        Target(f"{dtype} row-wise Adagrad, against torch's Adagrad", step, both, None, 4),
+        Target(f"{dtype}, the same at 4,096 bags", step, [GPU_SMALL], None, 1),
+        Target(f"{dtype} small forward, against torch", forward, [GPU_SMALL, ONLINE], None, 1),
         Target(f"{dtype} backward, four ids against all distinct", backward, wide, None, 0.5, *hot),
     ]
 
@@ -395,12 +400,18 @@ SUITES = {
         as_ratios=True,
         pace=0.15,
     ),
+    "host": Suite(benchmarks=[], memory=[(host.host_time, ONLINE)], targets=[]),
     "gpu": Suite(
-        benchmarks=[(gpu.benchmarks, [GPU_WIDE, GPU_HISTORY]), (gpu.towers, [TOWERS])],
+        benchmarks=[
+            (gpu.benchmarks, [GPU_WIDE, GPU_HISTORY, GPU_SMALL, ONLINE]),
+            (gpu.towers, [GPU_TOWERS]),
+        ],
         memory=[],
         targets=[
             *(target for dtype in gpu.DTYPES for target in _gpu_targets(dtype)),
-            _deferred("two lines, against fused Adam", "adam", [TOWERS], ("torch fused",), floor=1),
+            _deferred(
+                "two lines, against fused Adam", "adam", [GPU_TOWERS], ("torch fused",), floor=2
+            ),
         ],
     ),
 }

@@ -103,5 +103,7 @@ DEEP_FM = Workload("fm", 1_000_000, 16, 1024, 1, zipf=True, sparse=False)
 DLRM = Workload("dlrm", 100_000, 16, 128, 1, zipf=True, tables=26)
 SMALL_TOWERS = replace(TOWERS, name="small towers", rows=10_000)
 GPU_WIDE, GPU_HISTORY = (replace(workload, bags=65_536) for workload in LARGE[:2])
+GPU_TOWERS = replace(TOWERS, name="large towers", rows=10_000_000, dim=64)
+GPU_SMALL = replace(HISTORY, name="small history")
 RAW = replace(HISTORY, name="raw", rows=4_000_000)  # the ids; a quarter of them have rows
 SKEWED = Workload("skewed", 2_000_000, 64, 1024, 20_000, zipf=True, skewed=True)

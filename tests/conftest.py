@@ -4,7 +4,14 @@ import sys
 
 import pytest
 import torch
-from devices import GPU_BACKENDS, HAS_GPU, as_default, enlarge_tiles, shorten_loops, take_cpu_tensors
+from devices import (
+    GPU_BACKENDS,
+    HAS_GPU,
+    as_default,
+    enlarge_tiles,
+    shorten_loops,
+    take_cpu_tensors,
+)
 from hypothesis import HealthCheck, settings
 
 import fused_pool as fp

@@ -151,7 +151,8 @@ def as_default(name):
         if not HAS_GPU:
             take_cpu_tensors(name, patch)
             patch.setitem(BACKENDS, "native", BACKENDS[name])
-            patch.setattr("fused_pool._pool.direct.pool", lambda *_, **__: None)
+            if name != "triton":
+                patch.setattr("fused_pool._pool.direct.pool", lambda *_, **__: None)
         elif name == "cusparse":
             patch.setattr(BACKENDS["triton"], "unavailable", lambda: "hidden")
         assert default(torch.ones(1, device=DEVICE)).name == name

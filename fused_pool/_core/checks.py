@@ -23,13 +23,15 @@ def check_count(count: int, what: str, most: int = MAX_IDS) -> None:
         raise errors.ValueError(f"{count} {what} are more than the limit of {most}")
 
 
-def check_sizes(bags: Bags, rows: int, dim: int) -> None:
+def check_sizes(bags: Bags, rows: int, dim: int) -> int:
+    """Raise if a size is past its limit, and return the number of bags."""
     check_count(rows, "table rows", MAX_ROWS)
     check_count(bags.ids.numel(), "ids in one call")
     check_count(size := bags.size(), "bags in one call")
     check_count(size * dim, "elements in the result", MAX_ELEMENTS)
     if bags.offsets is not None:
         check_count(bags.offsets.shape[0], "offsets", MAX_IDS + 1)
+    return size
 
 
 def check_bounds(bags: Bags, rows: int, dim: int) -> None:

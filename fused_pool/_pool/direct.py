@@ -1,4 +1,4 @@
-"""The direct route: an ordinary CPU call goes straight to the extension.
+"""The direct route: an ordinary call goes straight to the extension, or to Triton's kernels.
 
 Checks in Python take longer than a small batch does. The extension makes them all again, so it is
 tried first. If it declines, these functions give None, and a longer route then serves the call or
@@ -12,14 +12,14 @@ import torch
 from torch import Tensor
 
 from .. import _torch
-from .._backends import BACKENDS, NATIVE
+from .._backends import BACKENDS, NATIVE, default
 from .._core.bags import HALF_DTYPES, NO_PADDING, Bags, Lookup, Options, new
 from .._core.columns import arrow_bags
 from .._core.modes import UNPOOLED
 from .._core.packed import Packed
 from .._extension import kernels
 from .._torch import PLAIN_TYPES
-from . import eager
+from . import direct_gpu, eager
 
 _BOUNDS = Tensor, type(None)
 
@@ -39,11 +39,15 @@ def pool(calls: Iterable[tuple[Any, ...]], is_alone: bool = True) -> Tensor | No
     if not _torch.is_eager(unprofiled=True):
         return None
     lookups, learns, use_mkl = [], False, False
+    backend: Any = None  # of the first table's device
     for table, ids, offsets, lengths, weights, open_end, padding, options in calls:
         data = table.data if type(table) is Packed else table
-        if options is None or type(data) not in PLAIN_TYPES or not data.is_cpu:
+        if options is None or type(data) not in PLAIN_TYPES:
             return None
-        use_mkl = options.backend not in NATIVE
+        backend = backend or (BACKENDS["native"] if data.is_cpu else default(data))
+        if not (data.is_cpu or backend.is_queued):
+            return None
+        use_mkl = options.backend not in NATIVE and not backend.is_queued
         if use_mkl and not (is_alone and _is_for_mkl(data, options)):
             return None
         if type(ids) is not Tensor:
@@ -74,6 +78,8 @@ def pool(calls: Iterable[tuple[Any, ...]], is_alone: bool = True) -> Tensor | No
         lookups.append(new(Lookup, (table, weights, bags, options)))
         learns = learns or data.requires_grad
     learns = learns and torch.is_grad_enabled()
+    if backend.is_queued:
+        return direct_gpu.pool(lookups, learns, backend)
     if isinstance(result := kernels.pool(lookups, learns, use_mkl, True), str):
         return None
     name = "mkl" if use_mkl else "native"

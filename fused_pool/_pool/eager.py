@@ -23,7 +23,12 @@ def is_plain(table: Any, ids: Any, weights: Any) -> bool:
 def pool(lookups: Sequence[Lookup]) -> Tensor:
     """The results side by side. A quantised table's lookup must be the only one."""
     backend = choose_many([x.options for x in lookups], stored(lookups[0].table))
-    if not (torch.is_grad_enabled() and any(x.table.requires_grad for x in lookups)):
+    learns = torch.is_grad_enabled() and any(x.table.requires_grad for x in lookups)
+    return pool_on(backend, lookups, learns)
+
+
+def pool_on(backend: Backend, lookups: Sequence[Lookup], learns: bool) -> Tensor:
+    if not learns:
         return backend.pool(lookups, False)[0]
     try:
         set_grad_mode(False)

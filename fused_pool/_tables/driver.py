@@ -115,8 +115,12 @@ class Feature(NamedTuple):
 def pool_features(features: Sequence[Feature], dtype: torch.dtype) -> Tensor:
     """The call of a collection: the features' results side by side."""
     calls = ((x.rows, *x.call, x.table.padding_idx, x.table._shortcut_options()) for x in features)
-    if (out := direct.pool(calls, is_alone=False)) is not None:
-        return out
+    try:
+        if (out := direct.pool(calls, is_alone=False)) is not None:
+            return out
+    except (IndexError, ValueError):
+        check_values(features, read(features))  # to name the feature
+        raise
     lookups = read(features)
     batches = by_table(features, lookups)
     if any(table._calls_change_it() for table in batches):

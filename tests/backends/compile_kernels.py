@@ -54,7 +54,7 @@ def report(kernel, settings, capability):
         "spilled": int(usage["STACK"]) + int(usage["LOCAL"]),
         "shared": compiled.metadata.shared,
         "wide loads": len(re.findall(r"ld\.global\S*\.(?:v4\.b32|v2\.b64)", ptx)),
-        "loads in loops": Counter(map(bytes_of, re.findall(r"ld\.global(\S*)", loops))),
+        "loads": Counter(map(bytes_of, re.findall(r"ld\.global(\S*)", ptx))),  # by their bytes
         # The most 16-byte loads that a thread issues before it must have a value.
         "in flight": max(x.count("LDG.E.128") for x in re.split(USE, sass)),
         "exchanges": len(re.findall(EXCHANGE, ptx)),

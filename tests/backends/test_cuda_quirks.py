@@ -155,6 +155,7 @@ def test_a_step_is_captured_only_if_a_replay_is_right(
     weight, state = copy.deepcopy((bag.weight, optimizer.state_dict()["state"]))
     monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
     monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: True)
+    monkeypatch.setattr(faults, "is_capturing", lambda device: True)
     if is_refused:
         with pytest.raises(RuntimeError, match=f"{rule}.step.. cannot be captured"):
             optimizer.step()

@@ -7,7 +7,7 @@ import pytest
 import torch
 from devices import DEVICE, GPU_BACKENDS, HAS_GPU, as_default, enlarge_tiles
 from helpers import MODES, T, column, powers, random_bags, same_bits, split
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from streams import busy_side_stream, capture, watching
 from torch.testing import assert_close
@@ -134,6 +134,48 @@ def test_garbage_is_treated_as_on_the_cpu(name, data, open_end, kind):
     expected = outcome("cpu")
     with as_default(name):
         assert outcome(DEVICE) == expected
+
+
+ODD_CALLS = {
+    "table": [(4, 2), (4, 2), (4, 2), (4,), (4, 0), (0, 2), (4, 2, 1)],
+    "ids": [(3,), (3,), (3, 2), (3, 2), (), (0,), (0, 2), (3, 0), (3, 2, 1)],
+    "offsets": [None, None, (1,), (1,), (0,), (), (1, 1)],
+    "weights": [None, None, None, (3,), (3, 2)],
+    "integers": [torch.int64, torch.int64, torch.int32, torch.int16, torch.float32],
+    "floats": [torch.float32, torch.float32, torch.float16, torch.float64, torch.int64],
+    "mode": ["sum", "max", "unpooled"],
+}
+
+
+@settings(max_examples=400)
+@given(st.randoms(use_true_random=True))
+def test_odd_shapes_and_dtypes_are_treated_as_on_the_cpu(random):
+    chosen = {name: random.choice(values) for name, values in ODD_CALLS.items()}
+
+    def outcome(device):
+        def made(name, kind, fill):
+            shape, dtype = chosen[name], chosen[kind] if kind else None
+            return shape if shape is None else torch.full(shape, fill, dtype=dtype, device=device)
+
+        ids, table = made("ids", "integers", 1), made("table", None, 2.0)
+        rest = {"mode": chosen["mode"], "per_sample_weights": made("weights", "floats", 3)}
+        try:
+            if chosen["mode"] == "unpooled":
+                return repr(fp.embedding(ids, table).cpu())
+            return repr(fp.embedding_bag(ids, table, made("offsets", "integers", 0), **rest).cpu())
+        except Exception as error:
+            return repr(error)
+
+    expected = outcome("cpu")
+    with as_default("triton"):
+        assert outcome(DEVICE) == expected
+
+
+def test_an_error_in_a_collection_names_its_feature(triton):
+    model, batch = model_and_batch(DEVICE)
+    batch["mean"][0][2] = 30
+    with pytest.raises(IndexError, match=r"feature 'mean': ids\[2\] = 30 is outside"):
+        model(batch)
 
 
 @every_backend

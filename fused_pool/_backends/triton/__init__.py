@@ -82,14 +82,15 @@ class Triton(Backend):
         return None
 
     def pool(self, lookups: Sequence[Lookup], with_argmax: bool) -> Pooled:
-        if lookups[0].bags.size() <= 0:
-            return super().pool(lookups, with_argmax)
-        lookups = [x.as_product() for x in lookups]
-        calls = [(x.bags, x.table.shape[0], x.table.shape[1]) for x in lookups]
-        for call in calls:
-            check_sizes(*call)
+        products, calls = [], []
+        for lookup in lookups:
+            products.append(product := lookup.as_product())
+            rows, dim = product.table.shape
+            if check_sizes(product.bags, rows, dim) <= 0:
+                return super().pool(lookups, with_argmax)
+            calls.append((product.bags, rows, dim))
         watch, device = faults.watch(), lookups[0].table.device
-        results = _kernels("pool").pool(lookups, with_argmax, watch.flags_for_call(calls, device))
+        results = _kernels("pool").pool(products, with_argmax, watch.flags_for_call(calls, device))
         if not watch.depth:
             watch.check(device, calls)
         return results

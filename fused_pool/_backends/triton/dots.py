@@ -62,7 +62,8 @@ def _dots(
 
 @functools.cache
 def _variant(dtype: torch.dtype, lanes: int) -> Variant:
-    return Variant(_dots, **launch.types(dtype, lanes), IDS=32, WIDTH=32, num_warps=4)
+    tile = {"IDS": 32, "WIDTH": 32, "num_warps": 4, "maxnreg": 128}
+    return Variant(_dots, **launch.types(dtype, lanes), **tile)
 
 
 VARIANTS = [_variant(*types) for types in launch.TYPES]

@@ -193,7 +193,7 @@ def _sorted(tables: Sequence[Sequence[Product]], dtype: torch.dtype, flags: Tens
     jobs.run()
 
     keys, order = keys.sort(stable=True)
-    tiles, head = size // _COUNT.settings["BLOCK"] + 1, (*launch.integers_at(keys), size)
+    tiles, head = size // _COUNT.settings["BLOCK"] + 1, (address(keys), int(not is_short), size)
     counts, offsets = order.new_empty(tiles), flags.new_empty(size + 1)
     entries = Entries(keys, new(torch.int32), offsets, new(torch.int64), order, *details)
     _COUNT(jobs.device, tiles, *head, address(counts))

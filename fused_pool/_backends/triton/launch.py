@@ -83,11 +83,6 @@ def flat(tensor: Tensor | None) -> Tensor | None:
     return tensor.resolve_neg().contiguous()
 
 
-def integers_at(indices: Tensor | None) -> tuple[int, int]:
-    """The arguments that `integers` reads flat int32 or int64 indices by."""
-    return address(indices), int(indices is not None and indices.dtype is torch.int64)
-
-
 def lanes(dtype: torch.dtype, *matrices: Tensor) -> int:
     """The elements of ``dtype`` in one vector, if all the rows are whole vectors; else 1."""
     count = VECTOR_BYTES // dtype.itemsize

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from ..._core import modes
 from ..._core.bags import Lookup, stored, sum_dtype
-from ..._core.packed import Packed
+from ..._core.packed import Packed, check_packed
 from . import launch, read
 from .bags import (
     LAYOUT_WORDS,
@@ -227,15 +227,17 @@ def _job(
     lookup: Lookup, table: Tensor, out: tuple[int, ...], slots: int, alive: list[Any]
 ) -> tuple[int, ...]:
     """A `_Job` without its flags. ``out`` is its result, that one's stride, and its argmax."""
-    dim, mode = lookup.table.shape[1], lookup.options.mode
+    mode, weights, dim = lookup.options.mode, lookup.weights, lookup.table.shape[1]
     if mode not in _MODES:
         raise ValueError(f"the Triton kernels have no mode {mode.name!r}")
-    pieces = notes = None
-    if slots:
-        pieces = table.new_empty((slots, dim), dtype=sum_dtype(lookup.table.dtype))
-        notes = table.new_empty((slots, dim if mode.is_max else 2), dtype=torch.int32)
-    alive += (weights := launch.flat(lookup.weights)), pieces, notes
+    if weights is not None:
+        alive.append(weights := launch.flat(weights))
     source = address(table), table.stride(0), dim, address(weights), mode.code
+    if not slots:
+        return *source, *out, 0, 0
+    pieces = table.new_empty((slots, dim), dtype=sum_dtype(lookup.table.dtype))
+    notes = table.new_empty((slots, dim if mode.is_max else 2), dtype=torch.int32)
+    alive += pieces, notes
     return *source, *out, address(pieces), address(notes)
 
 
@@ -274,19 +276,25 @@ def _pool_alone(
     lookup: Lookup, with_argmax: bool, flags: Tensor
 ) -> tuple[Tensor, list[Tensor | None]]:
     """One lookup, whose job goes in the launch's arguments and so needs no copy."""
-    matrix, alive = lookup.table, list[Any]()
-    table, (rows, dim), dtype = launch.with_whole_rows(stored(matrix)), matrix.shape, matrix.dtype
-    layout, bits = describe(lookup.bags, rows, alive), matrix.bits if type(matrix) is Packed else 0
-    lanes = read.packed_lanes(table, bits, dim) if bits else launch.lanes(dtype, table)
-    kind = dtype, lanes, bits
-    out = table.new_empty((layout.bags, dim), dtype=dtype)
-    if lookup.options.mode is modes.UNPOOLED and layout.width == 1 and not layout.bounds:
+    matrix, _, bags, (mode, _, _, _) = lookup
+    alive: list[Any] = []
+    (rows, dim), dtype, device = matrix.shape, matrix.dtype, flags.device
+    if isinstance(matrix, Packed):
+        check_packed(matrix)
+        table = launch.with_whole_rows(matrix.data)
+        kind = dtype, read.packed_lanes(table, matrix.bits, dim), matrix.bits
+    else:
+        table = launch.with_whole_rows(matrix)
+        kind = dtype, launch.lanes(dtype, table), 0
+    layout = describe(bags, rows, alive)
+    out = torch.empty(count := layout.bags, dim, dtype=dtype, device=device)
+    if mode is modes.UNPOOLED and layout.width == 1 and not layout.bounds:
         gather(layout, table, kind, out, flags)
         return out, [None]
-    argmax, slots = _argmax(lookup, out, with_argmax), _slots(layout, layout.lines * layout.width)
-    job = *layout, *_job(lookup, table, (address(out), dim, address(argmax)), slots, alive)
-    run, device = _variant(True, kind), flags.device
-    for stage, count in (_PIECES.value, slots), (_BAGS.value, layout.bags):
-        if count:
-            run(device, run.tiles(count, dim), stage, *job, address(flags))
+    argmax = _argmax(lookup, out, with_argmax)
+    slots, run = _slots(layout, layout.lines * layout.width), _variant(True, kind)
+    job = _job(lookup, table, (address(out), dim, address(argmax)), slots, alive)
+    if slots:
+        run(device, run.tiles(slots, dim), _PIECES.value, *layout, *job, address(flags))
+    run(device, run.tiles(count, dim), _BAGS.value, *layout, *job, address(flags))
     return out, [argmax]
