@@ -57,7 +57,7 @@ $(VENV)/.peers: | $(VENV)/.installed
 	@$(BIN)/python $(PIP) --no-deps fbgemm-gpu-cpu==1.8.0 torchrec==1.8.0
 	@touch $@
 
-test-peers: build $(VENV)/.peers
+test-peers: build $(VENV)/.peers $(VENV)/.triton
 	@$(PARALLEL) $(BIN)/pytest tests/peers
 
 perf: build $(VENV)/.peers $(VENV)/.triton

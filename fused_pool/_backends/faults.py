@@ -8,11 +8,12 @@ import threading
 import weakref
 from collections import deque
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
-from typing import Protocol
+from contextlib import contextmanager, nullcontext, suppress
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from .. import _torch
 from .._core import errors
@@ -149,6 +150,25 @@ def explain(bad_bounds: int, bad_id: int, calls: Sequence[Suspect]) -> None:
     raise errors.IndexError(f"an id was outside its table {where}")
 
 
+def _before_other_steps(optimizer: Any, args: Any, kwargs: Any) -> Any:
+    """An optimizer that does not heed the flags would take the NaN, so wait and raise before it."""
+    if not (own := watch()).depth or getattr(optimizer, "_heeds_flags", False):
+        return None
+    own.settle()
+    closure = args[1] if len(args) > 1 else kwargs.get("closure")
+    if not callable(closure):
+        return None
+
+    def checked() -> Any:
+        loss = closure()
+        own.settle()
+        return loss
+
+    if len(args) > 1:
+        return (args[0], checked, *args[2:]), kwargs
+    return args, kwargs | {"closure": checked}
+
+
 @contextmanager
 def deferred_checks() -> Iterator[None]:
     """Report bad ids, offsets and lengths on leaving the block, and not in each call.
@@ -156,7 +176,8 @@ def deferred_checks() -> Iterator[None]:
     Inside it, this thread's lookups on the ``triton`` back end do not wait for the GPU, and can be
     captured in a CUDA graph. With ``defer=True``, neither do backward, clipping and the step. A bag
     with bad input gives NaN, and from then on the optimizers of `fused_pool.optim` change nothing.
-    Faults in replayed graphs are reported too. Other back ends still raise at once.
+    Any other optimizer waits and raises before it steps. Faults in replayed graphs are reported
+    too. Other back ends still raise at once.
 
     Raises:
         IndexError: an id was outside its table.
@@ -169,7 +190,9 @@ def deferred_checks() -> Iterator[None]:
     own.depth += 1
     try:
         _torch.bequeath(_BLOCK, own)
-        yield
+        may_train = torch.is_grad_enabled()
+        with register_optimizer_step_pre_hook(_before_other_steps) if may_train else nullcontext():
+            yield
     except BaseException:
         with suppress(IndexError, ValueError):  # the error on its way is the one to see
             _leave(own)

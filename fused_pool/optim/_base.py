@@ -43,6 +43,7 @@ class RowOptimizer(StatefulOptimizer):
     _torch_states: ClassVar[tuple[str, ...]] = ()
     _torch_options: ClassVar[tuple[str, ...]] = ()
     _has_queued = False  # whether a GPU has had any of its parameters
+    _heeds_flags = True  # so `deferred_checks` need not wait before its step
 
     def _torch_settings(self, group: Group) -> Group:
         """As plain numbers: torch's step refuses some tensors only midway."""

@@ -10,6 +10,7 @@ from formulas import NAMES, RULES, Formula, make
 from helpers import DTYPES, HALVES, MODES, T, random_bags, same_bits
 from streams import watching
 from torch import nn
+from torch.optim.optimizer import _global_optimizer_pre_hooks
 from torch.testing import assert_close
 
 import fused_pool as fp
@@ -288,6 +289,23 @@ def test_a_step_that_could_not_skip_itself_raises_first():
         after.append(train(model, optimizer, bad))
     assert not after
     assert_close(everything(model, optimizer), before, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("closure", [None, "by place", "by name"])
+def test_torchs_optimizer_beside_ours_raises_first(closure):
+    model, bad = Model(), T([[0, 1, 2], [3, 4, 99]], device=DEVICE)
+    ours = make("Adam", [*model.tables.parameters(), model.words.weight], defer=True)
+    theirs, before = torch.optim.Adam(model.top.parameters()), everything(model, ours)
+    with pytest.raises(IndexError), fp.deferred_checks():
+        if closure == "by place":
+            theirs.step(lambda: train(model, ours, bad))
+        elif closure == "by name":
+            theirs.step(closure=lambda: train(model, ours, bad))
+        else:
+            train(model, ours, bad)
+            theirs.step()
+    assert_close(everything(model, ours), before, rtol=0, atol=0)
+    assert not theirs.state and not _global_optimizer_pre_hooks
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])

@@ -21,6 +21,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.testing import assert_close
 
 import fused_pool as fp
+from fused_pool._grad.deferred import unmultiplied
 from fused_pool.distributed import average_gradients, shard
 
 
@@ -74,6 +75,8 @@ def _deferred(rank, world):
             for i, ids in enumerate(step[:, rank]):
                 with wrapped.no_sync() if i == 0 else contextlib.nullcontext():
                     (wrapped(ids) + beside(ids) + sharded(ids)).sin().sum().backward()
+            are_deferred = [bool(unmultiplied(x.weight.grad)) for x in (inside, beside)]
+            assert are_deferred == [False, defer]
             average_gradients(beside.parameters())
             optimizer.step()
         results.append([p.detach() for p in model.parameters()])

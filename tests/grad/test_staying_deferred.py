@@ -88,6 +88,17 @@ def test_its_data_is_deferred_too():
     assert_close(ours, trained(use, False)[:2])
 
 
+@pytest.mark.parametrize("sparse", [False, True])
+@pytest.mark.parametrize("factor", [1, math.inf])
+def test_a_gradient_scaler(sparse, factor):
+    bag = fp.EmbeddingBag.from_pretrained(torch.ones(5, 2), False, mode="sum", sparse=sparse)
+    optimizer, scaler = fp.optim.SGD(bag.parameters(), 1, defer=True), torch.amp.GradScaler("cpu")
+    scaler.scale((bag(IDS) * UPSTREAM * factor).sum()).backward()
+    scaler.step(optimizer)
+    assert bool(unmultiplied(bag.weight.grad)) is not sparse
+    assert bag.weight[0].tolist() == ([-4, 7] if factor == 1 else [1, 1])
+
+
 def test_a_change_does_not_reach_a_copy():
     def use(p):
         p.grad.norm()

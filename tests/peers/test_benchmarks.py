@@ -36,6 +36,11 @@ def test_the_sync_benchmarks_run(tmp_path):
     assert "hashed: 10× the capacity" in tables and "bytes sent" in tables
 
 
+def test_the_hosts_time_is_measured(tmp_path):
+    results, _ = run_quickly("host", tmp_path)
+    assert all(x["forward"] < x["step"] for x in results["memory"]["online: host time"].values())
+
+
 def test_a_part_of_a_suite_runs_alone(tmp_path):
     results, tables = run_quickly("training", tmp_path, "--only", "four", "--workload", "cached")
     measured = [(r["workload"], r["benchmark"], r["threads"]) for r in results["times"]]

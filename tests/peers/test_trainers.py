@@ -74,7 +74,7 @@ def optimizer_of(kind, model):
     return optimizer
 
 
-seen, scalers = [], []  # each step's norm; a scaler, which multiplies a deferred gradient out
+seen, scalers = [], []  # each step's norm; a scaler, which writes a sparse CPU gradient out
 
 
 class Classifier(nn.Module):
