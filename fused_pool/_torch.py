@@ -86,11 +86,6 @@ has_kernel = _find(
 )
 _storage_users = _find("_C._storage_Use_Count", "publishing without a comparison", lambda _: 3)
 
-_INHERITING = "deferred checks in autograd's threads"
-_stash = _find("_C._stash_obj_in_tls", _INHERITING, lambda *_: None)
-_is_stashed = _find("_C._is_key_in_tls", _INHERITING, lambda _: False)
-_stashed = _find("_C._get_obj_in_tls", _INHERITING, lambda _: None)
-_unstash = getattr(torch._C, "_remove_obj_from_tls", None)  # which torch 2.11 lacks
 _users = _find("Tensor._use_count", "sparse deferral beside a process group", lambda _: 3)
 
 _modes = _find("utils._python_dispatch._get_current_dispatch_mode_stack")
@@ -236,18 +231,6 @@ def is_held(parameter: Tensor) -> bool:
     Its Python object is one user, and the node that accumulates its gradient is another.
     """
     return _users(parameter) > 2
-
-
-def bequeath(key: str, value: Any) -> None:
-    """Set a value for this thread and for those that run its backward passes. None removes it."""
-    if value is None and _unstash:
-        _unstash(key)
-    else:
-        _stash(key, value)
-
-
-def inherited(key: str) -> Any:
-    return _stashed(key) if _is_stashed(key) else None
 
 
 def coo_parts(sparse: Tensor) -> tuple[Tensor, Tensor]:

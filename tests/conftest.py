@@ -16,7 +16,7 @@ from hypothesis import HealthCheck, settings
 
 import fused_pool as fp
 from fused_pool import _extension
-from fused_pool._backends import BACKENDS
+from fused_pool._backends import BACKENDS, faults
 from fused_pool._grad import pending
 
 settings.register_profile(
@@ -87,6 +87,7 @@ def triton(request, monkeypatch):
         if not HAS_GPU and request.node.get_closest_marker("large"):
             enlarge_tiles(monkeypatch)
         yield
+    faults.captured.clear()  # the test's graphs are gone, and later tests count their waits
 
 
 @pytest.fixture(params=NATIVE)

@@ -24,7 +24,6 @@ Suspect = tuple[Bags, int, int]  # a call's bags, and its table's rows and width
 
 BAD_BOUNDS, BAD_ID, SKIPPED_STEP = range(3)  # the flags
 _REMEMBERED = 16  # deferred calls whose ids are kept, to word the error
-_BLOCK = "fused_pool.deferred_checks"
 
 is_in_use = False  # whether any kernel has been given flags
 
@@ -85,9 +84,13 @@ class Watch:
         _synchronize(device)
         explain(flags[BAD_BOUNDS], flags[BAD_ID], calls)
 
+    def unchecked(self) -> set[torch.device]:
+        """The devices that may have a fault to report. The host does not see a graph's replays."""
+        return self.unread | {device for whose, device in tuple(captured) if whose is self}
+
     def settle(self) -> None:
         """Wait for the calls whose checks were put off, and raise for a fault in any."""
-        for device in tuple(self.unread):
+        for device in self.unchecked():
             if not is_capturing(device):
                 self.unread.discard(device)
                 _synchronize(device)
@@ -109,8 +112,8 @@ _HOW_TO_CAPTURE = (
 
 
 def watch() -> Watch:
-    """This thread's watch. In autograd's threads, it is that of the block that runs backward."""
-    return _torch.inherited(_BLOCK) or _own.watch
+    """This thread's watch."""
+    return _own.watch
 
 
 def _synchronize(device: torch.device) -> None:
@@ -170,6 +173,20 @@ def _before_other_steps(optimizer: Any, args: Any, kwargs: Any) -> Any:
 
 
 @contextmanager
+def _for_training() -> Iterator[None]:
+    """Keep backward in this thread, which has the flags, and guard other optimizers' steps."""
+    with (
+        torch.autograd.set_multithreading_enabled(False),
+        register_optimizer_step_pre_hook(_before_other_steps) as hook,
+    ):
+        _torch.hooks_for_others.add(hook.id)
+        try:
+            yield
+        finally:
+            _torch.hooks_for_others.discard(hook.id)
+
+
+@contextmanager
 def deferred_checks() -> Iterator[None]:
     """Report bad ids, offsets and lengths on leaving the block, and not in each call.
 
@@ -189,9 +206,7 @@ def deferred_checks() -> Iterator[None]:
     own = watch()
     own.depth += 1
     try:
-        _torch.bequeath(_BLOCK, own)
-        may_train = torch.is_grad_enabled()
-        with register_optimizer_step_pre_hook(_before_other_steps) if may_train else nullcontext():
+        with _for_training() if torch.is_grad_enabled() else nullcontext():
             yield
     except BaseException:
         with suppress(IndexError, ValueError):  # the error on its way is the one to see
@@ -204,9 +219,7 @@ def _leave(own: Watch) -> None:
     own.depth -= 1
     if own.depth:
         return
-    _torch.bequeath(_BLOCK, None)
     try:
-        own.unread.update(device for whose, device in tuple(captured) if whose is own)
         own.settle()
     finally:
         own.calls.clear()

@@ -137,11 +137,9 @@ class Pending:
 
     def no_rows(self) -> Rows:
         """The part that lists nothing."""
-        shapes, dtypes = (
-            ((1, 0), (0, self.value.shape[1])),
-            (torch.int64, sum_dtype(self.value.dtype)),
-        )
-        return _unobserved(lambda: Rows(*map(_empty, shapes, dtypes, [self.device] * 2)))
+        shapes = (1, 0), (0, self.value.shape[1])
+        dtypes, device = (torch.int64, sum_dtype(self.value.dtype)), self.device
+        return _unobserved(device, lambda: Rows(*map(_empty, shapes, dtypes, (device, device))))
 
     def extend(self, parts: tuple[Part, ...], sparse: bool = True) -> bool:
         """Add parts, and sum them all if that bounds their memory."""
@@ -151,7 +149,7 @@ class Pending:
                 return False
             if type(value) is _RunningSum:
                 value.sparse &= sparse
-                _unobserved(value.add, parts)
+                _unobserved(self.device, value.add, parts)
                 return True
             own, (rows, dim), dtype, was_sparse = value
             ids, size = _measured(parts, self.size or _measured(own))
@@ -160,7 +158,7 @@ class Pending:
             spare = max(_SPARE_BYTES, _SPARE_SHARE * rows * dim * sum_dtype(dtype).itemsize)
             # The first part may be an earlier sum. Leaving it out keeps the cost linear.
             if size > spare and size > spare + _measured(own[:1])[1]:
-                self.value = _unobserved(_RunningSum, joined)
+                self.value = _unobserved(self.device, _RunningSum, joined)
             elif len(own) >= _MOST_PARTS or ids > max(_MOST_IDS, 2 * rows):
                 self.rows()
             return True
@@ -170,14 +168,14 @@ class Pending:
         self.check_graph()
         with self.lock:
             if not (self.summed or isinstance(value := self.value, Tensor)):
-                self.replace(_unobserved(_summed, value))
+                self.replace(_unobserved(self.device, _summed, value))
             return self.summed
 
     def tensor(self) -> Tensor:
         """The gradient as backward would have written it, which it stays from now on."""
         with self.lock:
             if gradient := self.gradient():
-                self.value = _unobserved(_written, gradient)
+                self.value = _unobserved(self.device, _written, gradient)
                 if values := self.lent():
                     values.tensor = coo_parts(self.value)[1]
             return self.value
@@ -190,9 +188,9 @@ def sum_together(pendings: Iterable[Pending | None]) -> None:
         if x and not x.summed and type(value := x.value) is Gradient and x.is_queued():
             x.check_graph()
             by_device.setdefault(x.device, {})[x] = value
-    for own in by_device.values():
+    for device, own in by_device.items():
         gradients = list(own.values())
-        all_rows = _unobserved(_backend(gradients[0]).summed, gradients)
+        all_rows = _unobserved(device, _backend(gradients[0]).summed, gradients)
         for (pending, gradient), rows in zip(own.items(), all_rows, strict=True):
             with pending.lock:
                 if pending.value is gradient:
@@ -211,10 +209,12 @@ def _summed(value: Gradient | _RunningSum) -> Rows:
     return value.rows() if isinstance(value, _RunningSum) else _backend(value).summed([value])[0]
 
 
-def _unobserved(work: Callable[..., _T], *arguments: Any) -> _T:
+def _unobserved(device: torch.device, work: Callable[..., _T], *arguments: Any) -> _T:
     """Call a function where no tracer sees its unfilled memory, and outside inference mode."""
     if not is_eager():
-        with ThreadPoolExecutor(1) as pool:  # a tracer or a transform has one thread
+        stream = torch.cuda.current_stream(device) if device.type == "cuda" else None
+        start = (lambda: torch.cuda.set_stream(stream)) if stream else None
+        with ThreadPoolExecutor(1, initializer=start) as pool:  # a tracer has only one thread
             return pool.submit(work, *arguments).result()
     if torch.is_inference_mode_enabled():
         with torch.inference_mode(False):  # later passes add to the result

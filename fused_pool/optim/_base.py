@@ -43,6 +43,7 @@ class RowOptimizer(StatefulOptimizer):
     _torch_states: ClassVar[tuple[str, ...]] = ()
     _torch_options: ClassVar[tuple[str, ...]] = ()
     _has_queued = False  # whether a GPU has had any of its parameters
+    _replayed_rates: tuple[Tensor | None, ...] = ()  # which graphs read, whatever replaces them
     _heeds_flags = True  # so `deferred_checks` need not wait before its step
 
     def _torch_settings(self, group: Group) -> Group:
@@ -166,6 +167,7 @@ class RowOptimizer(StatefulOptimizer):
         When ``trusting``, row-sparse and deferred gradients are passed on for the kernel to check.
         """
         updates, for_torch, journals, last, rule = [], [], [], None, None
+        rates: dict[Any, Tensor] = {}
         for job in jobs:
             plan, slot, grad, state, step, _ = job
             parameter, record = slot.parameter, slot.record
@@ -200,7 +202,9 @@ class RowOptimizer(StatefulOptimizer):
                 grad = grad.to(sum_dtype(parameter.dtype))
             if is_whole and type(parameter) not in _torch.PLAIN_TYPES and is_spread(parameter):
                 parameter, grad, states = _own_pieces(parameter, grad, states)
-            clock = _device.clock_of(plan, slot, state, self.state) if slot.is_queued else None
+            clock = None
+            if slot.is_queued:
+                clock = _device.clock_of(plan, slot, state, self.state, rates)
             how = seed, sweeps, plan.defers and idle is Idle.DECAYS, marks, clock
             updates.append(new(Update, (parameter, grad, rule, states, *how)))
         return updates, for_torch, journals
@@ -235,6 +239,7 @@ class RowOptimizer(StatefulOptimizer):
             )
         for job in jobs:
             job.slot.record.is_replayed = True
+        self._replayed_rates += tuple({job.plan.rate for job in jobs})
 
     def _is_replayable(self, job: Job) -> bool:
         plan, slot, grad, state, step, _ = job

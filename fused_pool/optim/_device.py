@@ -46,12 +46,22 @@ class Skips:
             state["step"].sub_(skipped)
 
 
-def clock_of(plan: GroupPlan, slot: Slot, state: dict[str, Any], states: dict[Any, Any]) -> Clock:
-    """The clock for this step of a queued parameter. ``states`` has those of all the parameters."""
+def clock_of(
+    plan: GroupPlan,
+    slot: Slot,
+    state: dict[str, Any],
+    states: dict[Any, Any],
+    rates: dict[Any, Tensor],
+) -> Clock:
+    """The clock for this step of a queued parameter.
+
+    ``states`` has those of all the parameters, and ``rates`` collects this step's in float64.
+    """
     device = slot.parameter.device
     if slot.is_capturable:
-        lr = plan.group["lr"].to(device, torch.float64)
-        return Clock(state["step"], lr, float(plan.group.get("lr_decay", 0)))
+        if (plan, device) not in rates:
+            rates[plan, device] = plan.group["lr"].to(device, torch.float64)
+        return Clock(state["step"], rates[plan, device], float(plan.group.get("lr_decay", 0)))
     if faults.is_capturing(device):  # the host does not count replays
         return Clock(None)
     if slot.skips is None or slot.skips.clock.steps.device != device:
@@ -61,28 +71,21 @@ def clock_of(plan: GroupPlan, slot: Slot, state: dict[str, Any], states: dict[An
 
 
 def keep_rate(plan: GroupPlan, device: torch.device) -> None:
-    """Make a group's rate a tensor on the device, which a scheduler changes and a graph reads.
-
-    A number that is assigned later goes into the same tensor.
-    """
-    lr = plan.group["lr"]
-    if isinstance(lr, Tensor) and lr.device == device:
-        plan.rate = lr
-        return
-    if faults.is_capturing(device):
-        raise RuntimeError(f"this step cannot be captured in a CUDA graph. {HOW_TO_CAPTURE}")
-    with torch.inference_mode(False):
-        if plan.rate is None or plan.rate.device != device:
-            plan.rate = torch.empty((), dtype=torch.float64, device=device)
-        plan.group["lr"] = plan.rate.fill_(float(lr))
+    """Make a group's rate a tensor on the device, which a scheduler changes and a graph reads."""
+    if not (isinstance(lr := plan.group["lr"], Tensor) and lr.device == device):
+        if faults.is_capturing(device):
+            raise RuntimeError(f"this step cannot be captured in a CUDA graph. {HOW_TO_CAPTURE}")
+        with torch.inference_mode(False):
+            plan.group["lr"] = torch.full((), float(lr), dtype=torch.float64, device=device)
+    plan.rate = plan.group["lr"]
 
 
 def guard(updates: Sequence[Update], has_others: bool) -> None:
     """Raise now for bad input so far, unless all of the step would skip itself after it."""
     watch = faults.watch()
-    if watch.unread:
+    if unchecked := watch.unchecked():
         devices = {x.clock and x.parameter.device for x in updates}
-        if has_others or (devices and len(devices | watch.unread) > 1):
+        if has_others or (devices and len(devices | unchecked) > 1):
             watch.settle()
 
 

@@ -198,6 +198,9 @@ class StatefulOptimizer(torch.optim.Optimizer):
                     f"{FORMAT_VERSION}: upgrade fused_pool"
                 )
             self._check(group)
+            is_kept = (self.defaults | group).get("capturable") or isinstance(current["lr"], Tensor)
+            if isinstance(group["lr"], Tensor) and not is_kept:
+                group["lr"] = float(group["lr"])  # on a GPU, every step would wait to read it
             groups.append(group)
             for key, parameter in zip(old["params"], current["params"], strict=True):
                 if states.get(key):

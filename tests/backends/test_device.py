@@ -184,6 +184,7 @@ def test_sparse_backward_waits_once(name):
     ids, weights = torch.randint(30, (20, 5), device=DEVICE), torch.rand(20, 5, device=DEVICE)
     with as_default(name):
         loss = bag(ids, per_sample_weights=weights).sum()
+        torch.autograd.grad(loss, bag.weight, retain_graph=True)  # a thread's first makes its flags
         with watching() as seen:
             loss.backward()
     assert len(seen.waits) == 1
@@ -191,7 +192,7 @@ def test_sparse_backward_waits_once(name):
 
 def test_written_gradients_take_one_wait_a_stage(triton):
     model, batch = model_and_batch(DEVICE)
-    model(batch)
+    torch.autograd.grad(model(batch).sum(), [*model.parameters()])  # which makes the flags
     with watching() as forward:
         loss = model(batch).sum()
     optimizer = fp.optim.Adam(model.parameters())
@@ -268,6 +269,12 @@ class TestDeferredChecks:
             assert outs[0][0] == 10 and outs[0][1].isnan()
         with fp.deferred_checks():
             assert self.bag(on_device([[0]])) == 1
+
+    def test_many_blocks_leave_torch_as_it_was(self):
+        for _ in range(100):
+            with fp.deferred_checks():
+                assert not torch._C._is_multithreading_enabled()
+        assert torch._C._is_multithreading_enabled()
 
     def test_a_written_gradient_and_other_threads_raise_at_once(self):
         ids = on_device([[4]])

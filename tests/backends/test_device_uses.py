@@ -24,8 +24,8 @@ def net(table):
     return nn.Sequential(table, nn.Linear(table.embedding_dim, 1))
 
 
-def train(model, optimizer, call=None):
-    for ids in IDS.to(next(model.parameters()).device):
+def train(model, optimizer, call=None, batches=IDS):
+    for ids in batches.to(next(model.parameters()).device):
         optimizer.zero_grad()
         (call or model)(ids).float().square().mean().backward()
         fp.optim.clip_grad_norm_(model.parameters(), 0.5)
@@ -117,13 +117,15 @@ def test_a_model_in_bfloat16():
 
 
 def test_a_step_keeps_to_the_current_stream():
-    theirs = net(fp.Embedding(50, 8, sparse=True))
-    warm, ours = (copy.deepcopy(theirs).to(DEVICE) for _ in "ab")
+    theirs, batches = net(fp.Embedding(50, 8, sparse=True)), IDS.to(DEVICE)
+    start, ours = (copy.deepcopy(theirs).to(DEVICE) for _ in "ab")
     train(theirs, fp.optim.Adam(theirs.parameters()))
-    with as_default("triton"):
-        train(warm, fp.optim.Adam(warm.parameters(), defer=True))  # compiling outlasts the delay
-        with busy_side_stream(), fp.deferred_checks():
-            train(ours, fp.optim.Adam(ours.parameters(), defer=True))
+    with as_default("triton"), fp.deferred_checks():
+        # This compiles, which would outlast the delay, and spoils the weights.
+        train(ours, fp.optim.Adam(ours.parameters(), lr=1, defer=True))
+        with busy_side_stream():
+            ours.load_state_dict(start.state_dict())
+            train(ours, fp.optim.Adam(ours.parameters(), defer=True), batches=batches)
     assert_alike(ours, theirs)
 
 

@@ -1,6 +1,7 @@
 """Whole training steps in a CUDA graph. Without a GPU, `streams.capture` stands in for one."""
 
 import copy
+from functools import partial
 
 import pytest
 import torch
@@ -118,17 +119,46 @@ def test_a_checkpoint_passes_between_optimizers_that_are_capturable_and_not(name
     step(*(first := made(torch.randn(3, 2), saved)))
     second = made(first[0].weight, not saved)
     second[1].load_state_dict(copy.deepcopy(first[1].state_dict()))
+    if name != "Adam":  # whose setting is loaded too
+        assert isinstance(second[1].param_groups[0]["lr"], float)
     step(*first), step(*second)
     assert_close(first[0].weight, second[0].weight)
 
 
-def test_a_rate_that_is_assigned_between_replays_reaches_them_by_fill():
+def test_a_graph_keeps_its_rate_whatever_is_assigned():
     bag, ids = bag_of(torch.zeros(1, 1)), T([[0]], device=DEVICE)
     optimizer = fp.optim.SGD(bag.parameters(), lr=1, capturable=True)
-    replay = captured(lambda x: train(lambda x: bag(x).sum(), optimizer, x), ids)
-    optimizer.param_groups[0]["lr"].fill_(10)
+    step, group = partial(train, lambda x: bag(x).sum(), optimizer), optimizer.param_groups[0]
+    replay = captured(step, ids)
+    group["lr"].fill_(10)
     replay(ids)
-    assert bag.weight.item() == -11
+    group["lr"] = group["lr"] * 10
+    step(ids)
+    replay(ids)
+    assert bag.weight.item() == -(1 + 10 + 100 + 10)
+
+
+def test_a_rate_that_was_given_as_a_tensor_is_read_and_never_written():
+    bags, rate = [bag_of(torch.zeros(1, 1)) for _ in range(2)], T(1.0, device=DEVICE)
+    optimizer = fp.optim.SGD([{"params": x.weight} for x in bags], lr=rate, capturable=True)
+    step = partial(train, lambda x: sum(bag(x).sum() for bag in bags), optimizer)
+    step(ids := T([[0]], device=DEVICE))
+    optimizer.param_groups[0]["lr"] = 100
+    rate.fill_(10)
+    step(ids)
+    assert [x.item() for x in (rate, bags[0].weight, bags[1].weight)] == [10, -101, -11]
+
+
+@pytest.mark.parametrize("rules", [torch.optim, fp.optim])
+def test_a_bad_id_in_a_replay_raises_before_a_step_that_could_not_skip_itself(rules):
+    bag, ids = bag_of(torch.zeros(3, 1)), T([[0]], device=DEVICE)
+    optimizer = rules.SGD(bag.parameters(), lr=1)
+    replay = captured(lambda x: (optimizer.zero_grad(), bag(x).exp().sum().backward()), ids)
+    with pytest.raises(IndexError), fp.deferred_checks():
+        replay(ids + 3)
+        bag.weight.grad.fill_(1)
+        optimizer.step()
+    assert not bag.weight.any()
 
 
 def test_a_graphs_gradient_is_not_read_outside_it():

@@ -7,6 +7,7 @@ import inspect
 import math
 from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 from threading import Barrier
 
 import torch
@@ -216,7 +217,13 @@ class Run:
 
     def emit(self, call, wrapper="bare"):
         self.used.add(wrapper)
-        self.results.append(WRAPPERS[wrapper](call, self.gain))
+        device = self.gain.device
+
+        def placed():  # a recomputation runs without the default device
+            with nullcontext() if device.type == "cpu" else device:
+                return call()
+
+        self.results.append(WRAPPERS[wrapper](placed, self.gain))
         self.see([self.results[-1], self.results[-1].requires_grad])
 
     def drop_copied_rows(self, *wrappers):
