@@ -102,7 +102,10 @@ def _check_addresses(patch):
 
     def checked(access, mask_at):
         def call(pointers, *arguments):
-            used = pointers.data[arguments[mask_at].data.astype(bool)]
+            # Triton 3.9's interpreter spreads a scalar condition as integers, and then refuses it.
+            mask = arguments[mask_at]
+            mask.data = mask.data.astype(bool)
+            used = pointers.data[mask.data]
             assert not used.size or is_inside(used), "a kernel went out of bounds"
             return access(pointers, *arguments)
 

@@ -28,7 +28,7 @@ def compiled(*arguments, **how):
 
 def check(report):
     assert report["spilled"] == report["atomics"] == 0, report
-    assert report["registers"] <= 128, report
+    assert report["registers"] <= 168, report
     if report.get("LANES", 1) > 1 and not report.get("BITS"):
         assert report["wide loads"] > 0, report
     if report["kernel"] in ("_pool_one", "_pool_many", "_gather"):

@@ -246,6 +246,8 @@ def _update(
 def _variant(rule: str, dtype: torch.dtype, lanes: int, across: int, sums: bool) -> Variant:
     tile = accumulate.TILE if sums else accumulate.TILE | {"AHEAD": 0}
     of_rows = {"ACROSS": min(across, _MOST_ACROSS), "IS_WIDE": across > _MOST_ACROSS}
+    if of_rows["IS_WIDE"]:  # it holds two vectors of the row
+        tile = tile | {"maxnreg": 168}
     return Variant(_update, RULE=rule, **launch.types(dtype, lanes), **tile, **of_rows)
 
 
