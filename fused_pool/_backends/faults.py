@@ -223,7 +223,6 @@ def _leave(own: Watch) -> None:
         own.settle()
     finally:
         own.calls.clear()
-    for whose, device in tuple(captured):
-        if whose is not own and not (whose.depth or is_capturing(device)):
-            _synchronize(device)
-            whose.check(device)
+    for other in {whose for whose, _ in tuple(captured)} - {own}:
+        if not other.depth:
+            other.settle()

@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from devices import DEVICE, GPU_BACKENDS, HAS_GPU, as_default, enlarge_tiles
+from devices import DEVICE, GPU_BACKENDS, HAS_GPU, as_default
 from helpers import MODES, T, column, powers, random_bags, same_bits, split
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -220,10 +220,9 @@ def test_hot_rows(triton):
 
 
 @pytest.mark.parametrize("mode", ["weighted", "sqrtn", "max"])
-def test_long_bags_among_short_ones_are_split(triton, monkeypatch, mode):
+@pytest.mark.large
+def test_long_bags_among_short_ones_are_split(triton, mode):
     """Bags that start and end inside, and exactly at the ends of, the pieces of 256 ids."""
-    if not HAS_GPU:
-        enlarge_tiles(monkeypatch)
     ids, offsets = random_bags([3, 256, 0, 253, 513, 7200, 1], 40)
     table, weights = torch.randint(-8, 9, (40, 4)).float(), torch.randint(3, ids.shape).float()
     options = {"mode": mode.replace("weighted", "sum"), "padding_idx": 5}

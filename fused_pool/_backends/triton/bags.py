@@ -48,22 +48,17 @@ _WORDS = tl.constexpr(LAYOUT_WORDS)
 def describe(bags: Bags, rows: int, alive: list[Any], ends: Tensor | None = None) -> Layout:
     """The layout of bags of a table's rows. Tensors that must outlive the launch join ``alive``."""
     ids, offsets, lengths, open_end, padding = bags
-    shape = ids.shape
+    shape, bounds, kind = ids.shape, lengths, _NONE if lengths is None else _LENGTHS
+    if offsets is not None:
+        bounds, kind = offsets, _STARTS if open_end else _OFFSETS
+    elif lengths is not None and len(shape) == 1:
+        bounds, kind = lengths.cumsum(0) if ends is None else ends, _ENDS
+    alive += (own_ids := flat(ids)), (bounds := flat(bounds))
     width = shape[-1] if len(shape) > 1 else 1
     lines = shape[0] if len(shape) < 3 else shape[:-1].numel()
-    if offsets is not None:
-        bounds, kind = flat(offsets), _STARTS if open_end else _OFFSETS
-        count = (offsets.shape[0] - (not open_end)) * width
-    elif lengths is None:
-        bounds, kind, count = None, _NONE, lines
-    elif len(shape) > 1:
-        bounds, kind, count = flat(lengths), _LENGTHS, lines
-    else:
-        bounds, kind, count = lengths.cumsum(0) if ends is None else ends, _ENDS, lengths.shape[0]
-    alive += (own_ids := flat(ids)), bounds
-    of_ids = address(own_ids), _IS_64[ids.dtype], padding, rows + (padding == rows)
+    of_ids = address(own_ids), _IS_64[ids.dtype], padding, bags.id_limit(rows)
     of_bounds = address(bounds), 0 if bounds is None else _IS_64[bounds.dtype], kind.value
-    return new(Layout, (*of_ids, *of_bounds, lines, width, count))
+    return new(Layout, (*of_ids, *of_bounds, lines, width, bags.size()))
 
 
 def describe_all(calls: Sequence[tuple[Bags, int]], alive: list[Any]) -> list[Layout]:
