@@ -4,6 +4,8 @@ No size depends on a value until `_merged` reads every count and fault in one tr
 `Cusparse.refusal` knows of a device, so the tests run the rest on CPU tensors.
 """
 
+import functools
+import warnings
 from typing import NamedTuple
 
 import torch
@@ -79,6 +81,14 @@ def _merged(entries: _Spread, weights: Tensor | None, call: Suspect, by_row: boo
     return _Merged(lines[line_starts[:-1]], offsets, line_starts.diff(), columns, values[:nonzeros])
 
 
+@functools.cache
+def _spend_beta_warning() -> None:
+    """torch warns of a process's first CSR tensor, which our caller has not asked for."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        torch.zeros(0, 0, device="cpu").to_sparse_csr()
+
+
 def _product(matrix: _Merged, dense: Matrix) -> Tensor:
     """One row of the sum dtype for each of the matrix's filled lines."""
     columns, dtype = matrix.columns, sum_dtype(dense.dtype)
@@ -93,6 +103,7 @@ def _product(matrix: _Merged, dense: Matrix) -> Tensor:
         dense = dense.index_select(0, needed).to(dtype)
     parts = matrix.offsets, columns, matrix.values.to(dtype), (len(matrix.lines), len(dense))
     is_checked = torch.sparse.check_sparse_tensor_invariants.is_enabled()
+    _spend_beta_warning()
     sparse = torch.sparse_csr_tensor(*parts, check_invariants=is_checked)
     width = _MOST_ELEMENTS // max(sparse.shape)
     with torch.autocast(dense.device.type, enabled=False):

@@ -112,6 +112,17 @@ def test_no_product_of_cusparse_has_more_elements_than_it_can_count(monkeypatch)
     assert 100 < max(sizes) <= 150
 
 
+def test_cusparse_does_not_pass_on_torchs_warning_of_csr_tensors():
+    code = """
+        import torch, warnings, fused_pool as fp
+        from fused_pool._backends import BACKENDS
+        BACKENDS["cusparse"].refusal = BACKENDS["cusparse"].unavailable = lambda *_: None
+        warnings.simplefilter("error")
+        print(fp.embedding_seq_pool(torch.tensor([[0, 1]]), torch.ones(2, 1), backend="cusparse"))
+    """
+    assert run_python(code=code).stdout.strip() == "tensor([[2.]])"
+
+
 def test_capture_is_asked_of_the_tables_device(monkeypatch):
     current = [0]
 
