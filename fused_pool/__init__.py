@@ -7,6 +7,7 @@ from ._backends import available_backends
 from ._backends.faults import deferred_checks
 from ._extension import empty_cache
 from ._functional import embedding, embedding_bag, embedding_seq_pool
+from ._fuse.fusion import fuse
 from ._tables.collection import EmbeddingBagCollection
 from ._tables.convert import convert
 from ._tables.hashed import HashedEmbedding, HashedEmbeddingBag
@@ -32,6 +33,7 @@ __all__ = [
     "embedding_bag",
     "embedding_seq_pool",
     "empty_cache",
+    "fuse",
     "optim",
     "quantize",
     "sync",

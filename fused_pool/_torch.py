@@ -62,9 +62,11 @@ make_wrapper = _find("Tensor._make_wrapper_subclass", "deferred gradients")
 _GUARDS = "errors for the use of a deferred gradient's memory"
 forbid_data = _find("_C._set_throw_on_mutable_data_ptr", _GUARDS, lambda _: None)
 _key_set = _find("_C.DispatchKeySet", _GUARDS, lambda _: None)
-_key = _find("_C._parse_dispatch_key", _GUARDS, lambda _: None)("CustomRNGKeyId")
+_parse_key = _find("_C._parse_dispatch_key", _GUARDS, lambda _: None)
 # A dispatch key below Python's that has no kernels, so that only a subclass can serve its tensor.
-NO_KERNELS = _key and _key_set(_key)
+NO_KERNELS = (_key := _parse_key("CustomRNGKeyId")) and _key_set(_key)
+FIRST_USE_KEY = "DeferredInit"  # above autograd's, and torch itself gives it to no tensor
+ON_FIRST_USE = (_key := _parse_key(FIRST_USE_KEY)) and _key_set(_key)
 _LAUNCHES = "light GPU launches" if torch.version.cuda else None
 current_device = _find("_C._cuda_getDevice", _LAUNCHES, torch.cuda.current_device)
 current_stream = _find(
@@ -101,6 +103,10 @@ running_node = _find("_C._current_autograd_node")
 foreach_norm = _find("_foreach_norm")
 foreach_mul_ = _find("_foreach_mul_")
 map_only = _find("utils._pytree.tree_map_only")
+leaves = _find("utils._pytree.tree_leaves")
+without_keys = _find("_C._ExcludeDispatchKeyGuard")
+_keys_of = _find("_C._dispatch_keys")
+TENSOR_FACTS = [x for x in ("_version", "_backward_hooks") if hasattr(Tensor, x)]
 sparse_values = _find("Tensor._values")
 unscale = _find("_amp_foreach_non_finite_check_and_unscale_")
 UNSCALE = "aten::_amp_foreach_non_finite_check_and_unscale_"  # how GradScaler finds an overflow
@@ -201,6 +207,29 @@ def untraced_because(reason: str, function: Callable[..., Any]) -> Callable[...,
     wrapper = untraced(function)
     vars(wrapper).update(_torchdynamo_disable=True, _torchdynamo_disable_msg=reason)
     return wrapper
+
+
+_FRAMES = "skipping frames under torch.compile"
+_set_strategy = _find("_C._dynamo.eval_frame.set_code_exec_strategy", _FRAMES)
+_Strategy = _find("_C._dynamo.eval_frame._FrameExecStrategy", _FRAMES)
+_SKIP = _find("_C._dynamo.eval_frame._FrameAction.SKIP", _FRAMES)
+
+
+def only_inline(function: Any) -> None:
+    """Let torch.compile trace a function as part of its caller, but never compile it by itself."""
+    if _FRAMES not in turned_off:
+        _set_strategy(function.__code__, _Strategy(_SKIP, _SKIP))
+
+
+def has_keys(tensor: Tensor, keys: Any) -> bool:
+    return bool((_keys_of(tensor) & keys) == keys)
+
+
+def first_post_hook(optimizer: Any, hook: Callable[..., None]) -> Any:
+    """Add a hook that runs after each step, before those that the optimizer has already."""
+    handle = optimizer.register_step_post_hook(hook)
+    optimizer._optimizer_step_post_hooks.move_to_end(handle.id, last=False)
+    return handle
 
 
 def bare(operator: Any) -> Callable[..., Any]:

@@ -7,7 +7,7 @@ is autograd's work: only so do its hooks, its lock and ``requires_grad`` keep th
 import functools
 from collections.abc import Callable, Iterable, Sequence
 from itertools import compress
-from operator import not_
+from operator import attrgetter, not_
 from typing import Any
 
 import torch
@@ -25,6 +25,7 @@ from .deferred import stand_in, unmultiplied
 from .pending import Pending
 
 _has_process_group = getattr(torch.distributed, "is_initialized", bool)
+_record_of = attrgetter("record")
 
 
 def gradient_dtype(table: Tensor) -> torch.dtype:
@@ -53,7 +54,7 @@ def widen_gradient(table: Any) -> None:
 class Edge:
     """The way from one call's node to one of its tables."""
 
-    __slots__ = "claimed", "dtype", "guard", "is_shard", "shape", "sparse"
+    __slots__ = "claimed", "dtype", "guard", "record", "shape", "sparse"
 
     def __init__(self, table: Tensor, sparse: bool) -> None:
         self.shape, self.dtype, self.sparse = table.shape, table.dtype, sparse  # of its gradient
@@ -61,16 +62,17 @@ class Edge:
             self.dtype = gradient_dtype(table)
         self.claimed: Tensor | None = None  # the table, if an optimizer wants its gradient deferred
         self.guard: Any = None  # a hashed table's map, and its clock now
-        if record := records.get(id(table), nobody)():
+        self.record: Any = records.get(id(table), nobody)()
+        if record := self.record:
             record.is_sparse_due |= sparse
             if record.claim():
-                self.claimed, self.is_shard = table, record.is_shard
+                self.claimed, record.is_looked_up = table, True
             if (id_map := record.id_map()) is not None:
                 self.guard = id_map, id_map.clock
 
     def defers(self) -> bool:
         """Whether a plain backward pass is to keep the gradient as parts."""
-        if (table := self.claimed) is None or not table.is_contiguous():
+        if (table := self.claimed) is None or not (self.record.claim() and table.is_contiguous()):
             return False
         # Unlike Triton's, the CPU step's float32 sums would not overflow as a float16 .grad does.
         if (not table.is_cpu or self.dtype is torch.float16) and not default(table).is_queued:
@@ -79,7 +81,7 @@ class Edge:
         # A shard's sparse gradient has the norm of all the ranks only as a real tensor.
         if _torch.tensor_hooks(table):
             return False
-        if self.sparse and _has_process_group() and (self.is_shard or _torch.is_held(table)):
+        if self.sparse and _has_process_group() and (self.record.is_shard or _torch.is_held(table)):
             return False
         if self.guard and (self.guard[0].is_retired or self.guard[0].last_change > self.guard[1]):
             return False
@@ -129,13 +131,14 @@ class FusedLookup(_torch.Function):
             backend.alert_if_nondeterministic()
         defers = list(map(Edge.defers, edges)) if is_plain else [False] * len(edges)
         if all(defers):
-            return None, *map(stand_in, map(Pending, backend.keep(gradients)))
+            pendings = map(Pending, backend.keep(gradients), map(_record_of, edges))
+            return None, *map(stand_in, pendings)
         kept = iter(backend.keep(list(compress(gradients, defers))) if any(defers) else ())
         rest = list(compress(gradients, map(not_, defers)))
         written = iter(backend.accumulate(rest) if is_plain else map(_by_operator, rest))
         sent = []
         for edge, is_deferred in zip(edges, defers, strict=True):
-            grad = stand_in(Pending(next(kept))) if is_deferred else next(written)
+            grad = stand_in(Pending(next(kept), edge.record)) if is_deferred else next(written)
             is_guarded = edge.guard and not is_deferred
             sent.append(eviction.without_evicted(grad, *edge.guard) if is_guarded else grad)
         return None, *sent

@@ -14,8 +14,9 @@ from torch.autograd.graph import increment_version
 from .. import _torch
 from .._core.bags import sum_dtype
 from .._core.parts import Erasure, Gradient, Part, Rows
+from .._weight import gain
 from . import light, scaling, shares
-from .pending import Pending
+from .pending import Pending, no_rows
 
 _aten = torch.ops.aten
 _DETACH = _aten.detach.default
@@ -29,6 +30,14 @@ class DeferredGradient(Tensor):
     """
 
     _pending: Pending
+
+    # Strict export copies a parameter's gradient by these two, with `__torch_function__` off.
+    @property
+    def layout(self) -> torch.layout:  # type: ignore[override]
+        return torch.sparse_coo if self._pending.is_sparse() else torch.strided
+
+    def data_ptr(self) -> int:
+        return self._pending.tensor().data_ptr()
 
     def _untagged(self) -> Tensor:
         return stand_in(self._pending)
@@ -71,7 +80,7 @@ class DeferredGradient(Tensor):
         if func is _DETACH and type(value := (pending := args[0]._pending).value) is Gradient:
             pending.summed = None
             # In torch, too, what is added to a sparse gradient does not reach a detached one.
-            return stand_in(Pending(value) if value.sparse else pending)
+            return stand_in(Pending(value, pending.owner) if value.sparse else pending)
         return _dispatch(func, args, kwargs or {})
 
 
@@ -122,17 +131,17 @@ def _dispatch(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         own = first._pending
         if func is _DETACH and (unmultiplied(first) or own.is_sparse()):
             # A view must be strided, as its base is.
-            gradient = own.gradient() if own.is_sparse() else None
-            return stand_in(Pending(gradient) if gradient else own)
+            return stand_in((own.is_sparse() and own.copy()) or own)
         # Anomaly mode asks whether any element of a node's result is NaN, and nothing more.
         is_check = func is _aten.isnan.default and torch.is_anomaly_enabled()
-        if is_check and _torch.backward_pass() >= 0 and (rows := own.rows()):
-            return rows.values.isnan()
+        if is_check and _torch.backward_pass() >= 0 and (rows := own.listed()):
+            return (own.decay.norm_with(rows) if own.decay else rows.values).isnan()
         # Autograd copies in these two steps a gradient that it cannot keep.
         value = own.value
         is_alike = func is _aten.new_empty_strided.default and value.shape == tuple(args[1])
         if is_alike and own.is_sparse():
-            return stand_in(Pending(Gradient((own.no_rows(),), value.shape, value.dtype, True)))
+            empty = Gradient((no_rows(value, own.device),), value.shape, value.dtype, True)
+            return stand_in(Pending(empty, own.owner))
         if func is _aten.copy_.default and own.is_sparse() and _is_sparse(args[1]) and own.clear():
             _add_to(own, args[1])
             return first
@@ -161,8 +170,18 @@ def _parts_for(pending: Pending, term: Any) -> tuple[Part, ...] | None:
     return (Rows(indices.clone(memory_format=torch.contiguous_format), values),)
 
 
+def _join(pending: Pending, term: Any) -> bool:
+    """Add a term without writing the gradient out, if that can be done."""
+    if parts := _parts_for(pending, term):
+        decay = term._pending.decay if type(term) is DeferredGradient else None
+        return pending.extend(parts, _is_sparse(term), decay)
+    if not isinstance(pending.value, Tensor) and _torch.backward_pass() >= 0:
+        gain.blame(pending.owner, gain.DENSE_TERM)
+    return False
+
+
 def _add_to(pending: Pending, term: Any) -> None:
-    if (parts := _parts_for(pending, term)) and pending.extend(parts, _is_sparse(term)):
+    if _join(pending, term):
         return
     total, term = pending.tensor(), real(term)
     if total.is_sparse and isinstance(term, Tensor) and not term.is_sparse:
@@ -174,9 +193,8 @@ def _add_to(pending: Pending, term: Any) -> None:
 
 def _sum(a: Any, b: Any) -> Tensor:
     for own, other in (a, b), (b, a):
-        gradient = own._pending.gradient() if type(own) is DeferredGradient else None
-        if gradient and (parts := _parts_for(total := Pending(gradient), other)):
-            total.extend(parts, _is_sparse(other))
+        total = own._pending.copy() if type(own) is DeferredGradient else None
+        if total and _join(total, other):
             return stand_in(total)
     a, b = real((a, b))
     return b + a if a.is_sparse and isinstance(b, Tensor) and not b.is_sparse else a + b

@@ -24,6 +24,8 @@ def _norm(func: Any, pending: Pending, p: Any = None, *more: Any, **options: Any
     if is_of_matrix or not (is_whole and _torch.is_eager()):
         return NotImplemented
     order = 2 if order in (None, "fro") else order
+    if (decay := pending.decay) and order == 2 and dtype is None and (listed := pending.listed()):
+        return decay.norm_with(listed)
     if not (isinstance(order, int | float) and order > 0 and (rows := pending.rows())):
         return NotImplemented
     return norm.of_values(rows.values.to(pending.value.dtype), order, dtype)
@@ -52,8 +54,10 @@ def _elementwise(func: Any, pending: Pending, *args: Any, **kwargs: Any) -> Any:
     with pending.lock, torch.inference_mode(False):
         if not (_torch.is_eager() and _keeps_zeros(func, pending, args, kwargs)):
             return NotImplemented
-        if not (rows := pending.rows()):
+        if not (rows := pending.listed() if func in _LINEAR and not kwargs else pending.rows()):
             return NotImplemented
+        if pending.decay:
+            func(pending.decay.factor, *args)
         values = rows.values.to(pending.value.dtype)
         rows.values.copy_(func(values, *args, **kwargs))  # mostly onto itself
     return CHANGED
@@ -69,6 +73,7 @@ def _vector_norm(x: Tensor, ord: float = 2, dtype: torch.dtype | None = None) ->
 
 _IN_PLACE = "mul_", "div_", "neg_", "clamp_", "clip_", "clamp_min_", "clamp_max_", "nan_to_num_"
 _CHANGES = [getattr(x, name) for x in (Tensor, torch) for name in _IN_PLACE if hasattr(x, name)]
+_LINEAR = Tensor.mul_, Tensor.div_, Tensor.neg_, torch.neg_  # which suit a decay too
 _ATTRIBUTES = "shape dtype device ndim is_cpu is_cuda is_meta requires_grad grad_fn is_leaf"
 _tensor: Any = Tensor
 

@@ -10,12 +10,14 @@ import torch
 from torch import Tensor
 
 from .._backends import Backend, default, faults
-from .._backends.rules import Sgd, Update
+from .._backends.rules import Rule, Sgd, Update
 from .._core.bags import sum_dtype
 from .._core.parts import Erasure, Gradient, PaddedRows, Part, Product, Rows
 from .._extension import ops
-from .._torch import coo_parts, is_eager
-from .._weight.record import nobody
+from .._torch import backward_pass, coo_parts, is_eager
+from .._weight import gain
+from .._weight.record import Record, nobody
+from .decay import Decay
 
 _T = TypeVar("_T")
 
@@ -76,10 +78,12 @@ class Pending:
     None, and is then to be made to the tensor. A part never changes once it has been handed out.
     """
 
-    __slots__ = "device", "is_replayed", "lent", "lock", "size", "summed", "value"
+    __slots__ = "decay", "device", "is_replayed", "lent", "lock", "owner", "size", "summed", "value"
 
-    def __init__(self, value: Gradient) -> None:
+    def __init__(self, value: Gradient, owner: Record | None, decay: Decay | None = None) -> None:
         self.value: Any = value  # later perhaps a running sum, and in the end a tensor
+        self.decay = decay  # one more term, of a dense gradient that is not a tensor yet
+        self.owner = owner  # its table's record, which is told why it was written
         self.size: tuple[int, int] | None = None  # the parts' ids and bytes, once counted
         self.summed: Rows | None = None  # the only part, if it is sorted and nobody else's
         self.lock, self.device = _Lock(), value.parts[0][0].device
@@ -111,16 +115,23 @@ class Pending:
         return value.is_sparse if isinstance(value := self.value, Tensor) else value.sparse
 
     def gradient(self) -> Gradient | None:
-        """The parts, for the caller to keep."""
+        """The parts, for the caller to keep. The decay is not among them."""
         self.check_graph()
         with self.lock:
             if type(self.value) is _RunningSum:
-                self.rows()
+                self.listed()
             self.summed = None
             return self.value if type(self.value) is Gradient else None
 
+    def copy(self) -> "Pending | None":
+        """The same value, which later changes to this one do not reach."""
+        with self.lock:
+            gradient, decay = self.gradient(), self.decay
+            own = decay and Decay(decay.factor.clone(), decay.weight)
+            return gradient and Pending(gradient, self.owner, own)
+
     def replace(self, rows: Rows) -> bool:
-        """Let these sorted, distinct rows be the whole gradient."""
+        """Let these sorted, distinct rows take the place of all the parts."""
         with self.lock:
             if isinstance(old := self.value, Tensor):
                 return False
@@ -133,20 +144,24 @@ class Pending:
         self.check_graph()
         if self.lent():
             self.tensor()
-        return self.replace(self.no_rows())
+        with self.lock:
+            self.decay = None
+            return self.replace(no_rows(self.value, self.device))
 
-    def no_rows(self) -> Rows:
-        """The part that lists nothing."""
-        shapes = (1, 0), (0, self.value.shape[1])
-        dtypes, device = (torch.int64, sum_dtype(self.value.dtype)), self.device
-        return _unobserved(device, lambda: Rows(*map(_empty, shapes, dtypes, (device, device))))
-
-    def extend(self, parts: tuple[Part, ...], sparse: bool = True) -> bool:
+    def extend(
+        self, parts: tuple[Part, ...], sparse: bool = True, decay: Decay | None = None
+    ) -> bool:
         """Add parts, and sum them all if that bounds their memory."""
         self.check_graph()
         with self.lock:
             if isinstance(value := self.tensor() if self.lent() else self.value, Tensor):
                 return False
+            if decay:
+                if self.decay and self.decay.weight is not decay.weight:
+                    gain.blame(self.owner, gain.CHANGED)
+                    return False
+                factor = decay.factor + (self.decay.factor if self.decay else 0)
+                self.decay = Decay(factor, decay.weight)
             if type(value) is _RunningSum:
                 value.sparse &= sparse
                 _unobserved(self.device, value.add, parts)
@@ -160,10 +175,15 @@ class Pending:
             if size > spare and size > spare + _measured(own[:1])[1]:
                 self.value = _unobserved(self.device, _RunningSum, joined)
             elif len(own) >= _MOST_PARTS or ids > max(_MOST_IDS, 2 * rows):
-                self.rows()
+                self.listed()
             return True
 
     def rows(self) -> Rows | None:
+        """The whole gradient as `listed` rows, unless it has a decay, which reaches all."""
+        with self.lock:
+            return None if self.decay else self.listed()
+
+    def listed(self) -> Rows | None:
         """Sum the parts into one of sorted, distinct rows, which the caller may change in place."""
         self.check_graph()
         with self.lock:
@@ -171,18 +191,36 @@ class Pending:
                 self.replace(_unobserved(self.device, _summed, value))
             return self.summed
 
+    def for_step(self, table: Tensor, rule: Rule, checks: bool) -> tuple[Gradient, Rule] | None:
+        """The parts, and the rule with the decay in it, unless the step needs the tensor.
+
+        With ``checks`` the parts are summed first, which raises for any that is malformed.
+        """
+        with self.lock:
+            if (self.value.shape, self.device) != (table.shape, table.device):
+                return None
+            if (decay := self.decay) and not decay.weight.is_current_in(table):
+                gain.blame(self.owner, gain.CHANGED)
+                return None
+            if checks:
+                self.listed()
+            gradient = self.gradient()
+            return gradient and (gradient, decay.added_to(rule) if decay else rule)
+
     def tensor(self) -> Tensor:
         """The gradient as backward would have written it, which it stays from now on."""
         with self.lock:
             if gradient := self.gradient():
-                self.value = _unobserved(self.device, _written, gradient)
+                gain.blame(self.owner, gain.READ_IN_BACKWARD if backward_pass() >= 0 else gain.READ)
+                written = _unobserved(self.device, _written, gradient, self.decay)
+                self.value, self.decay = written, None
                 if values := self.lent():
                     values.tensor = coo_parts(self.value)[1]
             return self.value
 
 
 def sum_together(pendings: Iterable[Pending | None]) -> None:
-    """Do the work of `Pending.rows` for several, if that takes a GPU fewer launches."""
+    """Do the work of `Pending.listed` for several, if that takes a GPU fewer launches."""
     by_device: dict[torch.device, dict[Pending, Gradient]] = {}
     for x in pendings:
         if x and not x.summed and type(value := x.value) is Gradient and x.is_queued():
@@ -201,8 +239,15 @@ def _backend(gradient: Gradient) -> Backend:
     return default(gradient.parts[0][0])
 
 
-def _written(gradient: Gradient) -> Tensor:
-    return _backend(gradient).accumulate([gradient])[0]
+def no_rows(like: Any, device: torch.device) -> Rows:
+    """The part that lists nothing, for a gradient with the shape and dtype of ``like``."""
+    shapes, dtypes = ((1, 0), (0, like.shape[1])), (torch.int64, sum_dtype(like.dtype))
+    return _unobserved(device, lambda: Rows(*map(_empty, shapes, dtypes, (device, device))))
+
+
+def _written(gradient: Gradient, decay: Decay | None) -> Tensor:
+    total = _backend(gradient).accumulate([gradient])[0]
+    return total.addcmul_(decay.weight.rows(), decay.factor) if decay else total
 
 
 def _summed(value: Gradient | _RunningSum) -> Rows:

@@ -68,8 +68,8 @@ def unscale(grads: Sequence[Any], *args: Any, **kwargs: Any) -> None:
     sum_together(light)
     tensors = []
     for grad, pending, own in zip(grads, pendings, light, strict=True):
-        if own and (rows := own.rows()) and rows.values.dtype is own.value.dtype:
-            tensors.append(rows.values)
+        if own and (rows := own.listed()) and rows.values.dtype is own.value.dtype:
+            tensors += [rows.values, own.decay.factor] if own.decay else [rows.values]
         elif type(grad) is DeferredValues:
             tensors.append(grad._real())
         else:

@@ -36,14 +36,21 @@ class Record:
     # Of its optimizers and publishers, which end these weak references by letting go.
     claim: "Callable[[], Claim | None]" = nobody
     journal: Callable[[], Any] = nobody
+    guard: Callable[[], Any] = nobody
     is_replayed = False  # a CUDA graph steps it, which the host does not see
     is_sparse_due = False  # a call has asked for a sparse gradient since the last step
+    # Of its gain from deferral.
+    is_looked_up = False  # by us, ever, while it was claimed
+    cause: Any = None  # why its gradient has been written since the last step
+    has_warned = False
 
     ending: Any = None  # a finalizer that holds the record for as long as the parameter lives
 
 
 class Claim:
     """The wish of a parameter's optimizers, for as long as they hold it, to defer its gradient."""
+
+    is_fused = False  # `fuse` made it, so an optimizer of ours defers even without ``defer``
 
 
 _NOTHING = Record()

@@ -18,6 +18,7 @@ from .._core.parts import Gradient, Rows
 from .._core.ranks import is_spread
 from .._grad.deferred import DeferredGradient, real, unmultiplied
 from .._grad.rows import checked_gradient
+from .._weight import gain
 from .._weight.writable import READ_ONLY, is_read_only
 from . import _device
 from ._plan import Group, GroupPlan, Slot, facts_of
@@ -178,22 +179,27 @@ class RowOptimizer(StatefulOptimizer):
                 last, rule = slot.facts and kind, self._rule(group, parameter, step + 1)
             if rule is None:
                 continue
-            if type(grad) is DeferredGradient and trusting and plan.defers:
+            claim, own = record.is_looked_up and record.claim(), rule
+            defers = plan.defers or bool(claim and claim.is_fused)
+            if type(grad) is DeferredGradient and trusting and defers and not grad._pending.decay:
                 grad = grad._pending.value
             if type(grad) is not Gradient or grad.shape != parameter.shape:
-                grad = _read(parameter, plan.defers, trusting)
+                grad, own = _read(slot, rule, defers, trusting)
             is_whole = isinstance(grad, Tensor)
             is_dense = is_whole or (type(grad) is Gradient and not grad.sparse)
-            if record.is_sparse_due and is_dense and not self._has_warned:
+            if is_whole and record.is_looked_up and defers and gain.is_large(parameter):
+                gain.warn(record, self._name(job), record.cause or gain.unseen(parameter))
+            if record.is_sparse_due and is_dense and not (self._has_warned or record.has_warned):
                 self._warn_of_density(parameter)
-            record.is_sparse_due, idle = False, rule.idle() if is_dense else Idle.STAYS
+            record.is_sparse_due, record.cause = False, None
+            idle = own.idle() if is_dense else Idle.STAYS
             sweeps, marks = idle is not Idle.STAYS and not is_whole, None
             if journal := record.journal():
                 if is_whole or sweeps or record.is_replayed:
                     journal.expose()
                 elif (marks := journal.open()) is not None:
                     journals.append(journal)
-            if is_whole and self._is_for_torch(job, rule, grad):
+            if is_whole and self._is_for_torch(job, rule, grad, defers):
                 for_torch.append(job._replace(grad=grad.to(parameter.dtype)))
                 continue
             states = tuple(map(state.get, plan.names))
@@ -205,9 +211,15 @@ class RowOptimizer(StatefulOptimizer):
             clock = None
             if slot.is_queued:
                 clock = _device.clock_of(plan, slot, state, self.state, rates)
-            how = seed, sweeps, plan.defers and idle is Idle.DECAYS, marks, clock
-            updates.append(new(Update, (parameter, grad, rule, states, *how)))
+            how = seed, sweeps, defers and idle is Idle.DECAYS, marks, clock
+            updates.append(new(Update, (parameter, grad, own, states, *how)))
         return updates, for_torch, journals
+
+    def _name(self, job: Job) -> str:
+        group, parameter = job.plan.group, job.slot.parameter
+        if "param_names" in group:
+            return group["param_names"][job.plan.slots.index(job.slot)]
+        return f"The table of shape {list(parameter.shape)} (parameter {job.slot.number})"
 
     def _warn_of_density(self, table: Tensor) -> None:
         self._has_warned = True
@@ -218,14 +230,14 @@ class RowOptimizer(StatefulOptimizer):
             stacklevel=5,
         )
 
-    def _is_for_torch(self, job: Job, rule: Rule, grad: Tensor) -> bool:
+    def _is_for_torch(self, job: Job, rule: Rule, grad: Tensor, defers: bool) -> bool:
         """Whether torch's rule takes a dense gradient. Raises if ours cannot either."""
         plan, parameter = job.plan, job.slot.parameter
         is_torchs = self._torch_function and not isinstance(rule, RowwiseAdagrad)
         if is_torchs and parameter.dtype not in HALF_DTYPES:
             if plan.group.get("fused") and parameter.is_complex():
                 raise ValueError("fused=True cannot update complex parameters")
-            return not (plan.defers and (job.slot.is_queued or _suits_our_kernel(parameter, grad)))
+            return not (defers and (job.slot.is_queued or _suits_our_kernel(parameter, grad)))
         if parameter.dtype not in TABLE_DTYPES:
             raise TypeError(f"{type(self).__name__} cannot update {parameter.dtype}")
         return False
@@ -270,16 +282,18 @@ class RowOptimizer(StatefulOptimizer):
 _watched_step = _torch.untraced(torch.optim.Optimizer.profile_hook_step(RowOptimizer._step))
 
 
-def _read(parameter: Tensor, defers: bool, trusting: bool) -> Any:
-    """A parameter's gradient as an `Update` has it. A deferred one is summed, which checks it."""
+def _read(slot: Slot, rule: Rule, defers: bool, trusting: bool) -> tuple[Any, Rule]:
+    """A parameter's gradient and rule as an `Update` has them."""
+    parameter = slot.parameter
     pending = unmultiplied(parameter.grad) if defers else None
-    is_deferred = pending and pending.value.shape == parameter.shape and pending.rows()
-    if pending and is_deferred and (gradient := pending.gradient()):
-        return gradient
+    # The number of an L2 term is read by the host, which a graph's replay would not do.
+    is_whole = pending is None or (pending.decay and slot.is_capturable)
+    if pending and not is_whole and (found := pending.for_step(parameter, rule, not trusting)):
+        return found
     grad: Any = real(parameter.grad)
     if trusting and grad.is_sparse and grad.sparse_dim() == 1 and grad.shape == parameter.shape:
-        return new(Rows, _torch.coo_parts(grad))
-    return checked_gradient(parameter)
+        return new(Rows, _torch.coo_parts(grad)), rule
+    return checked_gradient(parameter), rule
 
 
 def _suits_our_kernel(parameter: Tensor, grad: Tensor) -> bool:

@@ -136,8 +136,9 @@ class Adagrad(RowOptimizer):
         for state in self.state.values():
             state["sum"].share_memory_()
 
-    def _rule(self, group: Group, parameter: Tensor | None, step: int) -> rules.Rule:
-        rule = self._rules[-1 if parameter is None or parameter.dim() > 1 else 0]
+    @classmethod
+    def _rule(cls, group: Group, parameter: Tensor | None, step: int) -> rules.Rule:
+        rule = cls._rules[-1 if parameter is None or parameter.dim() > 1 else 0]
         lr = group["lr"] / (1 + (step - 1) * group["lr_decay"])
         return rule(_SIGNS[bool(group["maximize"])], group["weight_decay"], lr, group["eps"])
 
@@ -190,7 +191,8 @@ class RMSprop(RowOptimizer):
     ) -> None:
         super().__init__(params, _arguments(locals()))
 
-    def _rule(self, group: Group, parameter: Tensor | None, step: int) -> rules.Rule:
+    @staticmethod
+    def _rule(group: Group, parameter: Tensor | None, step: int) -> rules.Rule:
         shared = _SIGNS[bool(group["maximize"])], group["weight_decay"], group["lr"]
         own = group["eps"], group["momentum"], bool(group["centered"])
         return rules.RmsProp(*shared, group["alpha"], 1 - group["alpha"], *own)
@@ -239,7 +241,8 @@ class Adam(RowOptimizer):
         check_number("betas[0]", group["betas"][0], below=1)
         check_number("betas[1]", group["betas"][1], below=1)
 
-    def _rule(self, group: Group, parameter: Tensor | None, step: int) -> rules.Rule:
+    @staticmethod
+    def _rule(group: Group, parameter: Tensor | None, step: int) -> rules.Rule:
         lr, decay, beta1, beta2 = map(float, (group["lr"], group["weight_decay"], *group["betas"]))
         step_size, correction = lr / (1 - beta1**step), 1 / math.sqrt(1 - beta2**step)
         decay, keep = (0, 1 - lr * decay) if group["decoupled_weight_decay"] else (decay, 1)

@@ -168,11 +168,11 @@ class StatefulOptimizer(torch.optim.Optimizer):
         new = {}
         for kind in filter(None, self._states(group)):
             if (state := old.get(kind.name)) is None:
-                value, state = float(group.get(kind.first or "", 0)), _new_state(kind, parameter)
+                value, state = float(group.get(kind.first or "", 0)), new_state(kind, parameter)
                 new[kind.name] = state.fill_(complex(value, value) if state.is_complex() else value)
             _check_state(kind, parameter, state)
             if state.dtype is not _state_dtype(parameter) or state.device != parameter.device:
-                new[kind.name] = _new_state(kind, parameter).copy_(state.detach())
+                new[kind.name] = new_state(kind, parameter).copy_(state.detach())
         return new
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
@@ -225,7 +225,7 @@ class StatefulOptimizer(torch.optim.Optimizer):
             if record.read(parameter).is_hashed and isinstance(tensor, Tensor) and tensor.dim():
                 tensor = _resized(tensor, parameter)
             _check_state(kinds[name], parameter, tensor)
-            copy = _new_state(kinds[name], parameter).copy_(tensor.detach().to_dense())
+            copy = new_state(kinds[name], parameter).copy_(tensor.detach().to_dense())
             state[name] = _Loaded(copy)
         return state
 
@@ -256,7 +256,8 @@ def _check_state(kind: State, parameter: Tensor, state: Any) -> None:
         )
 
 
-def _new_state(kind: State, parameter: Tensor) -> Tensor:
+def new_state(kind: State, parameter: Tensor) -> Tensor:
+    """A parameter's state of this kind, not yet filled."""
     like: Any = parameter.detach()  # torch's fused steps need its strides, and FSDP its placement
     if kind.by_row and like.dim() > 1 and is_spread(like):
         if any(getattr(how, "dim", 0) for how in like.placements):

@@ -1,14 +1,14 @@
 """Whatever a training program can observe is the same on our modules as on torch's."""
 
-from contextlib import contextmanager, nullcontext
+from contextlib import nullcontext
 from functools import partial
 
 import pytest
 import torch
-from devices import DEVICE, HAS_GPU, as_default
+from devices import HAS_GPU
 from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
-from interpreter import TURNED_DENSE, Run, draw_steps, draw_tables
+from interpreter import Run, draw_steps, draw_tables, first_difference, on_triton, shrunk
 
 import fused_pool as fp
 
@@ -43,34 +43,14 @@ def _one_thread():
     torch.set_num_threads(1)  # on tiny tensors, torch's own threads only wait for each other
 
 
-def nearly(x):
-    """Clipping and means with padding round."""
-    return pytest.approx(x, rel=1e-12, abs=1e-12) if isinstance(x, float) else x
-
-
-def difference(tables, program, make_optimizer, place):
-    """The first thing that the two sides saw differently, or None."""
-    with place():
-        ours = Run(tables, True, make_optimizer).run(program)
-    torchs = Run(tables, False, torch.optim.SGD).run(program)
-    for step in sorted(ours.keys() | torchs.keys()):
-        if "raised" in ours[step] and "raised" in torchs[step]:
-            continue
-        for observer in ["raised", *ours[step], *torchs[step]]:
-            got, expected = (side[step].get(observer, []) for side in (ours, torchs))
-            if got == [TURNED_DENSE]:
-                continue
-            if got != expected and (observer == "raised" or got != list(map(nearly, expected))):
-                return f"in step {step}, {observer}:\n  ours    {got}\n  torch's {expected}"
-    return None
-
-
 def check(tables, program, make_optimizer, place=nullcontext):
-    if found := difference(tables, program, make_optimizer, place):
-        for i in [*reversed(range(len(program)))] * 2:
-            shorter = program[:i] + program[i + 1 :]
-            if still := difference(tables, shorter, make_optimizer, place):
-                program, found = shorter, still
+    def difference(steps):
+        with place():
+            ours = Run(tables, True, make_optimizer).run(steps)
+        # Clipping and means with padding round.
+        return first_difference(ours, Run(tables, False, torch.optim.SGD).run(steps), 1e-12)
+
+    program, found = shrunk(program, difference)
     assert not found, f"check({tables}, {program}, ...)\n{found}"
 
 
@@ -86,12 +66,6 @@ def draw_program(random):
 @seeded
 def test_programs(random, make_optimizer):
     check(*draw_program(random), make_optimizer)
-
-
-@contextmanager
-def on_triton():
-    with as_default("triton"), torch.device(DEVICE) if HAS_GPU else nullcontext():
-        yield
 
 
 @pytest.mark.gpu

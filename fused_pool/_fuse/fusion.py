@@ -1,0 +1,106 @@
+"""The one line."""
+
+import weakref
+from collections.abc import Iterable
+from typing import Any
+
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from .steps import Stepper
+from .table import candidates
+
+_steppers: "weakref.WeakKeyDictionary[Optimizer, weakref.ref[Stepper]]" = (
+    weakref.WeakKeyDictionary()
+)
+
+
+class Fusion:
+    """What `fuse` has done to a model. It lasts as long as the optimizers, whether held or not."""
+
+    def __init__(self, model: nn.Module, optimizers: list[Optimizer]) -> None:
+        self._model, self._steppers = model, {}
+        for optimizer in optimizers:
+            if (old := _steppers.get(optimizer)) and (stepper := old()):
+                stepper.remove()
+            self._steppers[optimizer] = stepper = Stepper(model, optimizer)
+            _steppers[optimizer] = weakref.ref(stepper)
+
+    def remove(self) -> None:
+        """Make the model and its optimizers plain torch's again, with all their rows current."""
+        for stepper in self._steppers.values():
+            stepper.remove()
+        self._steppers = {}
+
+    def __repr__(self) -> str:
+        """A line for each table: how it is stepped, and what keeps it from a faster way."""
+        if not self._steppers:
+            return "Fusion(removed)"
+        lines, seen = [], set()
+        for optimizer, stepper in self._steppers.items():
+            stepper.review(optimizer)
+            for table, number in stepper.places:
+                seen.add(id(table.weight))
+                way = table.way(optimizer, optimizer.param_groups[number])
+                lines.append(
+                    f"{_title(table.name, table.weight)}, {type(optimizer).__name__}: {way}"
+                )
+        for name, weight, users in candidates(self._model):
+            if users and id(weight) not in seen:
+                lines.append(f"{_title(name, weight)}: in no optimizer that was given")
+        return "\n".join(lines) or "The model has no tables."
+
+
+def _title(name: str, weight: Tensor) -> str:
+    shape = () if nn.parameter.is_lazy(weight) else weight.shape
+    return f"{name} [{' × '.join(f'{x:,}' for x in shape)}]"
+
+
+def fuse(model: nn.Module, optimizer: Optimizer | Iterable[Optimizer]) -> Fusion:
+    """Train a model's large tables faster, with the same results within rounding.
+
+    Modules and optimizers stay the objects that they are. Each large table's weight sees how it is
+    used: backward keeps the gradient of a lookup or an L2 term as ids and a few numbers, and the
+    optimizer's ``step()`` applies it in one pass. Anything else runs as it does in torch. When
+    that costs a large table its gain, one warning says where and why.
+
+    Args:
+        model: any module. Its tables are the weights of `torch.nn.Embedding` and
+            `torch.nn.EmbeddingBag`, and any other tall Parameter that is looked up by row.
+        optimizer: the one that trains it, or a list of several.
+
+    Returns:
+        An object that prints how each table is stepped, and whose ``remove()`` undoes everything.
+
+    Raises:
+        TypeError: ``model`` is no module, or ``optimizer`` no optimizer.
+        ValueError: the optimizers have none of the model's parameters.
+
+    >>> model = torch.nn.Embedding(100_000, 16)
+    >>> optimizer = torch.optim.Adam(model.parameters())
+    >>> print(fuse(model, optimizer))
+    weight [100,000 × 16], Adam: deferred; a step costs one pass over all 100,000 rows
+    """
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")
+    given = optimizer if isinstance(optimizer, Iterable) else [optimizer]
+    optimizers = list(dict.fromkeys(map(_innermost, given)))
+    own = set(map(id, model.parameters()))
+    if not any(id(p) in own for x in optimizers for g in x.param_groups for p in g["params"]):
+        raise ValueError(
+            "the optimizer has none of the model's parameters; give fuse the model that it trains"
+        )
+    return Fusion(model, optimizers)
+
+
+def _innermost(optimizer: Any) -> Optimizer:
+    """The optimizer that takes the steps, which Lightning and accelerate wrap."""
+    while isinstance(inner := getattr(optimizer, "optimizer", None), Optimizer):
+        if not isinstance(optimizer, Optimizer) or inner is optimizer:  # a scheduler has one too
+            break
+        optimizer = inner
+    if not isinstance(optimizer, Optimizer):
+        raise TypeError(
+            f"expected a torch.optim.Optimizer or a list of them, not {type(optimizer).__name__}"
+        )
+    return optimizer

@@ -1,0 +1,81 @@
+"""torch's optimizers in terms of our rules, with their state kept as they keep it."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor, optim
+
+from .._backends import rules
+from .._backends.rules import Rule
+from ..optim import _optimizers as ours
+from ..optim._plan import Group
+from ..optim._state import new_state
+
+State = dict[str, Any]
+
+_ADAMS = optim.Adam, optim.AdamW
+KNOWN = optim.SGD, optim.Adagrad, optim.RMSprop, *_ADAMS, optim.SparseAdam
+# Those that we follow, or that only choose among torch's kernels. Any other must be off.
+_SETTINGS = set(
+    """
+    lr maximize weight_decay eps momentum dampening nesterov lr_decay initial_accumulator_value
+    alpha centered betas amsgrad decoupled_weight_decay foreach fused
+    """.split()  # noqa: SIM905
+)
+
+
+def lacking(optimizer: optim.Optimizer, group: Group) -> list[str]:
+    """The settings of torch's that a group has turned on, and that our step lacks."""
+    return [name for name in optimizer.defaults.keys() - _SETTINGS if group.get(name)]
+
+
+def takes(optimizer: optim.Optimizer, group: Group, sparse: bool) -> bool:
+    """Whether our rule does what torch's does with such a gradient, which may be to raise."""
+    if type(optimizer) is optim.SparseAdam:
+        return sparse
+    # With a sparse gradient, SGD keeps a sparse buffer of momentum, and the others are refused.
+    is_bare = not any(map(group.get, ("momentum", "weight_decay", "fused")))
+    return not sparse or (is_bare and type(optimizer) in (optim.SGD, optim.Adagrad))
+
+
+def rule_for(optimizer: optim.Optimizer, group: Group, state: State, step: int) -> Rule:
+    """The rule for a step, counted from 1, of a parameter that has had this state so far."""
+    sign = -1.0 if group["maximize"] else 1.0
+    if (kind := type(optimizer)) is optim.SparseAdam:
+        # Its eps is added before the correction for bias, and Adam's after.
+        beta1, beta2 = map(float, group["betas"])
+        step_size = float(group["lr"]) * math.sqrt(1 - beta2**step) / (1 - beta1**step)
+        return rules.Adam(sign, 0, step_size, 1 - beta1, beta2, 1 - beta2, 1, group["eps"], 1)
+    if kind is optim.SGD:
+        shared = sign, group["weight_decay"], group["lr"]
+        if not group["momentum"]:
+            return rules.Sgd(*shared)
+        gain = 1 if state.get("momentum_buffer") is None else 1 - group["dampening"]
+        return rules.Momentum(*shared, group["momentum"], gain, bool(group["nesterov"]))
+    twin: Any = ours.Adam if kind in _ADAMS else getattr(ours, kind.__name__)
+    return twin._rule(group, None, step)
+
+
+def first_state(optimizer: optim.Optimizer, group: Group, rule: Rule, table: Tensor) -> State:
+    """The state that torch would make at a parameter's first step."""
+    state: State = {}
+    if type(optimizer) is optim.SparseAdam:
+        state["step"] = 0
+    elif type(optimizer) is not optim.SGD:
+        is_double = torch.get_default_dtype() is torch.float64 and not group.get("fused")
+        dtype = torch.float64 if is_double else torch.float32
+        device = table.device if group.get("fused") else "cpu"
+        state["step"] = torch.zeros((), dtype=dtype, device=device)
+    for kind in filter(None, rule.kept()):
+        state[kind.name] = new_state(kind, table).fill_(optimizer.defaults.get(kind.first or "", 0))
+    return state
+
+
+def states_for(rule: Rule, state: State, table: Tensor) -> tuple[Tensor | None, ...] | None:
+    """The rule's tensors, or None if any is missing or unlike the table, as after resizing."""
+    wanted, kept = (Tensor, torch.strided, table.shape, table.dtype, table.device), rule.kept()
+    for x in (state.get(kind.name) for kind in kept if kind):
+        if not isinstance(x, Tensor) or (type(x), x.layout, x.shape, x.dtype, x.device) != wanted:
+            return None
+    return tuple(kind and state[kind.name] for kind in kept)

@@ -1,0 +1,222 @@
+"""The hooks that step an optimizer's tables, and keep them from its own step.
+
+The first hook gives the step a closure, which is the one way to run after all the user's hooks and
+after the backward pass of the user's own closure. That steps the tables and takes their gradients
+away. The second hook, which runs before the user's, puts them back.
+"""
+
+import weakref
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from .. import _torch
+from .._backends import default, faults
+from .._backends.rules import Idle, Rule, Update
+from .._core.parts import Gradient
+from .._grad.deferred import real, unmultiplied
+from .._weight.guard import GuardedWeight
+from ..optim import _device
+from ..optim._base import RowOptimizer
+from ..optim._plan import Group
+from . import rules
+from .table import Table, candidates
+
+
+class _Job(NamedTuple):
+    """One table's step under one of torch's optimizers."""
+
+    table: Table
+    update: Update
+    state: rules.State  # the optimizer's own, or a first one for it to keep
+    step: int  # which this is, counted from 1
+    version: int
+
+
+class Stepper:
+    """Steps one optimizer's tables. The optimizer keeps it alive, through its hooks."""
+
+    def __init__(self, model: nn.Module, optimizer: Optimizer) -> None:
+        self.model = weakref.ref(model)
+        self.places: list[tuple[Table, int]] = []  # each table, and the number of its group
+        self._parameters: list[list[Tensor]] = []  # held, so that their id() stays theirs
+        self._ids: list[list[int]] = []
+        self._taken: list[tuple[Tensor, Tensor]] = []  # weights and their gradients
+        self.review(optimizer)
+        self._handles = (
+            optimizer.register_step_pre_hook(self._before),
+            _torch.first_post_hook(optimizer, self._after),
+        )
+
+    def review(self, optimizer: Optimizer) -> None:
+        """Find the tables, and guard those that are ours to step."""
+        self._review(optimizer)
+        self._lift()
+
+    def _review(self, optimizer: Optimizer) -> None:
+        groups = optimizer.param_groups
+        if (ids := [list(map(id, group["params"])) for group in groups]) != self._ids:
+            numbers = {key: number for number, own in enumerate(ids) for key in own}
+            tables = {id(table.weight): table for table, _ in self.places}
+            for name, weight, users in (
+                candidates(model) if (model := self.model()) is not None else ()
+            ):
+                if id(weight) not in tables:
+                    tables[id(weight)] = Table(name, weight, users)
+            self.places = [(table, numbers[key]) for key, table in tables.items() if key in numbers]
+            self._parameters, self._ids = [list(group["params"]) for group in groups], ids
+        with _torch.without_subclasses():
+            for table, number in self.places:
+                table.review(optimizer, groups[number])
+
+    def _lift(self) -> None:
+        for table, _ in self.places:
+            if table.guard:
+                table.guard.lift()
+
+    def remove(self) -> None:
+        for handle in self._handles:
+            handle.remove()
+        for table, _ in self.places:
+            if table.claim:
+                table.release()
+                if not table.record.claim():
+                    table.weight.grad = real(table.weight.grad)
+        self.places, self._parameters, self._ids = [], [], []
+
+    @_torch.untraced
+    def _before(self, optimizer: Optimizer, args: Any, kwargs: Any) -> Any:
+        if not (isinstance(optimizer, RowOptimizer) or type(optimizer) in rules.KNOWN):
+            self._review(optimizer)
+            for table, _ in self.places:
+                table.warn_if_left()
+            return None
+        if len(args) > 1:
+            return (args[0], partial(self._closure, optimizer, args[1]), *args[2:]), kwargs
+        return args, kwargs | {"closure": partial(self._closure, optimizer, kwargs.get("closure"))}
+
+    def _closure(self, optimizer: Optimizer, closure: Callable[[], Any] | None) -> Any:
+        loss = None if closure is None else closure()
+        self._step(optimizer)
+        return loss
+
+    @_torch.untraced
+    def _step(self, optimizer: Optimizer) -> None:
+        # Those that could defer in the backward pass that has just been.
+        ready = {x for x, _ in self.places if x.claim and (x.is_ours or _is_guarded(x))}
+        self._taken = []
+        self._review(optimizer)
+        try:
+            with torch.no_grad():
+                groups = optimizer.param_groups
+                jobs = [_job(optimizer, groups[i], x, x in ready) for x, i in self.places]
+                if any(jobs):
+                    self._update(optimizer, [job for job in jobs if job])
+        except BaseException:
+            self._lift()
+            raise
+
+    def _update(self, optimizer: Optimizer, jobs: list[_Job]) -> None:
+        updates = [job.update for job in jobs]
+        # GradScaler leaves both of these to an optimizer that has fused=True.
+        is_skipped = bool(getattr(optimizer, "found_inf", False))
+        try:
+            if not (is_skipped or _device.update_at_once(updates)):
+                for job in jobs:  # so that bad input raises before any table has changed
+                    if pending := unmultiplied(job.table.weight.grad):
+                        pending.listed()
+                for update in updates:
+                    default(update.parameter).update(update)
+        finally:
+            for table, update, state, step, version in jobs:
+                weight = table.weight
+                has_stepped = _torch.version(update.parameter) != version
+                if has_stepped and "step" in state:
+                    _set_count(table, state, step)
+                if state and (has_stepped or (is_skipped and "step" in state)):
+                    optimizer.state[weight].update(state)
+                if has_stepped or is_skipped:
+                    self._taken.append((weight, weight.grad))
+                    weight.grad = None
+
+    @_torch.untraced
+    def _after(self, optimizer: Optimizer, *_: Any) -> None:
+        taken, self._taken = self._taken, []
+        for weight, grad in taken:
+            weight.grad = grad
+        for table, _ in self.places:
+            if table.guard:
+                table.guard.open()  # the optimizer has had it, unseen
+                table.guard.lift()
+
+
+def _is_guarded(table: Table) -> bool:
+    return type(table.weight) is GuardedWeight
+
+
+def _job(optimizer: Optimizer, group: Group, table: Table, was_ready: bool) -> _Job | None:
+    """A table's step, or None if the optimizer is to take it. Either way the weight is now plain."""
+    if table.guard:
+        table.guard.lower()
+    if table.left and not (table.left.remedy or was_ready):
+        return None
+    if (grad := (weight := table.weight).grad) is None:
+        return None
+    table.warn_if_left()
+    job, is_taken = None, not table.left and table.is_table()
+    if not isinstance(optimizer, RowOptimizer):
+        if is_taken and not faults.is_capturing(weight.device):
+            job = _prepared(optimizer, group, table)
+        if not (is_taken := job is not None):
+            weight.grad = real(grad)
+    if is_taken and was_ready:
+        table.note_step(grad)
+    return job
+
+
+def _prepared(optimizer: Optimizer, group: Group, table: Table) -> _Job | None:
+    """A table's step under torch's optimizer, unless our kernels would not do as that does."""
+    weight, state = table.weight, optimizer.state.get(table.weight, {})
+    grad: Any = weight.grad
+    if not rules.takes(optimizer, group, is_sparse := grad.is_sparse):
+        return None
+    if (grad.shape, grad.dtype, grad.device) != (weight.shape, weight.dtype, weight.device):
+        return None
+    if not (unmultiplied(grad) or (type(real(grad)) is Tensor and not is_sparse)):
+        return None
+    rule = rules.rule_for(optimizer, group, state, step := _count(table, state) + 1)
+    if not any(x is not None for x in state.values()):
+        state = rules.first_state(optimizer, group, rule, weight)
+    if (states := rules.states_for(rule, state, weight)) is None:
+        return None
+    if (scale := getattr(optimizer, "grad_scale", None)) is not None:
+        grad.div_(float(scale))
+    own, rule = _gradient(weight, rule)
+    idle = Idle.STAYS if is_sparse else rule.idle()
+    sweeps = type(own) is Gradient and idle is not Idle.STAYS
+    # torch's fused steps leave the version alone, so a graph that saved the weight stays usable.
+    rows = weight.data if group.get("fused") else weight
+    update = Update(rows, own, rule, states, sweeps=sweeps, flushes=idle is Idle.DECAYS)
+    return _Job(table, update, state, step, _torch.version(rows))
+
+
+def _gradient(weight: Tensor, rule: Rule) -> tuple[Any, Rule]:
+    found = (pending := unmultiplied(weight.grad)) and pending.for_step(weight, rule, False)
+    return found or (real(weight.grad), rule)
+
+
+def _count(table: Table, state: rules.State) -> int:
+    """The steps that it has taken. One on a GPU is read only if someone else has written it."""
+    step, (tensor, version, count) = state.get("step", 0), table.counted
+    return count if step is tensor and _torch.version(step) == version else int(step)
+
+
+def _set_count(table: Table, state: rules.State, count: int) -> None:
+    if not isinstance(step := state["step"], Tensor):
+        state["step"] = count
+    elif not step.fill_(count).is_cpu:
+        table.counted = step, _torch.version(step), count

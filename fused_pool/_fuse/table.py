@@ -1,0 +1,167 @@
+"""One table of a fused model: whether we step it, and what there is to say about it."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from .. import _torch
+from .._backends import default
+from .._backends.rules import Idle
+from .._core.bags import HALF_DTYPES, TABLE_DTYPES
+from .._extension import use_huge_pages
+from .._grad.deferred import unmultiplied
+from .._tables.protocol import Table as OurTable
+from .._weight import gain, guard, record
+from .._weight.gain import Cause
+from ..optim._base import RowOptimizer
+from ..optim._plan import Group
+from . import rules
+
+_TALL = 16  # rows for each column, from which any other matrix may be a table
+
+# These come without a remedy, since nothing is lost.
+_SMALL = Cause("it is small, and would gain nothing")
+_LAZY = Cause("SGD on its sparse gradient costs only the rows that are looked up")
+_OWN_ROWS = Cause("it is hashed or sharded, which defer=True in fused_pool.optim serves")
+_UNSHAPED = Cause("it has no rows yet")
+
+
+class Table:
+    """A weight that is or may be looked up by row, under one optimizer."""
+
+    left: Cause | None = None  # why its optimizer steps it as without `fuse`
+    # While it is ours to step. One of our modules sees its own lookups, and needs no guard.
+    claim: record.Claim | None = None
+    guard: "guard.Guard | None" = None
+    # What the steps so far have shown.
+    deferred = written = 0
+    cause: Cause | None = None  # of the last written gradient
+    has_decay = False  # the last deferred one had an L2 term
+    counted: tuple[Any, int, int] = None, 0, 0  # a count of steps on a GPU, its version and value
+
+    def __init__(self, name: str, weight: Tensor, users: list[Any]) -> None:
+        self.name, self.weight, self.record = name, weight, record.hold(weight)
+        self.is_declared = bool(users)  # by a module. Any other is a table once it is looked up
+        self.is_ours = any(isinstance(x, OurTable) for x in users)
+        self.is_sparse = self.is_declared and all(getattr(x, "sparse", False) for x in users)
+        self.was_sparse = self.is_sparse  # the last deferred gradient
+
+    def is_table(self) -> bool:
+        return self.is_declared or self.record.is_looked_up
+
+    def review(self, optimizer: Optimizer, group: Group) -> None:
+        """Take the table or leave it, as it now is: it may have been moved, cast or resized."""
+        self.left = self._why_left(optimizer, group)
+        if self.left is None and self.claim is None:
+            use_huge_pages(self.weight)
+            self.claim = record.claim(self.record)
+            self.claim.is_fused = True
+            self.guard = None if self.is_ours else guard.guard(self.weight)
+        elif self.left and self.claim:
+            self.release()
+
+    def release(self) -> None:
+        self.claim = self.guard = None
+
+    def warn_if_left(self) -> None:
+        if self.left and self.left.remedy and self.is_table() and self.weight.requires_grad:
+            gain.warn(self.record, self.name, self.left.here())
+
+    def _why_left(self, optimizer: Optimizer, group: Group) -> Cause | None:
+        weight, kind = self.weight, type(optimizer)
+        if self.is_sparse and kind is torch.optim.SGD and not group["momentum"]:
+            return _LAZY
+        if nn.parameter.is_lazy(weight):
+            return _UNSHAPED
+        if not gain.is_large(weight):
+            return _SMALL
+        if self.record.is_hashed or self.record.is_shard:
+            return _OWN_ROWS
+        if type(weight) not in (nn.Parameter, guard.GuardedWeight):
+            return Cause(
+                f"its weight is a {type(weight).__name__}",
+                "On several ranks, use fused_pool.distributed.shard_tables",
+            )
+        if weight.is_meta:
+            return _UNSHAPED
+        if weight.dim() != 2 or weight.layout is not torch.strided or not weight.is_contiguous():
+            return Cause("its rows are not contiguous", "Give it a contiguous weight")
+        if not (weight.is_cpu or default(weight).is_queued):
+            return Cause(
+                f"the triton back end does not serve {weight.device}",
+                "`python -m fused_pool` gives the reason",
+            )
+        is_ours = isinstance(optimizer, RowOptimizer)
+        if weight.dtype not in TABLE_DTYPES or (weight.dtype in HALF_DTYPES and not is_ours):
+            return Cause(
+                f"we do not follow {kind.__name__}'s steps in {weight.dtype}",
+                "Keep the table in float32, also under autocast, or use fused_pool.optim",
+            )
+        return None if is_ours else self._why_unfit(optimizer, group)
+
+    def _why_unfit(self, optimizer: Optimizer, group: Group) -> Cause | None:
+        name = type(optimizer).__name__
+        if type(optimizer) not in rules.KNOWN:
+            known = ", ".join(x.__name__ for x in rules.KNOWN)
+            return Cause(f"we lack {name}'s rule", f"Give the table to one of torch's {known}")
+        if lacking := rules.lacking(optimizer, group):
+            remedy = "Turn that off for the table's group; for CUDA graphs, use fused_pool.optim"
+            return Cause(f"we lack {name}'s setting {lacking[0]}", remedy)
+        if self.is_sparse and not rules.takes(optimizer, group, True):
+            return Cause(
+                f"we do not follow {name} on sparse gradients with these settings",
+                "Give the table sparse=False, or use fused_pool.optim",
+            )
+        return None
+
+    def note_step(self, grad: Tensor) -> None:
+        """Count a step, and warn if it is the first that costs what it does in torch."""
+        cause, self.record.cause = self.record.cause, None
+        if (pending := unmultiplied(grad)) or grad.is_sparse:
+            self.deferred += 1
+            self.was_sparse, self.has_decay = grad.is_sparse, bool(pending and pending.decay)
+        else:
+            self.written += 1
+            self.cause = cause or gain.unseen(self.weight)
+            gain.warn(self.record, self.name, self.cause)
+
+    def way(self, optimizer: Optimizer, group: Group) -> str:
+        """How it is stepped, and what that costs."""
+        if self.left:
+            return f"left to its optimizer: {self.left}"
+        if not self.is_table():
+            return "left to its optimizer: it has not been looked up"
+        steps, rows = self.deferred + self.written, f"all {len(self.weight):,} rows"
+        if isinstance(optimizer, RowOptimizer):
+            rule = optimizer._rule(group | {"lr": 1}, None, 1)
+        else:
+            rule = rules.rule_for(optimizer, group, {}, 1)
+        cost = "only the rows that are looked up"
+        if self.has_decay:
+            cost = f"a read and a copy for its L2 term, and one pass over {rows}"
+        elif not self.was_sparse and rule and rule.idle() is not Idle.STAYS:
+            cost = f"one pass over {rows}"
+        if not self.written:
+            return f"deferred; a step costs {cost}"
+        if self.deferred:
+            way = f"deferred in {self.deferred:,} of {steps:,} steps, which cost {cost}; the others"
+            return f"{way} cost several passes over {rows}: {self.cause}"
+        return f"not deferred; a step costs several passes over {rows}: {self.cause}"
+
+
+def candidates(model: nn.Module) -> Iterator[tuple[str, Tensor, list[nn.Module]]]:
+    """The parameters that are or may be tables, with their names and the tables that have them."""
+    users: dict[int, list[nn.Module]] = {}
+    for module in model.modules():
+        if isinstance(module, nn.Embedding | nn.EmbeddingBag | OurTable):
+            # A weight that is computed, as under pruning, is looked up in place of these.
+            own = _torch.parameters(module).get("weight")
+            for parameter in module.parameters() if own is None else [own]:
+                users.setdefault(id(parameter), []).append(module)
+    for name, x in model.named_parameters():
+        is_tall = not nn.parameter.is_lazy(x) and x.dim() == 2 and len(x) >= _TALL * x.shape[1]
+        if id(x) in users or (is_tall and gain.is_large_anywhere(x)):
+            yield _torch.without_compile_prefix(name), x, users.get(id(x), [])

@@ -1,0 +1,30 @@
+"""The gradient of an L2 term, which is the weight times one number."""
+
+from dataclasses import replace
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from .._backends.rules import Rule
+from .._core.parts import Rows
+from .._weight.snapshot import Snapshot, sum_of_squares
+
+
+class Decay(NamedTuple):
+    """The term ``factor * weight`` of a deferred gradient. A step adds it as weight decay."""
+
+    factor: Tensor  # of no dimensions, and its gradient's own to change
+    weight: Snapshot
+
+    def added_to(self, rule: Rule) -> Rule:
+        """The rule with this term in it. That is right only while the weight is as it was."""
+        return replace(rule, weight_decay=rule.weight_decay + rule.sign * float(self.factor))
+
+    def norm_with(self, rows: Rows) -> Tensor:
+        """The 2-norm of its sum with these rows."""
+        table, factor = self.weight.rows(), self.factor.double()
+        listed = table[rows.indices[0].clamp(max=len(table) - 1)]  # a spare place has zeros
+        shared = torch.linalg.vecdot(rows.values, listed).double().sum()
+        squares = sum_of_squares(rows.values) + 2 * factor * shared
+        return (squares + factor**2 * sum_of_squares(table)).clamp(min=0).sqrt().to(table.dtype)

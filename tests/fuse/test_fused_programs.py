@@ -1,0 +1,76 @@
+"""Whatever a program can observe is the same on a fused model as on its plain twin."""
+
+from contextlib import nullcontext
+from functools import partial
+
+import pytest
+import torch
+from devices import HAS_GPU
+from fused_programs import OPTIMIZERS, FusedRun
+from hypothesis import Phase, given, settings
+from hypothesis import strategies as st
+from interpreter import FORMS, draw_steps, first_difference, on_triton, shrunk
+
+pytestmark = [
+    pytest.mark.usefixtures("any_size"),
+    pytest.mark.filterwarnings(
+        "ignore:None of the inputs have requires_grad",
+        "ignore:Full backward hook is firing",
+        "ignore:Using backward.. with create_graph",
+        "ignore:.*has lost its speed-up",
+    ),
+]
+seeded = given(random=st.randoms(use_true_random=True))
+UNSHRUNK = settings(phases=[Phase.generate])
+KINDS = ["plain"] * 5 + ["padded", "padded", "pruned", "parametrized"]
+
+
+@pytest.fixture(autouse=True)
+def _one_thread():
+    torch.set_num_threads(1)
+
+
+def draw(random):
+    name, options = random.choice(OPTIMIZERS)
+    # The others raise, and how far they have got by then is their own affair.
+    takes_sparse = name in ("SGD", "Adagrad") and "momentum" not in options
+    forms = [form for form in FORMS if takes_sparse or form[1] == "dense"]
+    tables, program = [(random.choice(KINDS), *random.choice(forms)) for _ in range(2)], []
+    for _ in range(random.randint(2, 5)):
+        for phases in (
+            {"before": (0, int(random.random() < 0.2)), "lookup": (0, 2), "fused use": (1, 2)},
+            {"use": (0, int(random.random() < 0.3)), "between": (0, 1), "fused any": (0, 1)},
+            {"backward": (1, 1), "fused any": (0, 1), "fused after": (0, 2), "after": (0, 2)},
+            {"fused any": (0, 2)},
+        ):
+            program += draw_steps(random, **phases)
+        program += [("zero_grad", True)] * (random.random() < 0.7)
+    if not takes_sparse:  # for these two, the last argument asks for a dense gradient
+        program = [(*x[:-1], True) if x[0] in ("function", "embedding") else x for x in program]
+    return tables, program, name, options
+
+
+def check(how, tables, program, name, options, place=nullcontext):
+    make_optimizer = partial(getattr(torch.optim, name), **options)
+
+    def difference(steps):
+        with place():
+            ours = FusedRun(tables, how, make_optimizer).run(steps)
+        return first_difference(ours, FusedRun(tables, "plain", make_optimizer).run(steps), 1e-9)
+
+    program, found = shrunk(program, difference)
+    assert not found, f"check({how!r}, {tables}, {program}, {name!r}, {options})\n{found}"
+
+
+@pytest.mark.parametrize("how", ["fused", "behind"])
+@UNSHRUNK
+@seeded
+def test_programs(how, random):
+    check(how, *draw(random))
+
+
+@pytest.mark.gpu
+@settings(UNSHRUNK, max_examples=max(UNSHRUNK.max_examples // (1 if HAS_GPU else 5), 1))
+@seeded
+def test_programs_on_triton(random):
+    check("behind", *draw(random), on_triton)

@@ -1,0 +1,158 @@
+"""With the one line, real trainers keep a table's gradient deferred and train as they did."""
+
+import accelerate
+import lightning
+import pytest
+import torch
+import transformers
+from lightning.pytorch.plugins import MixedPrecision
+from torch import nn
+from torch.testing import assert_close
+from torch.utils.data import DataLoader
+
+import fused_pool as fp
+from fused_pool._grad.deferred import unmultiplied
+
+pytestmark = pytest.mark.filterwarnings("error:.*speed-up")
+ROWS, DIM, BATCH, MICRO_BATCHES, LIMIT = 40_000, 8, 4, 2, 0.05
+IDS = torch.randint(50, (3 * BATCH * MICRO_BATCHES, 3), generator=torch.manual_seed(0))
+SAMPLES = [{"ids": ids, "labels": ids[0] % 3} for ids in IDS]
+
+
+@pytest.fixture(autouse=True)
+def _fresh_accelerate(monkeypatch):
+    monkeypatch.setenv("ACCELERATE_MIXED_PRECISION", "no")  # which Trainer may set, and leave
+    yield
+    accelerate.state.AcceleratorState._reset_state(True)
+
+
+class Classifier(nn.Module):
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.table, self.head = nn.Embedding(ROWS, DIM), nn.Linear(DIM, 3)
+
+    def forward(self, ids, labels):
+        scores = self.head(self.table(ids).mean(1) * self.table.weight[ids[:, 0]])
+        penalty = 1e-5 * self.table.weight.pow(2).sum()
+        return {"loss": nn.functional.cross_entropy(scores, labels) + penalty}
+
+
+def adamw(model):
+    return torch.optim.AdamW(model.parameters(), 0.05, eps=1e-3)
+
+
+def in_lightning(one_line, dtype, folder, resume=False):
+    class Lit(lightning.LightningModule):
+        def training_step(self, batch):
+            return self.model(**batch)["loss"]
+
+        def configure_optimizers(self):
+            one_line(self, optimizer := adamw(self))
+            scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 1, 0.5)
+            return [optimizer], [scheduler]
+
+    how = {"precision": "bf16-mixed" if dtype is torch.bfloat16 else "32-true"}
+    if dtype is torch.float16:
+        scaler = torch.amp.GradScaler("cpu", init_scale=64)
+        how = {"plugins": MixedPrecision("16-mixed", "cpu", scaler)}
+    trainer = lightning.Trainer(
+        **how,
+        accelerator="cpu",
+        max_epochs=2,
+        gradient_clip_val=LIMIT,
+        accumulate_grad_batches=MICRO_BATCHES,
+        callbacks=lightning.pytorch.callbacks.ModelCheckpoint(folder, "{epoch}", save_top_k=-1),
+        logger=False,
+        enable_progress_bar=False,
+    )
+    (lit := Lit()).model = Classifier()
+    path = folder / "epoch=0.ckpt" if resume else None
+    trainer.fit(lit, DataLoader(SAMPLES, BATCH), ckpt_path=path, weights_only=True)
+    return lit.model
+
+
+def in_accelerate(one_line, dtype, folder, resume=False):
+    precision = "bf16" if dtype is torch.bfloat16 else "no"
+    accelerator = accelerate.Accelerator(
+        cpu=True, mixed_precision=precision, gradient_accumulation_steps=MICRO_BATCHES
+    )
+    optimizer = adamw(model := Classifier())
+    if not resume:
+        one_line(model, optimizer)
+    model, optimizer, batches = accelerator.prepare(model, optimizer, DataLoader(SAMPLES, BATCH))
+    if resume:  # the line may also come after prepare()
+        one_line(model, optimizer)
+        accelerator.load_state(folder / "0")
+    for epoch in range(resume, 2):
+        for batch in batches:
+            with accelerator.accumulate(model):
+                accelerator.backward(model(**batch)["loss"])
+                if accelerator.sync_gradients:
+                    accelerator.clip_grad_norm_(model.parameters(), LIMIT)
+                optimizer.step()
+                optimizer.zero_grad()
+        accelerator.save_state(folder / str(epoch))
+    return model
+
+
+def in_trainer(one_line, dtype, folder, resume=False):
+    settings = transformers.TrainingArguments(
+        output_dir=folder,
+        use_cpu=True,
+        bf16=dtype is torch.bfloat16,
+        num_train_epochs=2,
+        learning_rate=0.05,
+        adam_epsilon=1e-3,
+        per_device_train_batch_size=BATCH,
+        gradient_accumulation_steps=MICRO_BATCHES,
+        max_grad_norm=LIMIT,
+        save_strategy="epoch",
+        report_to="none",
+        disable_tqdm=True,
+    )
+    trainer = transformers.Trainer(model := Classifier(), settings, train_dataset=SAMPLES)
+    one_line(model, trainer.create_optimizer())  # the trainer's own
+    trainer.train(str(folder / "checkpoint-3") if resume else None)
+    return model
+
+
+TRAINERS = in_lightning, in_accelerate, in_trainer
+RUNS = [(train, dtype) for train in TRAINERS for dtype in (torch.float32, torch.bfloat16)]
+
+
+@pytest.mark.parametrize(("train", "dtype"), [*RUNS, (in_lightning, torch.float16)])
+def test_it_trains_as_without_the_line_and_resumes(tmp_path, train, dtype):
+    deferred = []
+
+    def one_line(model, optimizer):
+        fp.fuse(model, optimizer)
+        weight = next(model.parameters())
+        own = getattr(optimizer, "optimizer", optimizer)
+        own.register_step_post_hook(lambda *_: deferred.append(bool(unmultiplied(weight.grad))))
+
+    ours = train(one_line, dtype, tmp_path / "ours")
+    assert_close(ours.state_dict(), train(lambda *_: None, dtype, tmp_path / "plain").state_dict())
+    resumed = train(one_line, dtype, tmp_path / "ours", resume=True)
+    assert_close(resumed.state_dict(), ours.state_dict(), rtol=0, atol=0)
+    assert deferred == [True] * 9
+
+
+def test_a_language_model_is_resized_trained_and_saved(tmp_path):
+    def run(fuses):
+        torch.manual_seed(0)
+        sizes = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2}
+        config = transformers.BertConfig(vocab_size=ROWS, num_hidden_layers=1, **sizes)
+        model = transformers.BertForSequenceClassification(config).double()
+        optimizer = adamw(model)
+        fusion = fuses and fp.fuse(model, optimizer)
+        model.resize_token_embeddings(ROWS + 8)
+        for ids in (IDS + ROWS - 42).split(8):
+            optimizer.zero_grad()
+            model(ids, labels=ids[:, 0] % 2).loss.backward()
+            optimizer.step()
+        assert not fuses or "[40,008 × 16], AdamW: deferred;" in str(fusion)
+        model.save_pretrained(tmp_path)
+        return type(model).from_pretrained(tmp_path).state_dict()
+
+    assert_close(run(True), run(False))
