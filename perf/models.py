@@ -1,8 +1,9 @@
-"""Whole steps of models in the usual style, before and after the two changed lines."""
+"""Whole steps of models in the usual style, in torch, with the one line, and with our classes."""
 
 import copy
 import functools
 import itertools
+import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
@@ -34,10 +35,36 @@ class TwoTowers(nn.Module):
 
     def forward(self, history: Tensor, target: Tensor, negatives: Tensor) -> Tensor:
         mask = (history != 0).unsqueeze(-1)
-        users = self.user_tower((self.items(history) * mask).sum(1) / mask.sum(1).clamp(min=1))
-        own, others = self.item_tower(self.items(target)), self.item_tower(self.items(negatives))
+        users = self.user_tower((self.vectors(history) * mask).sum(1) / mask.sum(1).clamp(min=1))
+        return self.loss(users, target, negatives)
+
+    def vectors(self, ids: Tensor) -> Tensor:
+        return self.items(ids)
+
+    def loss(self, users: Tensor, target: Tensor, negatives: Tensor) -> Tensor:
+        own, others = (self.item_tower(self.vectors(ids)) for ids in (target, negatives))
         scores = torch.cat([(users * own).sum(1, keepdim=True), users @ others.T], 1)
         return F.cross_entropy(scores, torch.zeros_like(target))
+
+
+class IndexedTowers(TwoTowers):
+    """It never calls its table, but uses the weight."""
+
+    def vectors(self, ids: Tensor) -> Tensor:
+        weight = self.items.weight
+        return weight[ids] if ids.dim() == 1 else F.embedding(ids, weight, padding_idx=0)
+
+
+class PenalisedTowers(IndexedTowers):
+    def loss(self, users: Tensor, target: Tensor, negatives: Tensor) -> Tensor:
+        return super().loss(users, target, negatives) + 1e-7 * self.items.weight.pow(2).sum()
+
+
+class SoftmaxTowers(TwoTowers):
+    """It scores every item, so every row has a gradient."""
+
+    def loss(self, users: Tensor, target: Tensor, negatives: Tensor) -> Tensor:
+        return F.cross_entropy(users @ self.items.weight.T, target)
 
 
 class DeepFM(nn.Module):
@@ -111,7 +138,12 @@ def _checked(
     return Benchmark(name, calls, batches)
 
 
-def with_adam(model: nn.Module, batches: list[Any]) -> Benchmark:
+def _one_line(make: Callable[[Any], Any], model: nn.Module) -> torch.optim.Optimizer:
+    fp.fuse(model, optimizer := make(model))
+    return optimizer
+
+
+def with_adam(model: nn.Module, batches: list[Any], name: str = "adam") -> Benchmark:
     def ours(own: nn.Module, **options: Any) -> torch.optim.Optimizer:
         return fp.optim.Adam(fp.convert(own, embeddings=True).parameters(), lr=1e-3, **options)
 
@@ -120,10 +152,13 @@ def with_adam(model: nn.Module, batches: list[Any]) -> Benchmark:
         "torch fused": lambda own: torch.optim.Adam(own.parameters(), lr=1e-3, fused=True),
         "deferred": functools.partial(ours, defer=True),
     }
-    return _checked("adam", model, makers, batches)
+    makers["one line"] = functools.partial(_one_line, makers["torch"])
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".* has lost its speed-up")
+        return _checked(name, model, makers, batches)
 
 
-def towers_and_batches(workload: Workload) -> tuple[nn.Module, list[Any]]:
+def towers_and_batches(workload: Workload, kind: type = TwoTowers) -> tuple[nn.Module, list[Any]]:
     torch.manual_seed(0)
     size, longest = workload.bags, workload.longest
     histories = [
@@ -131,11 +166,20 @@ def towers_and_batches(workload: Workload) -> tuple[nn.Module, list[Any]]:
         for ids in _ids(workload, size, longest)
     ]
     items = _ids(workload, size, seed=1), _ids(workload, NEGATIVES, seed=2)
-    return TwoTowers(workload.rows, workload.dim), list(zip(histories, *items, strict=True))
+    return kind(workload.rows, workload.dim), list(zip(histories, *items, strict=True))
 
 
 def towers(workload: Workload) -> Iterator[Benchmark]:
     yield with_adam(*towers_and_batches(workload))
+
+
+def indexed_towers(workload: Workload) -> Iterator[Benchmark]:
+    for name, kind in ("indexed", IndexedTowers), ("l2", PenalisedTowers):
+        yield with_adam(*towers_and_batches(workload, kind), name)
+
+
+def softmax(workload: Workload) -> Iterator[Benchmark]:
+    yield with_adam(*towers_and_batches(workload, SoftmaxTowers))
 
 
 def factorisation(workload: Workload) -> Iterator[Benchmark]:
@@ -160,6 +204,7 @@ def dlrm(workload: Workload) -> Iterator[Benchmark]:
         "converted": lambda own: torch.optim.SGD(converted(own), lr=0.1),
         "deferred": lambda own: fp.optim.SGD(converted(own), lr=0.1, defer=True),
     }
+    makers["one line"] = functools.partial(_one_line, makers["torch"])
     for name, (kind, offsets) in kinds.items():
         model = DLRM([kind(*shape, sparse=True) for _ in range(workload.tables)], workload.dim)
         batches = [

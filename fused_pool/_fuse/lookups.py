@@ -1,7 +1,8 @@
 """The lookups that a guarded weight knows.
 
-torch computes the result from the plain rows, so its bits, its checks and its errors are torch's.
-Only the backward pass is ours: the result joins the graph at the node that defers the gradient.
+torch computes the result from the plain rows, so its checks and its errors are torch's, and a GPU
+is not waited for. Only the usual bags on the CPU take our kernel, and go to torch if that refuses
+them. Either way the result joins the graph at the node that defers the gradient.
 """
 
 from collections.abc import Callable
@@ -14,7 +15,16 @@ from torch import Tensor
 
 from .. import _torch
 from .._backends import default, faults
-from .._core.bags import NO_PADDING, TABLE_DTYPES, Bags, Lookup, Options, new
+from .._core.bags import (
+    HALF_DTYPES,
+    NO_PADDING,
+    TABLE_DTYPES,
+    Bags,
+    Lookup,
+    Options,
+    new,
+    sum_dtype,
+)
 from .._core.forms import padding_row, read_options, unpooled_options
 from .._pool import eager
 from .._weight.guard import Guard, guard_of
@@ -48,7 +58,7 @@ def _rows(guard: Guard, ids: Tensor, max_norm: float | None = None) -> Tensor:
 
 
 def _recorded(out: Tensor, lookup: Lookup, argmax: Tensor | None = None) -> Tensor:
-    """Put torch's result into the graph, as if our forward pass had given it."""
+    """Put a result that was computed from the plain rows into the graph."""
     with _torch.without_subclasses():
         table: Any = lookup.table
         # With learnt per-id weights it is in the graph already, by the way that leads to those.
@@ -106,38 +116,61 @@ def _getitem(func: Any, weight: Any, index: Any) -> Any:
     return _gathered(out, weight, rows, NO_PADDING, unpooled_options(False))
 
 
-def _embedding_bag(func: Any, ids: Any, weight: Any, **options: Any) -> Any:
-    offsets, weights = options["offsets"], options["per_sample_weights"]
-    if not (_are_ids(ids) and (guard := eager_guard(weight))):
-        return NotImplemented
+def _embedding_bag(func: Any, ids: Any, weight: Any, **call: Any) -> Any:
+    offsets, weights = call["offsets"], call["per_sample_weights"]
     is_plain = (offsets is None or _are_ids(offsets)) and type(weights) in _WEIGHT_TYPES
-    # torch's count of each id differs from the true one, which ours is.
-    if not is_plain or options["scale_grad_by_freq"] or _is_irregular(ids, offsets, options):
+    if not (is_plain and _are_ids(ids) and (guard := eager_guard(weight))):
         return NotImplemented
-    out = func(ids, rows := _rows(guard, ids, options["max_norm"]), **options)
-    if not _learns(weight):
-        return out
-    open_end = not options["include_last_offset"]
-    if offsets is not None and not rows.is_cpu:
-        # There torch's first bag starts at 0 and its last takes the rest, whatever the offsets say.
-        offsets, open_end = F.pad(offsets[1 : len(out)], (1, 0)), True
-    if weights is not None:
-        weights = weights.detach().to(torch.promote_types(weights.dtype, torch.float32))
-    bags = Bags(ids, offsets, None, open_end, padding_row(options["padding_idx"], len(rows)))
-    lookup = Lookup(weight, weights, bags, read_options(options["mode"], options["sparse"]))
-    argmax = None
-    if lookup.options.mode.is_max:  # torch gives the maxima's rows, and not their places
-        argmax = default(rows).pool([lookup._replace(table=rows)], True)[1][0]
-    return _recorded(out, lookup, argmax)
+    # torch's count of each id differs from the true one, which ours is.
+    if call["scale_grad_by_freq"] or _is_irregular(ids, offsets, call["include_last_offset"]):
+        return NotImplemented
+    backend, learns = default(rows := _rows(guard, ids, call["max_norm"])), _learns(weight)
+    if not backend.is_queued and _is_usual(ids, rows, **call):
+        try:  # with padding or max, our kernel is many times as fast as torch's
+            out, (argmax,) = backend.pool([lookup := _bag_lookup(ids, rows, **call)], learns)
+        except (IndexError, ValueError):
+            return NotImplemented
+    else:
+        out, argmax = func(ids, rows, **call), None
+        if learns and (lookup := _bag_lookup(ids, rows, **call)).options.mode.is_max:
+            (argmax,) = backend.pool([lookup], True)[1]  # torch gives no places, only rows
+    return _recorded(out, lookup._replace(table=weight), argmax) if learns else out
 
 
-def _is_irregular(ids: Tensor, offsets: Tensor | None, options: dict[str, Any]) -> bool:
+def _is_irregular(ids: Tensor, offsets: Tensor | None, has_last: bool) -> bool:
     """Whether torch may take these offsets, though they leave ids out or make no bags."""
     if offsets is None:
         return False
-    if offsets.dim() != 1 or len(offsets) <= bool(options["include_last_offset"]):
+    if offsets.dim() != 1 or len(offsets) <= bool(has_last):
         return True
-    return offsets.is_cpu and options["include_last_offset"] and int(offsets[-1]) != ids.numel()
+    return offsets.is_cpu and has_last and int(offsets[-1]) != ids.numel()
+
+
+def _is_usual(ids: Tensor, rows: Tensor, offsets: Tensor | None, mode: Any, **call: Any) -> bool:
+    """Whether torch takes this form of call on the CPU, and would sum as our kernel does."""
+    if (weights := call["per_sample_weights"]) is not None:
+        is_alike = (weights.shape, weights.dtype) == (ids.shape, rows.dtype)
+        if weights.requires_grad or not (mode == "sum" and is_alike and weights.is_cpu):
+            return False
+    if mode not in ("sum", "mean", "max") or (mode == "max" and call["sparse"]):
+        return False
+    is_shaped = ids.dim() == (2 if offsets is None else 1) and ids.numel() > 0
+    is_here = rows.is_cpu and ids.is_cpu and (offsets is None or offsets.is_cpu)
+    is_padded = call["padding_idx"] is None or type(call["padding_idx"]) is int
+    is_wide = rows.dtype not in HALF_DTYPES
+    return is_shaped and is_here and is_padded and is_wide and call["max_norm"] is None
+
+
+def _bag_lookup(ids: Tensor, rows: Tensor, offsets: Tensor | None, **call: Any) -> Lookup:
+    """A call that torch takes, in our terms."""
+    open_end, weights = not call["include_last_offset"], call["per_sample_weights"]
+    if offsets is not None and not rows.is_cpu:
+        # There torch's first bag starts at 0 and its last takes the rest, whatever the offsets say.
+        offsets, open_end = F.pad(offsets[1 : None if open_end else -1], (1, 0)), True
+    if weights is not None:
+        weights = weights.detach().to(sum_dtype(weights.dtype))
+    bags = Bags(ids, offsets, None, open_end, padding_row(call["padding_idx"], len(rows)))
+    return Lookup(rows, weights, bags, read_options(call["mode"], call["sparse"]))
 
 
 HANDLERS: dict[Any, Callable[..., Any]] = {

@@ -45,7 +45,7 @@ class Stepper:
         self.places: list[tuple[Table, int]] = []  # each table, and the number of its group
         self._parameters: list[list[Tensor]] = []  # held, so that their id() stays theirs
         self._ids: list[list[int]] = []
-        self._taken: list[tuple[Tensor, Tensor]] = []  # weights and their gradients
+        self._taken: list[tuple[Tensor, Any]] = []  # weights and their gradients
         self.review(optimizer)
         self._handles = (
             optimizer.register_step_pre_hook(self._before),
@@ -82,18 +82,19 @@ class Stepper:
         for handle in self._handles:
             handle.remove()
         for table, _ in self.places:
-            if table.claim:
-                table.release()
-                if not table.record.claim():
-                    table.weight.grad = real(table.weight.grad)
+            table.release()
         self.places, self._parameters, self._ids = [], [], []
 
     @_torch.untraced
     def _before(self, optimizer: Optimizer, args: Any, kwargs: Any) -> Any:
-        if not (isinstance(optimizer, RowOptimizer) or type(optimizer) in rules.KNOWN):
-            self._review(optimizer)
-            for table, _ in self.places:
-                table.warn_if_left()
+        self._review(optimizer)
+        self._taken, has_work = [], False
+        for table, _ in self.places:
+            if table.left is None:
+                has_work = True
+            elif table.left.remedy:
+                table.warn_of_leaving()
+        if not has_work:
             return None
         if len(args) > 1:
             return (args[0], partial(self._closure, optimizer, args[1]), *args[2:]), kwargs
@@ -106,19 +107,17 @@ class Stepper:
 
     @_torch.untraced
     def _step(self, optimizer: Optimizer) -> None:
-        # Those that could defer in the backward pass that has just been.
-        ready = {x for x, _ in self.places if x.claim and (x.is_ours or _is_guarded(x))}
-        self._taken = []
-        self._review(optimizer)
+        groups, grad_mode = optimizer.param_groups, torch.is_grad_enabled()
         try:
-            with torch.no_grad():
-                groups = optimizer.param_groups
-                jobs = [_job(optimizer, groups[i], x, x in ready) for x, i in self.places]
-                if any(jobs):
-                    self._update(optimizer, [job for job in jobs if job])
+            _torch.set_grad_mode(False)
+            jobs = [_job(optimizer, groups[i], table) for table, i in self.places if not table.left]
+            if any(jobs):
+                self._update(optimizer, [job for job in jobs if job])
         except BaseException:
             self._lift()
             raise
+        finally:
+            _torch.set_grad_mode(grad_mode)
 
     def _update(self, optimizer: Optimizer, jobs: list[_Job]) -> None:
         updates = [job.update for job in jobs]
@@ -144,7 +143,7 @@ class Stepper:
                     weight.grad = None
 
     @_torch.untraced
-    def _after(self, optimizer: Optimizer, *_: Any) -> None:
+    def _after(self, *arguments: Any) -> None:
         taken, self._taken = self._taken, []
         for weight, grad in taken:
             weight.grad = grad
@@ -154,26 +153,21 @@ class Stepper:
                 table.guard.lift()
 
 
-def _is_guarded(table: Table) -> bool:
-    return type(table.weight) is GuardedWeight
-
-
-def _job(optimizer: Optimizer, group: Group, table: Table, was_ready: bool) -> _Job | None:
-    """A table's step, or None if the optimizer is to take it. Either way the weight is now plain."""
+def _job(optimizer: Optimizer, group: Group, table: Table) -> _Job | None:
+    """A table's step, or None if the optimizer is to take it. It leaves the weight plain."""
+    weight = table.weight
+    could_defer = table.is_ours or type(weight) is GuardedWeight  # not if it has just been taken
     if table.guard:
         table.guard.lower()
-    if table.left and not (table.left.remedy or was_ready):
+    if (grad := weight.grad) is None:
         return None
-    if (grad := (weight := table.weight).grad) is None:
-        return None
-    table.warn_if_left()
-    job, is_taken = None, not table.left and table.is_table()
+    job, is_taken = None, table.is_table()
     if not isinstance(optimizer, RowOptimizer):
         if is_taken and not faults.is_capturing(weight.device):
             job = _prepared(optimizer, group, table)
         if not (is_taken := job is not None):
             weight.grad = real(grad)
-    if is_taken and was_ready:
+    if is_taken and could_defer:
         table.note_step(grad)
     return job
 

@@ -12,7 +12,7 @@ from .._backends import default
 from .._backends.rules import Idle
 from .._core.bags import HALF_DTYPES, TABLE_DTYPES
 from .._extension import use_huge_pages
-from .._grad.deferred import unmultiplied
+from .._grad.deferred import real, unmultiplied
 from .._tables.protocol import Table as OurTable
 from .._weight import gain, guard, record
 from .._weight.gain import Cause
@@ -64,17 +64,25 @@ class Table:
             self.release()
 
     def release(self) -> None:
-        self.claim = self.guard = None
+        """Leave the weight and its gradient plain, unless another optimizer defers it too."""
+        had_claim, self.claim, self.guard = bool(self.claim), None, None
+        if had_claim and not self.record.claim():
+            self.weight.grad = real(self.weight.grad)
 
-    def warn_if_left(self) -> None:
-        if self.left and self.left.remedy and self.is_table() and self.weight.requires_grad:
+    def warn_of_leaving(self) -> None:
+        if (
+            self.left
+            and not self.record.has_warned
+            and self.is_table()
+            and self.weight.requires_grad
+        ):
             gain.warn(self.record, self.name, self.left.here())
 
     def _why_left(self, optimizer: Optimizer, group: Group) -> Cause | None:
         weight, kind = self.weight, type(optimizer)
         if self.is_sparse and kind is torch.optim.SGD and not group["momentum"]:
             return _LAZY
-        if nn.parameter.is_lazy(weight):
+        if type(weight) is nn.UninitializedParameter:
             return _UNSHAPED
         if not gain.is_large(weight):
             return _SMALL

@@ -13,7 +13,7 @@ from .. import _torch
 from .record import Record
 
 # The elements from which a table's step in torch outweighs our fixed cost.
-_LARGE_ON_CPU, _LARGE_ON_GPU = 1 << 18, 1 << 24
+_LARGE_ON_CPU, _LARGE_ON_GPU = 1 << 19, 1 << 24
 _LIBRARIES = tuple(os.path.dirname(x) + os.sep for x in (torch.__file__, os.path.dirname(__file__)))
 
 
@@ -40,7 +40,7 @@ def whole_use(name: str) -> Cause:
     return Cause(
         f"`{name}` uses the whole weight, so its gradient is written out",
         "Look up only the rows that the batch needs, as a sampled softmax does, and detach() the "
-        "weight where no gradient is wanted. An L2 term keeps the gain as w.pow(2).sum() or w.norm()",
+        "weight where no gradient is wanted. Write an L2 term as w.pow(2).sum() or w.norm()",
     )
 
 

@@ -57,7 +57,8 @@ class GuardedWeight(nn.Parameter):
         if func in FACTS or (is_dynamo_compiling() and not _leaves_graph(func)):
             with _torch.without_subclasses():
                 return func(*args, **kwargs or {})
-        return _serve_untraced(func, types, args, kwargs or {})
+        serve = _serve_untraced if is_dynamo_compiling() else _serve
+        return serve(func, types, args, kwargs or {})
 
 
 _torch.only_inline(GuardedWeight.__torch_function__)
@@ -86,7 +87,7 @@ class Guard:
         if snapshot := self._snapshot():
             snapshot.keep()
         if type(self.weight) is GuardedWeight:
-            self.weight.__class__ = nn.Parameter
+            self.weight.__class__ = nn.Parameter  # type: ignore[assignment]
 
     def open(self) -> None:
         """Get ready for a use that may read or write any row, now or through an alias."""
@@ -157,7 +158,7 @@ def _serve(func: Any, types: Any, args: Any, kwargs: dict[str, Any]) -> Any:
             own.open()
             guards.append(own)
         else:  # a Parameter that was made from a guarded one, or swapped with it
-            weight.__class__ = nn.Parameter
+            weight.__class__ = nn.Parameter  # type: ignore[assignment]
     if func is Tensor.detach and _is_for_a_parameter():
         with _torch.without_subclasses():
             copy = nn.Parameter(args[0].detach())

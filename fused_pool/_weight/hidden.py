@@ -22,7 +22,7 @@ class _Placeholder(Tensor):
     """torch makes a tensor without memory only for a subclass that has this method."""
 
     @classmethod
-    def __torch_dispatch__(cls, *_: Any, **__: Any) -> Any:  # type: ignore[override]
+    def __torch_dispatch__(cls, *_: Any, **__: Any) -> Any:
         return NotImplemented
 
 

@@ -201,13 +201,15 @@ def test_nothing_else_in_the_process_changes():
             classes = nn.Module, nn.Embedding, nn.Parameter, torch.Tensor, torch.optim.Adam
             hooks = optimizers._global_optimizer_pre_hooks, optimizers._global_optimizer_post_hooks
             things = *map(vars, (*classes, F, nn.utils, nn.utils.clip_grad)), *hooks
-            return [{k: id(x) for k, x in own.items()} for own in things], torch.get_rng_state().tolist()
+            ids = [{k: id(x) for k, x in own.items()} for own in things]
+            return ids, torch.get_rng_state().tolist()
         before = facts()
         fp.fuse(model, optimizer)
         (model(torch.tensor([1])).sum() + model.weight.norm()).backward()
         optimizer.step()
         assert facts() == before
-        assert not torch._C._dispatch_has_backend_fallback(torch._C._parse_dispatch_key("DeferredInit"))
+        key = torch._C._parse_dispatch_key("DeferredInit")
+        assert not torch._C._dispatch_has_backend_fallback(key)
     """
     run_python(code=code)
 

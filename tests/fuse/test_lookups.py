@@ -101,7 +101,8 @@ def penalised(term):
 def test_lookups(name, dtype, device):
     make, use = LOOKUPS[name]
     twins = Twins(Net(make(), use).to(device, dtype))
-    assert same_bits(*(model(ids_at(0, device)) for model, _ in twins.sides))
+    with torch.no_grad():
+        assert_close(*(model(ids_at(0, device)) for model, _ in twins.sides))
     assert twins.train().is_deferred()
     assert_close(twins.weight.grad, twins.torchs.table.weight.grad)
 
@@ -208,6 +209,9 @@ BAD_CALLS = [
     lambda w: F.embedding(IDS, w, sparse=True, scale_grad_by_freq=True).sum().backward(),
     lambda w: F.embedding_bag(T([[ROWS]]), w),
     lambda w: F.embedding_bag(IDS, w),
+    lambda w: F.embedding_bag(IDS[None], w, padding_idx=ROWS),
+    lambda w: F.embedding_bag(IDS[None], w, padding_idx=1.5),
+    lambda w: F.embedding_bag(IDS[:0].view(2, 0), w),
     lambda w: F.embedding_bag(IDS, w, T([1])),
     lambda w: F.embedding_bag(IDS, w, T([0, 4])),
     lambda w: F.embedding_bag(IDS[None], w, T([0])),

@@ -288,6 +288,6 @@ def test_it_lasts_as_long_as_the_optimizer_and_holds_nothing_longer():
 )
 def test_bad_arguments_change_nothing(call, error):
     optimizer = adam((model := Net()).parameters())
-    with pytest.raises(error, match="model|optim"):
+    with pytest.raises(error, match=r"model|optim"):
         call(model, optimizer)
     assert type(model.table.weight) is nn.Parameter

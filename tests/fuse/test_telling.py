@@ -9,7 +9,7 @@ from torch import nn, optim
 
 import fused_pool as fp
 
-ROWS, IDS = 20_000, torch.tensor([[1, 2]])
+ROWS, IDS = 40_000, torch.tensor([[1, 2]])
 
 
 class Model(nn.Module):
@@ -129,12 +129,12 @@ def test_each_table_has_a_line():
     sgd = optim.SGD([model.sparse.weight, model.plain.weight])
     fusion = fp.fuse(model, [adam, sgd, optim.NAdam(model.other.parameters())])
     assert str(fusion).splitlines() == [
-        "items.weight [20,000 × 16], Adam: deferred; a step costs one pass over all 20,000 rows",
+        "items.weight [40,000 × 16], Adam: deferred; a step costs one pass over all 40,000 rows",
         "tags.weight [5 × 16], Adam: left to its optimizer: it is small, and would gain nothing",
-        "sparse.weight [20,000 × 16], SGD: left to its optimizer: SGD on its sparse gradient costs "
+        "sparse.weight [40,000 × 16], SGD: left to its optimizer: SGD on its sparse gradient costs "
         "only the rows that are looked up",
-        "plain.weight [20,000 × 16], SGD: deferred; a step costs only the rows that are looked up",
-        "other.weight [20,000 × 16], NAdam: left to its optimizer: we lack NAdam's rule",
+        "plain.weight [40,000 × 16], SGD: deferred; a step costs only the rows that are looked up",
+        "other.weight [40,000 × 16], NAdam: left to its optimizer: we lack NAdam's rule",
         "frozen.weight [3 × 1]: in no optimizer that was given",
     ]
     assert type(model.tags.weight) is type(model.sparse.weight) is nn.Parameter

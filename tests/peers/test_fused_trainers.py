@@ -14,7 +14,7 @@ import fused_pool as fp
 from fused_pool._grad.deferred import unmultiplied
 
 pytestmark = pytest.mark.filterwarnings("error:.*speed-up")
-ROWS, DIM, BATCH, MICRO_BATCHES, LIMIT = 40_000, 8, 4, 2, 0.05
+ROWS, DIM, BATCH, MICRO_BATCHES, LIMIT = 70_000, 8, 4, 2, 0.05
 IDS = torch.randint(50, (3 * BATCH * MICRO_BATCHES, 3), generator=torch.manual_seed(0))
 SAMPLES = [{"ids": ids, "labels": ids[0] % 3} for ids in IDS]
 
@@ -151,7 +151,7 @@ def test_a_language_model_is_resized_trained_and_saved(tmp_path):
             optimizer.zero_grad()
             model(ids, labels=ids[:, 0] % 2).loss.backward()
             optimizer.step()
-        assert not fuses or "[40,008 × 16], AdamW: deferred;" in str(fusion)
+        assert not fuses or "[70,008 × 16], AdamW: deferred;" in str(fusion)
         model.save_pretrained(tmp_path)
         return type(model).from_pretrained(tmp_path).state_dict()
 
