@@ -1,8 +1,7 @@
-"""Trains an ordinary two-tower recommender, beside the same model with two lines changed."""
+"""Trains an ordinary two-tower recommender, beside the same model with one line added."""
 
 import argparse
 import copy
-import inspect
 import sys
 from collections.abc import Callable
 from pathlib import Path
@@ -50,12 +49,6 @@ class TwoTowers(nn.Module):
         return F.cross_entropy(scores, torch.zeros_like(target))
 
 
-def two_lines(model: TwoTowers, backend: str | None) -> twins.Run:
-    model = fp.convert(model, embeddings=True, backend=backend)
-    optimizer = fp.optim.Adam(model.parameters(), lr=LEARNING_RATE, defer=True)
-    return model, optimizer
-
-
 @torch.no_grad()
 def ranker(model: Any, data: Histories) -> Callable[[Tensor, Tensor], Tensor]:
     # Negatives are drawn by popularity, so the model learns what popularity leaves unexplained.
@@ -66,7 +59,13 @@ def ranker(model: Any, data: Histories) -> Callable[[Tensor, Tensor], Tensor]:
 def compare(data: Histories, steps: int, backend: str | None) -> None:
     torch.manual_seed(0)
     twin = TwoTowers(data.items)
-    ours, optimizer = two_lines(copy.deepcopy(twin), backend)
+    ours = copy.deepcopy(twin)
+    if backend is not None:  # only our own modules take one
+        print(f'    fp.convert(model, embeddings=True, backend="{backend}")')
+        fp.convert(ours, embeddings=True, backend=backend)
+    optimizer = torch.optim.Adam(ours.parameters(), lr=LEARNING_RATE)
+    print("    fp.fuse(model, optimizer)\n")
+    print(fp.fuse(ours, optimizer))
     twins.train(
         (ours, optimizer),
         (twin, torch.optim.Adam(twin.parameters(), lr=LEARNING_RATE)),
@@ -108,10 +107,7 @@ def main() -> None:
     print(
         f"{len(data.lengths):,} users, {data.items - 1:,} items, {len(data.ids):,} training pairs."
     )
-    print("The model is plain torch. Beside it trains a copy with these two lines:\n")
-    lines = "".join(inspect.getsourcelines(two_lines)[0][1:3])
-    named = "" if args.backend is None else f', backend="{args.backend}"'
-    print(lines.replace(", backend=backend", named), end="")
+    print("The model and its Adam are plain torch. Beside them trains a copy with this added:\n")
     compare(data, args.steps, args.backend)
 
 

@@ -14,12 +14,14 @@ import sys
 import traceback
 from collections.abc import Callable
 from operator import attrgetter
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor, nn
 from torch.autograd import forward_ad, profiler
 from torch.compiler import is_compiling
+
+_F = TypeVar("_F", bound=Callable[..., Any])
 
 PLAIN_TYPES = (Tensor, nn.Parameter)  # of tensors that no subclass intercepts
 
@@ -181,13 +183,21 @@ def is_watched(optimizer: torch.optim.Optimizer) -> bool:
     return bool(pre or getattr(optimizer, "_optimizer_step_post_hooks", True))
 
 
+def called_while_tracing(function: _F) -> _F:
+    """What `torch.compiler.assume_constant_result` does, without importing the compiler."""
+    vars(function)["_dynamo_marked_constant"] = True
+    return function
+
+
+@called_while_tracing
 def is_exporting() -> bool:
-    """Whether torch.export is at work. Called and not traced: 2.11 would trace it as True."""
+    """Whether torch.export is at work. 2.11 would trace that as True."""
     return torch.compiler.is_exporting()
 
 
+@called_while_tracing
 def may_break_graph() -> bool:
-    """Whether torch.compile allows a graph break where it is tracing. Called and not traced."""
+    """Whether torch.compile allows a graph break where it is tracing."""
     try:
         tracer = sys.modules["torch._dynamo.symbolic_convert"].InstructionTranslator.current_tx()
         is_nested = tracer.output.current_tracer.parent is not None  # as in a branch of torch.cond
@@ -195,11 +205,6 @@ def may_break_graph() -> bool:
         return not (is_whole or is_nested or _is_transforming())
     except (AttributeError, KeyError):
         return False
-
-
-# What torch.compiler.assume_constant_result does, without importing the compiler.
-for _function in is_exporting, may_break_graph:
-    vars(_function)["_dynamo_marked_constant"] = True
 
 
 def untraced_because(reason: str, function: Callable[..., Any]) -> Callable[..., Any]:

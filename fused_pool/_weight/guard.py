@@ -54,11 +54,17 @@ class GuardedWeight(nn.Parameter):
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func in FACTS or (is_dynamo_compiling() and not _leaves_graph(func)):
-            with _torch.without_subclasses():
-                return func(*args, **kwargs or {})
-        serve = _serve_untraced if is_dynamo_compiling() else _serve
-        return serve(func, types, args, kwargs or {})
+        kwargs = kwargs or {}
+        if func not in FACTS:
+            if not is_dynamo_compiling():
+                return _serve(func, types, args, kwargs)
+            if _leaves_graph(func):
+                return _serve_untraced(func, types, args, kwargs)
+            for x in _torch.leaves((args, kwargs)):
+                if type(x) is GuardedWeight:
+                    _pin(x)
+        with _torch.without_subclasses():
+            return func(*args, **kwargs)
 
 
 _torch.only_inline(GuardedWeight.__torch_function__)
@@ -66,6 +72,8 @@ _torch.only_inline(GuardedWeight.__torch_function__)
 
 class Guard:
     """Keeps a weight guarded, and its gradient deferred, for as long as anyone holds it."""
+
+    is_pinned = False  # its rows never fall behind
 
     def __init__(self, weight: Tensor) -> None:
         self.weight, self.record = weight, record.hold(weight)
@@ -115,10 +123,11 @@ class Guard:
     def fall_behind(self, catch_up: CatchUp) -> Tensor | None:
         """Give the caller the rows, which may be out of date until ``catch_up`` has had them.
 
-        It gives None if they can be read without the guard, as through an alias.
+        It gives None if they can be read without the guard, by an alias or a compiled graph.
         """
         self.open()
-        if (rows := hidden.hide(self.weight, weakref.WeakMethod(self.open))) is not None:
+        rows = None if self.is_pinned else hidden.hide(self.weight, weakref.WeakMethod(self.open))
+        if rows is not None:
             self._behind = rows, catch_up
         return rows
 
@@ -144,6 +153,15 @@ def _leaves_graph(func: Any) -> bool:
     if func not in HANDLERS or not torch.is_grad_enabled() or _torch.is_exporting():
         return False
     return _torch.may_break_graph()
+
+
+@_torch.called_while_tracing
+def _pin(weight: Tensor) -> bool:
+    """Keep a weight's rows current from now on: a compiled kernel will read its memory."""
+    if own := guard_of(weight):
+        own.is_pinned = True
+        own.open()
+    return True
 
 
 def _serve(func: Any, types: Any, args: Any, kwargs: dict[str, Any]) -> Any:

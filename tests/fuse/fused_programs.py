@@ -185,7 +185,7 @@ class FusedRun(Run):
 
     @operation("fused any")
     def write_state(self, table, flag):
-        if flag:
+        if flag and type(self.optimizer) is not torch.optim.Adagrad:  # which 2.11 would not remake
             self.optimizer.state.pop(self.leaves[table], None)
         for x in self.optimizer.state.get(self.leaves[table], {}).values():
             x.mul_(4)

@@ -160,12 +160,14 @@ def test_compiled(fullgraph, backend, behind):
     twins.ours.compile(backend=backend, fullgraph=fullgraph)
 
     def step(model, optimizer, ids):
-        assert not (behind and model is twins.ours) or leave_behind(twins.weight) or twins.steps > 1
+        if behind and model is twins.ours:
+            assert leave_behind(twins.weight) == (twins.steps == 1 or not fullgraph)
         return plain_step(model, optimizer, ids)
 
     with pytest.warns(match="compiled whole") if fullgraph else nullcontext():
         twins.train(2, step)
-    with torch.compiler.set_stance("default" if behind else "fail_on_recompile"):
+    # Tracing brings rows up to date, so a graph is not reused for a weight whose rows are behind.
+    with torch.compiler.set_stance("default" if behind and not fullgraph else "fail_on_recompile"):
         assert twins.train(3, step).is_deferred() != fullgraph
     with torch.no_grad():
         assert_close(*(model(ids_at(0)) for model, _ in twins.sides))
