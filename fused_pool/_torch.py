@@ -12,7 +12,7 @@ import inspect
 import pkgutil
 import sys
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from operator import attrgetter
 from typing import Any, NamedTuple, TypeVar
 
@@ -373,6 +373,17 @@ def is_within(function: Callable[..., Any]) -> bool:
     """Whether this thread is inside one of torch's functions, which does not otherwise show."""
     code, frames = inspect.unwrap(function).__code__, traceback.walk_stack(inspect.currentframe())
     return any(frame.f_code is code for frame, _ in frames)
+
+
+def backward_inputs(given: Any) -> Any:
+    """The ``inputs`` of the `torch.autograd.backward` that is asking a subclass, as a sequence.
+
+    2.11 passes on what it was given, even an iterator that it has used up.
+    """
+    if not isinstance(given, Iterator):
+        return [given] if isinstance(given, Tensor) else given
+    code, frames = torch.autograd.backward.__code__, traceback.walk_stack(inspect.currentframe())
+    return next(frame for frame, _ in frames if frame.f_code is code).f_locals["inputs_tuple"]
 
 
 def timeout_of(group: Any, device: torch.device) -> Any:

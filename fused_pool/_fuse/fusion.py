@@ -10,44 +10,40 @@ from torch.optim import Optimizer
 from .steps import Stepper
 from .table import candidates
 
-_steppers: "weakref.WeakKeyDictionary[Optimizer, weakref.ref[Stepper]]" = (
-    weakref.WeakKeyDictionary()
-)
-
 
 class Fusion:
-    """What `fuse` has done to a model. It lasts as long as the optimizers, whether held or not."""
+    """What `fuse` has done to a model. That lasts as long as the optimizers, held or not."""
 
     def __init__(self, model: nn.Module, optimizers: list[Optimizer]) -> None:
-        self._model, self._steppers = model, {}
-        for optimizer in optimizers:
-            if (old := _steppers.get(optimizer)) and (stepper := old()):
-                stepper.remove()
-            self._steppers[optimizer] = stepper = Stepper(model, optimizer)
-            _steppers[optimizer] = weakref.ref(stepper)
+        self._model = model
+        self._steppers = [(weakref.ref(x), weakref.ref(Stepper(model, x))) for x in optimizers]
+
+    def _live(self) -> list[tuple[Optimizer, Stepper]]:
+        pairs = ((optimizer(), stepper()) for optimizer, stepper in self._steppers)
+        return [(optimizer, stepper) for optimizer, stepper in pairs if optimizer and stepper]
 
     def remove(self) -> None:
         """Make the model and its optimizers plain torch's again, with all their rows current."""
-        for stepper in self._steppers.values():
+        for _, stepper in self._live():
             stepper.remove()
-        self._steppers = {}
+        self._steppers = []
+
+    def __reduce__(self) -> Any:
+        """Copies of a model are not fused, so one that keeps its fusion gets None for it."""
+        return type(None), ()
 
     def __repr__(self) -> str:
         """A line for each table: how it is stepped, and what keeps it from a faster way."""
-        if not self._steppers:
-            return "Fusion(removed)"
         lines, seen = [], set()
-        for optimizer, stepper in self._steppers.items():
+        for optimizer, stepper in self._live():
             stepper.review(optimizer)
             for table, number in stepper.places:
                 seen.add(id(table.weight))
-                way = table.way(optimizer, optimizer.param_groups[number])
-                lines.append(
-                    f"{_title(table.name, table.weight)}, {type(optimizer).__name__}: {way}"
-                )
+                title = f"{_title(table.name, table.weight)}, {type(optimizer).__name__}"
+                lines.append(f"{title}: {table.way(optimizer, optimizer.param_groups[number])}")
         for name, weight, users in candidates(self._model):
             if users and id(weight) not in seen:
-                lines.append(f"{_title(name, weight)}: in no optimizer that was given")
+                lines.append(f"{_title(name, weight)}: in no optimizer that is fused")
         return "\n".join(lines) or "The model has no tables."
 
 

@@ -23,7 +23,7 @@ def _as_edges(inputs: Any) -> list[Any]:
 def _backward(func: Any, outputs: Any, inputs: Any, **options: Any) -> Any:
     if GuardedWeight in map(type, outputs) or not _torch.is_eager():
         return NotImplemented
-    return func(outputs, inputs=_as_edges(inputs), **options)
+    return func(outputs, inputs=_as_edges(_torch.backward_inputs(inputs)), **options)
 
 
 def _grad(func: Any, outputs: Any, inputs: Any, **options: Any) -> Any:

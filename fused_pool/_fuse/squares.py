@@ -15,7 +15,7 @@ from .._grad.decay import Decay
 from .._grad.deferred import stand_in
 from .._grad.pending import Pending, no_rows
 from .._weight import gain
-from .._weight.guard import Guard, GuardedWeight, guard_of, name_of
+from .._weight.guard import Guard, GuardedWeight, guard_of
 from .._weight.snapshot import Snapshot, sum_of_squares
 from .lookups import eager_guard
 
@@ -47,6 +47,8 @@ class _Total(torch.autograd.Function):
         if guard is None or not (saved is weight or guard.rows().is_set_to(saved)):
             return saved * factor, None, None
         decay = None if factor.is_cpu and factor == 0 else Decay(factor, guard.snapshot())
+        if decay:  # the gradient may be read after the step, and must still be of these rows
+            decay.weight.keep()
         empty = Gradient((no_rows(edge, factor.device),), edge.shape, edge.dtype, False)
         return stand_in(Pending(empty, edge.record, decay)), None, None
 
@@ -123,11 +125,12 @@ class Squares(Tensor):
                     return func(*args)
             if (result := own._shortcut(func, args[1:])) is not None:
                 return result
-        for x in _torch.leaves((args, kwargs)):
-            if type(x) is Squares and (guard := guard_of(x._weight)) and torch.is_grad_enabled():
-                gain.blame(guard.record, gain.whole_use(name_of(func)))
+        guards = [guard_of(x._weight) for x in _torch.leaves((args, kwargs)) if type(x) is Squares]
         args, kwargs = _torch.map_only(cls, cls._real, (args, kwargs or {}))
-        return func(*args, **kwargs)
+        result = func(*args, **kwargs)
+        for guard in filter(None, guards):
+            gain.blame_use(guard.record, func, result)
+        return result
 
     @classmethod
     def __torch_dispatch__(  # type: ignore[override]

@@ -5,7 +5,6 @@ after the backward pass of the user's own closure. That steps the tables and tak
 away. The second hook, which runs before the user's, puts them back.
 """
 
-import weakref
 from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
@@ -19,6 +18,7 @@ from .._backends import default, faults
 from .._backends.rules import Idle, Rule, Update
 from .._core.parts import Gradient
 from .._grad.deferred import real, unmultiplied
+from .._weight import gain
 from .._weight.guard import GuardedWeight
 from ..optim import _device
 from ..optim._base import RowOptimizer
@@ -41,12 +41,15 @@ class Stepper:
     """Steps one optimizer's tables. The optimizer keeps it alive, through its hooks."""
 
     def __init__(self, model: nn.Module, optimizer: Optimizer) -> None:
-        self.model = weakref.ref(model)
+        self.model = model
         self.places: list[tuple[Table, int]] = []  # each table, and the number of its group
-        self._parameters: list[list[Tensor]] = []  # held, so that their id() stays theirs
+        self._parameters: list[Tensor] = []  # held, so that their id() stays theirs
         self._ids: list[list[int]] = []
         self._taken: list[tuple[Tensor, Any]] = []  # weights and their gradients
-        self.review(optimizer)
+        self._states = 0  # the parameters that had any before this step
+        self._review(optimizer)
+        self._warn()
+        self._lift()
         self._handles = (
             optimizer.register_step_pre_hook(self._before),
             _torch.first_post_hook(optimizer, self._after),
@@ -60,18 +63,31 @@ class Stepper:
     def _review(self, optimizer: Optimizer) -> None:
         groups = optimizer.param_groups
         if (ids := [list(map(id, group["params"])) for group in groups]) != self._ids:
-            numbers = {key: number for number, own in enumerate(ids) for key in own}
-            tables = {id(table.weight): table for table, _ in self.places}
-            for name, weight, users in (
-                candidates(model) if (model := self.model()) is not None else ()
-            ):
-                if id(weight) not in tables:
-                    tables[id(weight)] = Table(name, weight, users)
-            self.places = [(table, numbers[key]) for key, table in tables.items() if key in numbers]
-            self._parameters, self._ids = [list(group["params"]) for group in groups], ids
+            self._parameters, self._ids = [p for group in groups for p in group["params"]], ids
+            self._find_tables()
         with _torch.without_subclasses():
             for table, number in self.places:
                 table.review(optimizer, groups[number])
+
+    def _find_tables(self) -> None:
+        numbers = {key: number for number, own in enumerate(self._ids) for key in own}
+        tables = {id(table.weight): table for table, _ in self.places}
+        for name, weight, users in candidates(self.model):
+            if id(weight) not in tables:
+                tables[id(weight)] = Table(name, weight, users)
+        self.places = [(table, numbers[key]) for key, table in tables.items() if key in numbers]
+        for table, number in self.places:
+            table.is_repeated = self._ids[number].count(id(table.weight)) > 1
+
+    def _warn(self) -> bool:
+        """Warn of each large table that is left to the optimizer, and say if any other is ours."""
+        has_work = False
+        for table, _ in self.places:
+            if table.left is None:
+                has_work = True
+            elif table.left.remedy:
+                table.warn_of_leaving()
+        return has_work
 
     def _lift(self) -> None:
         for table, _ in self.places:
@@ -88,13 +104,8 @@ class Stepper:
     @_torch.untraced
     def _before(self, optimizer: Optimizer, args: Any, kwargs: Any) -> Any:
         self._review(optimizer)
-        self._taken, has_work = [], False
-        for table, _ in self.places:
-            if table.left is None:
-                has_work = True
-            elif table.left.remedy:
-                table.warn_of_leaving()
-        if not has_work:
+        self._taken, self._states = [], len(optimizer.state)
+        if not self._warn():
             return None
         if len(args) > 1:
             return (args[0], partial(self._closure, optimizer, args[1]), *args[2:]), kwargs
@@ -121,8 +132,7 @@ class Stepper:
 
     def _update(self, optimizer: Optimizer, jobs: list[_Job]) -> None:
         updates = [job.update for job in jobs]
-        # GradScaler leaves both of these to an optimizer that has fused=True.
-        is_skipped = bool(getattr(optimizer, "found_inf", False))
+        is_skipped = _has_overflowed(optimizer)
         try:
             if not (is_skipped or _device.update_at_once(updates)):
                 for job in jobs:  # so that bad input raises before any table has changed
@@ -143,10 +153,16 @@ class Stepper:
                     weight.grad = None
 
     @_torch.untraced
-    def _after(self, *arguments: Any) -> None:
+    def _after(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
         taken, self._taken = self._taken, []
         for weight, grad in taken:
             weight.grad = grad
+        if taken and len(states := optimizer.state) > self._states:
+            # torch would have made the new states in the order of their parameters.
+            new = set(map(id, list(states)[self._states :]))
+            states.update(
+                [(p, states.pop(p)) for p in self._parameters if id(p) in new and p in states]
+            )
         for table, _ in self.places:
             if table.guard:
                 table.guard.open()  # the optimizer has had it, unseen
@@ -155,21 +171,30 @@ class Stepper:
 
 def _job(optimizer: Optimizer, group: Group, table: Table) -> _Job | None:
     """A table's step, or None if the optimizer is to take it. It leaves the weight plain."""
-    weight = table.weight
-    could_defer = table.is_ours or type(weight) is GuardedWeight  # not if it has just been taken
+    weight, own = table.weight, table.record
+    could_defer = not table.guard or type(weight) is GuardedWeight  # a new guard is not up yet
     if table.guard:
         table.guard.lower()
     if (grad := weight.grad) is None:
         return None
-    job, is_taken = None, table.is_table()
-    if not isinstance(optimizer, RowOptimizer):
-        if is_taken and not faults.is_capturing(weight.device):
-            job = _prepared(optimizer, group, table)
-        if not (is_taken := job is not None):
-            weight.grad = real(grad)
-    if is_taken and could_defer:
-        table.note_step(grad)
+    table.note_gradient(grad)
+    if isinstance(optimizer, RowOptimizer):
+        return None
+    is_taken = table.is_table() and not faults.is_capturing(weight.device)
+    if not (is_taken and (job := _prepared(optimizer, group, table))):
+        weight.grad, own.cause = real(grad), None
+        return None
+    if could_defer and not _has_overflowed(optimizer):
+        own.steps += 1
+        if own.cause or type(job.update.grad) is not Gradient:
+            gain.note_loss(own, weight, table.name)
+    own.cause = None
     return job
+
+
+def _has_overflowed(optimizer: Optimizer) -> bool:
+    """`GradScaler` leaves it to an optimizer that has ``fused=True`` to unscale, or to skip."""
+    return bool(getattr(optimizer, "found_inf", False))
 
 
 def _prepared(optimizer: Optimizer, group: Group, table: Table) -> _Job | None:

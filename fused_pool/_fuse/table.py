@@ -36,32 +36,30 @@ class Table:
     # While it is ours to step. One of our modules sees its own lookups, and needs no guard.
     claim: record.Claim | None = None
     guard: "guard.Guard | None" = None
-    # What the steps so far have shown.
-    deferred = written = 0
-    cause: Cause | None = None  # of the last written gradient
-    has_decay = False  # the last deferred one had an L2 term
+    has_decay = False  # the last deferred gradient had an L2 term
     counted: tuple[Any, int, int] = None, 0, 0  # a count of steps on a GPU, its version and value
 
     def __init__(self, name: str, weight: Tensor, users: list[Any]) -> None:
         self.name, self.weight, self.record = name, weight, record.hold(weight)
-        self.is_declared = bool(users)  # by a module. Any other is a table once it is looked up
-        self.is_ours = any(isinstance(x, OurTable) for x in users)
-        self.is_sparse = self.is_declared and all(getattr(x, "sparse", False) for x in users)
+        self.record.name, self.is_repeated = name, False  # it is, if a group lists it twice
+        self.users = users  # the modules that make it a table. Without any, a lookup does
+        self.is_sparse = bool(users) and all(getattr(x, "sparse", False) for x in users)
         self.was_sparse = self.is_sparse  # the last deferred gradient
 
     def is_table(self) -> bool:
-        return self.is_declared or self.record.is_looked_up
+        return bool(self.users) or self.record.is_looked_up
 
     def review(self, optimizer: Optimizer, group: Group) -> None:
         """Take the table or leave it, as it now is: it may have been moved, cast or resized."""
         self.left = self._why_left(optimizer, group)
-        if self.left is None and self.claim is None:
+        if self.left:
+            return self.release() if self.claim else None
+        if self.claim is None:
             use_huge_pages(self.weight)
             self.claim = record.claim(self.record)
             self.claim.is_fused = True
-            self.guard = None if self.is_ours else guard.guard(self.weight)
-        elif self.left and self.claim:
-            self.release()
+        is_ours = any(isinstance(x, OurTable) for x in self.users)
+        self.guard = None if is_ours else guard.guard(self.weight)
 
     def release(self) -> None:
         """Leave the weight and its gradient plain, unless another optimizer defers it too."""
@@ -81,7 +79,9 @@ class Table:
     def _why_left(self, optimizer: Optimizer, group: Group) -> Cause | None:
         weight, kind = self.weight, type(optimizer)
         if self.is_sparse and kind is torch.optim.SGD and not group["momentum"]:
-            return _LAZY
+            if (grad := weight.grad) is None or grad.is_sparse:
+                return _LAZY
+            self.is_sparse = False  # it has another use, such as an L2 term
         if type(weight) is nn.UninitializedParameter:
             return _UNSHAPED
         if not gain.is_large(weight):
@@ -102,7 +102,9 @@ class Table:
                 f"the triton back end does not serve {weight.device}",
                 "`python -m fused_pool` gives the reason",
             )
-        is_ours = isinstance(optimizer, RowOptimizer)
+        if self.is_repeated:
+            return Cause("its optimizer lists it twice, and so steps it twice", "List it once")
+        is_ours = kind.step is RowOptimizer.step
         if weight.dtype not in TABLE_DTYPES or (weight.dtype in HALF_DTYPES and not is_ours):
             return Cause(
                 f"we do not follow {kind.__name__}'s steps in {weight.dtype}",
@@ -114,7 +116,8 @@ class Table:
         name = type(optimizer).__name__
         if type(optimizer) not in rules.KNOWN:
             known = ", ".join(x.__name__ for x in rules.KNOWN)
-            return Cause(f"we lack {name}'s rule", f"Give the table to one of torch's {known}")
+            remedy = f"Give the table to one of torch's {known}; if it wraps one, give that to fuse"
+            return Cause(f"we lack {name}'s rule", remedy)
         if lacking := rules.lacking(optimizer, group):
             remedy = "Turn that off for the table's group; for CUDA graphs, use fused_pool.optim"
             return Cause(f"we lack {name}'s setting {lacking[0]}", remedy)
@@ -125,16 +128,10 @@ class Table:
             )
         return None
 
-    def note_step(self, grad: Tensor) -> None:
-        """Count a step, and warn if it is the first that costs what it does in torch."""
-        cause, self.record.cause = self.record.cause, None
-        if (pending := unmultiplied(grad)) or grad.is_sparse:
-            self.deferred += 1
-            self.was_sparse, self.has_decay = grad.is_sparse, bool(pending and pending.decay)
-        else:
-            self.written += 1
-            self.cause = cause or gain.unseen(self.weight)
-            gain.warn(self.record, self.name, self.cause)
+    def note_gradient(self, grad: Tensor) -> None:
+        """Remember what the cost of a deferred step depends on."""
+        if pending := unmultiplied(grad):
+            self.was_sparse, self.has_decay = pending.is_sparse(), bool(pending.decay)
 
     def way(self, optimizer: Optimizer, group: Group) -> str:
         """How it is stepped, and what that costs."""
@@ -142,7 +139,7 @@ class Table:
             return f"left to its optimizer: {self.left}"
         if not self.is_table():
             return "left to its optimizer: it has not been looked up"
-        steps, rows = self.deferred + self.written, f"all {len(self.weight):,} rows"
+        rows, own = f"all {len(self.weight):,} rows", self.record
         if isinstance(optimizer, RowOptimizer):
             rule = optimizer._rule(group | {"lr": 1}, None, 1)
         else:
@@ -152,12 +149,12 @@ class Table:
             cost = f"a read and a copy for its L2 term, and one pass over {rows}"
         elif not self.was_sparse and rule and rule.idle() is not Idle.STAYS:
             cost = f"one pass over {rows}"
-        if not self.written:
+        if not own.losses:
             return f"deferred; a step costs {cost}"
-        if self.deferred:
-            way = f"deferred in {self.deferred:,} of {steps:,} steps, which cost {cost}; the others"
-            return f"{way} cost several passes over {rows}: {self.cause}"
-        return f"not deferred; a step costs several passes over {rows}: {self.cause}"
+        loss = f"several passes over {rows}: {own.last_cause}"
+        if kept := own.steps - own.losses:
+            return f"deferred in {kept:,} of {own.steps:,} steps, at {cost}; the others cost {loss}"
+        return f"not deferred; a step costs {loss}"
 
 
 def candidates(model: nn.Module) -> Iterator[tuple[str, Tensor, list[nn.Module]]]:

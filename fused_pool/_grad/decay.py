@@ -3,7 +3,6 @@
 from dataclasses import replace
 from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
 from .._backends.rules import Rule
@@ -25,6 +24,6 @@ class Decay(NamedTuple):
         """The 2-norm of its sum with these rows."""
         table, factor = self.weight.rows(), self.factor.double()
         listed = table[rows.indices[0].clamp(max=len(table) - 1)]  # a spare place has zeros
-        shared = torch.linalg.vecdot(rows.values, listed).double().sum()
+        shared = (rows.values * listed).sum(1).double().sum()
         squares = sum_of_squares(rows.values) + 2 * factor * shared
         return (squares + factor**2 * sum_of_squares(table)).clamp(min=0).sqrt().to(table.dtype)

@@ -55,6 +55,8 @@ class DeferredGradient(Tensor):
             # What is added to a sparse gradient would not reach its `.data`, so that is written.
             if func == _DATA.__get__ and not pending.is_sparse():
                 return shares.tag_alias(func, args, stand_in(pending))
+            if func == _DATA.__set__ and unmultiplied(args[1]) is pending:  # `grad.data /= n`
+                return None
             if func is _torch.sparse_values and pending.is_sparse() and pending.is_queued():
                 return scaling.values_of(pending)
             if answer := light.ANSWERS.get(func):
@@ -175,7 +177,8 @@ def _join(pending: Pending, term: Any) -> bool:
     if parts := _parts_for(pending, term):
         decay = term._pending.decay if type(term) is DeferredGradient else None
         return pending.extend(parts, _is_sparse(term), decay)
-    if not isinstance(pending.value, Tensor) and _torch.backward_pass() >= 0:
+    is_first = not isinstance(pending.value, Tensor) and _torch.backward_pass() >= 0
+    if is_first and isinstance(term, Tensor) and not _is_sparse(term):
         gain.blame(pending.owner, gain.DENSE_TERM)
     return False
 

@@ -85,6 +85,7 @@ ANSWERS: dict[Any, Callable[..., Any]] = {
     _tensor.layout.__get__: lambda _, x: torch.sparse_coo if x.is_sparse() else torch.strided,
     Tensor.zero_: lambda _, x: CHANGED if x.clear() else NotImplemented,
     Tensor.requires_grad_: _require_grad,
+    Tensor.detach_: lambda *_: CHANGED,
     **dict.fromkeys([Tensor.norm, torch.norm, torch.linalg.norm, torch.linalg.vector_norm], _norm),
     **dict.fromkeys(_CHANGES, _elementwise),
 }

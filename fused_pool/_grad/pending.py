@@ -211,7 +211,8 @@ class Pending:
         """The gradient as backward would have written it, which it stays from now on."""
         with self.lock:
             if gradient := self.gradient():
-                gain.blame(self.owner, gain.READ_IN_BACKWARD if backward_pass() >= 0 else gain.READ)
+                cause = gain.READ_IN_BACKWARD if backward_pass() >= 0 else gain.READ
+                gain.blame(None if gradient.sparse else self.owner, cause)
                 written = _unobserved(self.device, _written, gradient, self.decay)
                 self.value, self.decay = written, None
                 if values := self.lent():

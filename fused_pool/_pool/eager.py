@@ -11,7 +11,7 @@ from .._backends import Backend, choose_many
 from .._core.bags import Bags, Lookup, new, stored
 from .._core.parts import Part, Product
 from .._grad.attach import attach
-from .._torch import PLAIN_TYPES, set_grad_mode
+from .._torch import PLAIN_TYPES, set_grad_mode, without_subclasses
 
 
 def is_plain(table: Any, ids: Any, weights: Any) -> bool:
@@ -25,6 +25,15 @@ def pool(lookups: Sequence[Lookup]) -> Tensor:
     backend = choose_many([x.options for x in lookups], stored(lookups[0].table))
     learns = torch.is_grad_enabled() and any(x.table.requires_grad for x in lookups)
     return pool_on(backend, lookups, learns)
+
+
+def pool_guarded(lookup: Lookup, rows: Tensor) -> Tensor:
+    """The lookup of a guarded weight, whose kernels get these plain rows in its place."""
+    backend = choose_many([lookup.options], rows)
+    with without_subclasses():
+        learns = torch.is_grad_enabled() and lookup.table.requires_grad
+        out, all_argmax = backend.pool([lookup._replace(table=rows)], learns)
+        return record(out, all_argmax, [lookup], backend) if learns else out
 
 
 def pool_on(backend: Backend, lookups: Sequence[Lookup], learns: bool) -> Tensor:

@@ -8,6 +8,7 @@ from torch import Tensor
 from .. import _torch
 from .._core.bags import Lookup, Matrix, stored
 from .._weight import record
+from .._weight.guard import GuardedWeight, guard_of
 from . import autograd, eager, library, onnx
 
 autograd.register()
@@ -40,6 +41,10 @@ def pool(lookup: Lookup) -> Tensor:
     table, weights, bags, options = lookup
     if is_eager(stored(table), bags.ids, weights):
         return eager.pool([lookup])
+    if type(table) is GuardedWeight and _torch.is_eager() and (guard := guard_of(table)):
+        rows = guard.rows(bags.ids)
+        if is_eager(rows, bags.ids, weights):
+            return eager.pool_guarded(lookup, rows)
     if why := why_untraced(table, options.sparse):
         return _untraced_pools[why](lookup)
     if options.sparse and not torch.compiler.is_compiling():

@@ -7,15 +7,16 @@ from typing import Any, TypeVar
 import torch
 from torch import nn
 
-from .. import _torch
 from .._backends import BACKENDS, check_name
 from .._core.bags import TABLE_DTYPES
+from .._weight.guard import GuardedWeight
 from .packed_table import PackedTable
 from .plain import Embedding, EmbeddingBag
 from .protocol import Table, Trainable
 
 _Model = TypeVar("_Model", bound=nn.Module)
 OURS = {nn.EmbeddingBag: EmbeddingBag, nn.Embedding: Embedding}
+_PARAMETERS = nn.Parameter, GuardedWeight
 Tie = dict[str, Any]  # the modules that share a parameter, by its name in each
 
 
@@ -89,7 +90,7 @@ def ties(model: nn.Module) -> list[Tie]:
     users = defaultdict[int, Tie](dict)
     for path, module in model.named_modules():
         for name, parameter in module.named_parameters(path, recurse=False):
-            is_plain = type(parameter) is nn.Parameter and parameter.layout is torch.strided
+            is_plain = type(parameter) in _PARAMETERS and parameter.layout is torch.strided
             users[(is_plain and parameter.data_ptr()) or id(parameter)][name] = module
     return [tie for tie in users.values() if len(tie) > 1]
 
@@ -111,7 +112,7 @@ def warn_of_no_change(function: str, model: nn.Module, embeddings: bool, if_done
 def unusable_weight(table: nn.Embedding) -> str | None:
     """What torch's lookup takes and ours does not, if the weight is such."""
     weight = table.weight
-    if type(weight) not in _torch.PLAIN_TYPES or weight.layout is not torch.strided:
+    if type(weight) not in (torch.Tensor, *_PARAMETERS) or weight.layout is not torch.strided:
         return f"has a {type(weight).__name__} of {weight.layout} layout for its weight"
     if weight.dtype not in TABLE_DTYPES or weight.dim() != 2 or weight.shape[1] == 0:
         return f"has a weight of {weight.dtype} and shape {list(weight.shape)}"

@@ -4,7 +4,7 @@ import inspect
 import os
 import traceback
 import warnings
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -22,6 +22,7 @@ class Cause(NamedTuple):
 
     what: str
     remedy: str = ""
+    may_pass: bool = False  # it is often so for one step only, as for a histogram or a profile
     file: str = ""
     line: int = 0
 
@@ -36,14 +37,6 @@ class Cause(NamedTuple):
         return f"{self.what} ({self.file}:{self.line})" if self.file else self.what
 
 
-def whole_use(name: str) -> Cause:
-    return Cause(
-        f"`{name}` uses the whole weight, so its gradient is written out",
-        "Look up only the rows that the batch needs, as a sampled softmax does, and detach() the "
-        "weight where no gradient is wanted. Write an L2 term as w.pow(2).sum() or w.norm()",
-    )
-
-
 DENSE_TERM = Cause(
     "backward has added a dense gradient from a use of its weight outside its lookups",
     "With torch's own modules and fused_pool.fuse, an L2 term and weight[ids] keep the gain, and "
@@ -55,8 +48,8 @@ CHANGED = Cause(
 )
 READ = Cause(
     "its .grad is used in a way that needs all of it",
-    "Keep to its norm, scaling and clipping, or read it only now and then, and let zero_grad() "
-    "set it to None",
+    "Keep to its norm, scaling and clipping, without detach(), or read it only now and then",
+    may_pass=True,
 )
 READ_IN_BACKWARD = Cause(
     "DistributedDataParallel or a hook needs all of its gradient during backward",
@@ -70,6 +63,11 @@ _UNSEEN = Cause(
     "backward wrote its gradient out, as it does in a graph that was scripted or compiled whole, "
     "with create_graph=True, and onto a .grad that has been written",
     "Allow graph breaks, and let zero_grad() set gradients to None",
+    may_pass=True,
+)
+_WHOLE_USE = (
+    "Look up only the rows that the batch needs, as a sampled softmax does, and detach() the "
+    "weight where no gradient is wanted. Write an L2 term as w.pow(2).sum() or w.norm()"
 )
 
 
@@ -82,18 +80,30 @@ def is_large_anywhere(table: Tensor) -> bool:
     return table.numel() >= _LARGE_ON_CPU
 
 
-def unseen(table: Tensor) -> Cause:
-    """Why a table's gradient was written, if nothing was blamed for it."""
-    return (_HOOKED if _torch.tensor_hooks(table) else _UNSEEN).here()
-
-
 def blame(record: Record | None, cause: Cause) -> None:
-    """Note why a table's gradient will be written, unless this step has a cause already.
+    """Note why a table's gradient is written, unless this step has a more lasting cause."""
+    if record is not None and (record.cause is None or record.cause.may_pass):
+        record.cause = cause if cause.file else cause.here()
 
-    A use of ``.grad`` gives way to any other, since it may have come after the last step.
-    """
-    if record is not None and (record.cause is None or record.cause.what is READ.what):
-        record.cause = cause.here()
+
+def blame_use(record: Record, function: Any, result: Any) -> None:
+    """Blame a call of one of torch's functions on a whole weight, if backward comes through it."""
+    first = result[0] if isinstance(result, tuple) and result else result
+    if isinstance(first, Tensor) and first.grad_fn is not None and _torch.is_eager():
+        name = getattr(function, "__name__", function)
+        name = function.__self__.__name__ if name == "__get__" else name
+        cause = Cause(f"`{name}` gives it a gradient of its own size", _WHOLE_USE).here()
+        first.grad_fn.register_prehook(lambda _: blame(record, cause))
+
+
+def note_loss(record: Record, table: Tensor, name: str) -> None:
+    """Count a step that has cost a gradient of the table's size, and warn unless that may pass."""
+    cause = record.cause or (_HOOKED if _torch.tensor_hooks(table) else _UNSEEN).here()
+    is_repeated = record.lost_at == record.steps - 1
+    record.losses, record.lost_at, record.last_cause = record.losses + 1, record.steps, cause
+    record.cause = None
+    if is_repeated or not cause.may_pass:
+        warn(record, name, cause)
 
 
 def warn(record: Record, name: str, cause: Cause) -> None:

@@ -9,6 +9,7 @@ while the rows are current. While they are not, `hidden` keeps the memory from i
 """
 
 import inspect
+import sys
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -81,9 +82,10 @@ class Guard:
         self._behind: tuple[Tensor, CatchUp] | None = None
         self.record.guard = weakref.ref(self)
 
-    def __del__(self) -> None:
-        self.open()
-        self.lower()
+    def __del__(self, is_ending: Callable[[], bool] = sys.is_finalizing) -> None:
+        if not is_ending():
+            self.open()
+            self.lower()
 
     def lift(self) -> None:
         if type(self.weight) is nn.Parameter:
@@ -189,22 +191,14 @@ def _serve(func: Any, types: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     else:
         with _torch.without_subclasses():
             result = func(*args, **kwargs)
-    first = result[0] if isinstance(result, tuple) and result else result
-    if isinstance(first, Tensor) and first.grad_fn is not None:
-        for own in guards:
-            gain.blame(own.record, gain.whole_use(name_of(func)))
+    for own in guards:
+        gain.blame_use(own.record, func, result)
     return result
 
 
 _serve_untraced = _torch.untraced_because(
     "a fused table defers its gradient, which torch.compile's graph would write out", _serve
 )
-
-
-def name_of(func: Any) -> str:
-    """What the user calls a function or an attribute of a tensor."""
-    name = getattr(func, "__name__", str(func))
-    return func.__self__.__name__ if name == "__get__" else name
 
 
 def _is_for_a_parameter() -> bool:

@@ -41,7 +41,11 @@ class Record:
     is_sparse_due = False  # a call has asked for a sparse gradient since the last step
     # Of its gain from deferral.
     is_looked_up = False  # by us, ever, while it was claimed
-    cause: Any = None  # why its gradient has been written since the last step
+    name = ""  # in a fused model
+    steps = losses = 0  # those that were to be deferred, and those of them that were not
+    lost_at = -1  # the last such step
+    cause: Any = None  # why a gradient has been written since the last step
+    last_cause: Any = None
     has_warned = False
 
     ending: Any = None  # a finalizer that holds the record for as long as the parameter lives

@@ -10,61 +10,59 @@ _BLOCK = 4096
 
 
 class Snapshot:
-    """The rows of a guarded weight, which are copied only before they may change."""
+    """The rows of a guarded weight, which are copied only when they must outlast a change.
+
+    It does not hold the weight, whose gradient may hold it: Python could not collect that cycle.
+    """
 
     def __init__(self, weight: Tensor) -> None:
-        self._weight, self._version = weight, _torch.version(weight)
-        self._copy: Tensor | None = None
+        self._key, self._version = id(weight), _torch.version(weight)
+        self._is_copy = False
         self._is_exposed = False  # someone may have written to the weight, unseen by its version
         with _torch.without_subclasses():
-            has_aliases = _torch.has_aliases(weight)
+            has_aliases, self._rows = _torch.has_aliases(weight), weight.detach()
         if has_aliases:
             self.expose()
 
-    def _live(self) -> Tensor:
-        with _torch.without_subclasses():
-            return self._weight.detach()
-
-    def _is_unwritten(self) -> bool:
-        return _torch.version(self._weight) == self._version
+    def _is_intact(self) -> bool:
+        return self._is_copy or _torch.version(self._rows) == self._version
 
     def rows(self) -> Tensor:
-        if self._copy is not None:
-            return self._copy
-        if not self._is_unwritten():
+        if not self._is_intact():
             raise RuntimeError(
-                "native code, such as a script module, changed a fused table in place while its "
-                "squares or their gradient were still to be computed"
+                "compiled or scripted code changed a fused table in place while its squares were "
+                "still to be computed"
             )
-        return self._live()
+        return self._rows
 
     def keep(self) -> None:
-        """Copy the rows, which are about to be stepped."""
-        if self._copy is None and self._is_unwritten():
+        """Copy the rows, unless that has been done."""
+        if not self._is_copy and self._is_intact():
             with _torch.without_modes(), torch.inference_mode(False):
-                rows = self._live()
-                if rows.is_cpu:  # from our cache, since fresh pages cost more than the copy
-                    self._copy = ops._cpu_empty(list(rows.shape), rows.dtype).copy_(rows)
+                if (rows := self._rows).is_cpu:  # from our cache: fresh pages cost more than a copy
+                    copy = ops._cpu_empty(list(rows.shape), rows.dtype).copy_(rows)
                 else:
-                    self._copy = rows.clone()
+                    copy = rows.clone()
+            self._rows, self._is_copy = copy, True
 
     def expose(self) -> None:
-        """Copy the rows, which are about to be handed to someone."""
+        """Copy the rows, since the weight is about to be handed to someone."""
         self.keep()
         self._is_exposed = True
 
     def is_current_in(self, weight: Tensor) -> bool:
         """Whether they were taken from this weight, and it still has these very rows."""
-        if weight is not self._weight:
+        if (id(weight), _torch.version(weight)) != (self._key, self._version):
             return False
-        if not (self._is_unwritten() and self._is_exposed):
-            return self._is_unwritten()
-        old, new = self.rows(), self._live()
-        return (old.dtype, old.device) == (new.dtype, new.device) and torch.equal(old, new)
+        if not self._is_exposed:
+            return True
+        with _torch.without_subclasses():
+            is_alike = (self._rows.dtype, self._rows.device) == (weight.dtype, weight.device)
+            return is_alike and torch.equal(self._rows, weight)
 
 
 def sum_of_squares(rows: Tensor) -> Tensor:
-    """It takes one parallel read, and goes by blocks, since one long sum would lose digits."""
+    """The sum of all the squares, in one parallel read. It goes by blocks, to keep its digits."""
     flat = rows.reshape(-1)
     blocks, rest = flat.tensor_split([len(flat) // _BLOCK * _BLOCK])
     norms = torch.linalg.vector_norm(blocks.view(-1, _BLOCK), dim=1)

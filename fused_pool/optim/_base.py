@@ -187,12 +187,13 @@ class RowOptimizer(StatefulOptimizer):
                 grad, own = _read(slot, rule, defers, trusting)
             is_whole = isinstance(grad, Tensor)
             is_dense = is_whole or (type(grad) is Gradient and not grad.sparse)
-            if is_whole and record.is_looked_up and defers and gain.is_large(parameter):
-                gain.warn(record, self._name(job), record.cause or gain.unseen(parameter))
+            if defers and trusting and record.is_looked_up:
+                record.steps += 1
+                if (is_whole or record.cause) and gain.is_large(parameter):
+                    gain.note_loss(record, parameter, record.name or self._name(job))
             if record.is_sparse_due and is_dense and not (self._has_warned or record.has_warned):
                 self._warn_of_density(parameter)
-            record.is_sparse_due, record.cause = False, None
-            idle = own.idle() if is_dense else Idle.STAYS
+            record.is_sparse_due, idle = False, own.idle() if is_dense else Idle.STAYS
             sweeps, marks = idle is not Idle.STAYS and not is_whole, None
             if journal := record.journal():
                 if is_whole or sweeps or record.is_replayed:

@@ -16,7 +16,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim.swa_utils import AveragedModel
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
-from twins import ROWS, WIDTH, Net, Twins, ids_at, leave_behind, plain_step
+from twins import ROWS, WIDTH, Net, Twins, adam, ids_at, leave_behind, plain_step
 
 import fused_pool as fp
 from fused_pool._weight import gain
@@ -30,14 +30,14 @@ def everything(table, ids):
 
 def test_copies_are_plain():
     twins = Twins().train()
-    twins.weight.note = "mine"
+    twins.weight.note, twins.ours.fusion = "mine", twins.fusion
     model, optimizer = pickle.loads(pickle.dumps(twins.sides[0]))
     weights = [x.table.weight for x in (model, copy.deepcopy(twins.ours))]
     weights += [copy.copy(twins.weight), type(twins.weight)(twins.weight.data)]
     assert {type(x) for x in weights} == {nn.Parameter} and model.table.weight.note == "mine"
     assert {type(x) for x in twins.ours.state_dict().values()} == {torch.Tensor}
     assert type(twins.ours.table) is nn.Embedding and vars(twins.weight) == {"note": "mine"}
-    assert repr(twins.weight) == repr(model.table.weight)
+    assert model.fusion is None and repr(twins.weight) == repr(model.table.weight)
     plain_step(model, optimizer, ids_at(0))
     assert type(model.table.weight.grad) is torch.Tensor
 
@@ -127,7 +127,7 @@ def test_tying():
     for model, _ in twins.sides:
         model.table.head = nn.Linear(WIDTH, ROWS, bias=False)
         model.table.head.weight = model.table.weight
-    with pytest.warns(match="`linear` uses the whole weight"):
+    with pytest.warns(match="`linear` gives it a gradient"):
         twins.train()
 
 
@@ -173,10 +173,53 @@ def test_compiled(fullgraph, backend, behind):
         assert_close(*(model(ids_at(0)) for model, _ in twins.sides))
 
 
+def test_compiled_code_may_write_between_backward_and_the_step():
+    halve = torch.compile(torch.no_grad()(lambda w: w.mul_(0.5)), backend="aot_eager")
+
+    def step(model, optimizer, ids):
+        optimizer.zero_grad()
+        model(ids).backward()
+        halve(model.table.weight)
+        optimizer.step()
+
+    with pytest.warns(match="changed between an L2 term's backward pass and the step"):
+        Twins(Net(use=everything).double()).train(step=step)
+
+
+@pytest.mark.parametrize("inputs", [lambda x: x.table.weight, Net.parameters])
+def test_backward_to_some_inputs(inputs):
+    def step(model, optimizer, ids):
+        optimizer.zero_grad()
+        model(ids).backward(inputs=inputs(model))
+        optimizer.step()
+
+    assert Twins().train(step=step).is_deferred()
+
+
 def test_a_compiled_step():
     torch.compiler.reset()
     twins = Twins(Net(use=everything))
     assert twins.train(step=torch.compile(plain_step, backend="aot_eager")).is_deferred()
+
+
+def test_our_other_tools_take_it():
+    twins = Twins(Net()).train()
+    publisher, server = fp.sync.Publisher(twins.ours), Net()
+    subscriber = fp.sync.Subscriber(server)
+    for _ in range(2):
+        assert twins.train(1).is_deferred()
+        subscriber.apply(publisher.changes())
+        assert_close(server.state_dict(), twins.ours.state_dict(), rtol=0, atol=0)
+    fp.convert(twins.ours, embeddings=True)
+    assert twins.train().is_deferred() and type(twins.weight) is nn.Parameter
+
+    model = Twins(Net()).train().ours
+    fusion = fp.fuse(model, optimizer := adam(model.parameters()))
+    expected = fp.quantize(copy.deepcopy(model), embeddings=True).state_dict()
+    assert leave_behind(model.table.weight)
+    assert_close(fp.quantize(model, embeddings=True).table.weight, expected["table.weight"])
+    fusion.remove()
+    assert type(optimizer.param_groups[0]["params"][0]) is nn.Parameter
 
 
 def test_remove_leaves_plain_torch():

@@ -64,6 +64,7 @@ LOOKUPS = {
     "learnt weights": (partial(bag, mode="sum"), weighted(True)),
     "F.embedding": (Bare, on_weight(lambda w, ids: F.embedding(ids, w))),
     "F.embedding_bag": (Bare, on_weight(lambda w, ids: F.embedding_bag(ids, weight=w))),
+    "our function": (Bare, on_weight(lambda w, ids: fp.embedding_bag(ids, w, mode="sqrtn"))),
     "index": (Bare, on_weight(lambda w, ids: w[ids])),
     "negative": (Bare, on_weight(lambda w, ids: w[ids - 20, :])),
     "list": (Bare, on_weight(lambda w, ids: w[ids[0].tolist(), ...])),
@@ -124,23 +125,24 @@ def test_l2_terms(name, clips, device):
     assert_close(twins.weight.grad, twins.torchs.table.weight.grad)
 
 
-def test_an_l2_term_allocates_no_table_until_the_step():
+def test_l2_terms_share_one_copy_and_a_coefficient_of_zero_needs_none():
     model = nn.Embedding(20_000, 16)
-    fusion = fp.fuse(model, optimizer := torch.optim.Adam(model.parameters()))
-    with torch.profiler.profile(profile_memory=True) as profile:
-        (model(T([1])).sum() + sum(term(model.weight) for term in PENALTIES.values())).backward()
-        nn.utils.clip_grad_norm_(model.parameters(), 1)
-    assert 0 < max(x.cpu_memory_usage for x in profile.events()) < model.weight.nbytes / 10
-    assert model.weight.grad._pending.decay.weight._copy is None
-    optimizer.step()
-    assert "L2 term" in str(fusion)
+    fp.fuse(model, optimizer := torch.optim.Adam(model.parameters()))
+    for names, copies in (PENALTIES, 1), (["zero"], 0):
+        optimizer.zero_grad()
+        with torch.profiler.profile(record_shapes=True) as profile:
+            (model(T([1])).sum() + sum(PENALTIES[x](model.weight) for x in names)).backward()
+            nn.utils.clip_grad_norm_(model.parameters(), 1)
+        whole = [x.name for x in profile.events() if [20_000, 16] in x.input_shapes]
+        assert whole.count("aten::copy_") == copies
+        assert not {"aten::pow", "aten::mul", "aten::addcmul_"} & set(whole)
 
 
 def test_the_sum_of_many_squares_keeps_its_digits():
     model = nn.Embedding(300_001, 33)
-    fusion = fp.fuse(model, torch.optim.SGD(model.parameters()))
+    fusion = fp.fuse(model, optimizer := torch.optim.SGD(model.parameters()))
     assert_close(model.weight.square().sum(), model.weight.double().square().sum().float())
-    assert "deferred" in str(fusion)
+    assert f"{type(optimizer).__name__}: deferred" in str(fusion)
 
 
 def test_the_norm_of_zeros_has_a_gradient_of_zeros():
@@ -176,7 +178,6 @@ OTHER_USES = {
         w[ids].pow(3).sum() + w.norm() + w.square().sum(), w, create_graph=True
     )[0],
     "bags by frequency": lambda w, ids: F.embedding_bag(ids % 5, w, scale_grad_by_freq=True),
-    "our function": lambda w, ids: fp.embedding_bag(ids, w),
 }
 
 
@@ -206,7 +207,6 @@ BAD_CALLS = [
     lambda w: F.embedding([1], w),
     lambda w: F.embedding(IDS, w, padding_idx=ROWS),
     lambda w: F.embedding(T([1, ROWS]), w, max_norm=9),
-    lambda w: F.embedding(IDS, w, sparse=True, scale_grad_by_freq=True).sum().backward(),
     lambda w: F.embedding_bag(T([[ROWS]]), w),
     lambda w: F.embedding_bag(IDS, w),
     lambda w: F.embedding_bag(IDS[None], w, padding_idx=ROWS),
@@ -243,6 +243,13 @@ def test_errors_are_torchs(call):
         errors.append((caught.type, str(caught.value).partition("\n")[0]))
     assert errors[0] == errors[1]
     assert twins.train().is_deferred()
+
+
+def test_what_torch_refuses_in_backward_is_refused_there():
+    twins = Twins()
+    out = F.embedding(IDS, twins.weight, sparse=True, scale_grad_by_freq=True)
+    with pytest.raises(RuntimeError, match="scale_grad_by_freq not supported with sparse"):
+        out.sum().backward()
 
 
 def test_ids_past_the_last_offset_are_treated_as_torch_treats_them():

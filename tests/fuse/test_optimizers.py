@@ -204,20 +204,27 @@ class OwnAdam(optim.Adam):
         super().step()
 
 
+class OurOwnAdam(fp.optim.Adam):
+    def step(self):
+        super().step()
+
+
 @pytest.mark.parametrize(
     ("make", "net", "reason"),
     [
         (optim.NAdam, Net, "we lack NAdam's rule"),
         (OwnAdam, Net, "we lack OwnAdam's rule"),
+        (OurOwnAdam, Net, "we lack OurOwnAdam's rule"),
+        (lambda own: adam([*own] * 2), Net, "List it once"),
         (adam, lambda: Net().bfloat16(), "Keep the table in float32"),
         (rule("SGD", {"momentum": 0.9}), sparse_net, "sparse=False"),
     ],
 )
 def test_what_we_lack_is_left_to_torch(make, net, reason):
-    twins = Twins(net(), make)
-    with pytest.warns(match=reason) as caught:
-        twins.train(rtol=0, atol=0)
-    assert len(caught) == 1 and type(twins.weight) is nn.Parameter
+    with pytest.warns(UserWarning) as caught:
+        twins = Twins(net(), make).train(rtol=0, atol=0)
+    (message,) = (str(x.message) for x in caught if "speed-up" in str(x.message))
+    assert reason in message and type(twins.weight) is nn.Parameter
 
 
 def test_a_setting_that_we_lack_may_come_later():
@@ -259,9 +266,37 @@ def test_a_step_that_failed_in_torch_steps_no_table_twice():
 
 def test_fusing_again_steps_once():
     twins = Twins().train()
-    old, twins.fusion = twins.fusion, fp.fuse(twins.ours, twins.optimizer)
+    old, new = twins.fusion, fp.fuse(twins.ours, twins.optimizer)
+    assert twins.train().is_deferred() and str(old) == str(new)
     old.remove()
-    assert twins.train().is_deferred()
+    assert twins.train().is_deferred() and "in no optimizer" in str(old)
+    new.remove()
+    assert type(twins.weight) is nn.Parameter
+
+
+def test_two_models_may_share_an_optimizer():
+    def run(fuses):
+        torch.manual_seed(0)
+        models = nn.ModuleList([Net(), Net()]).double()
+        optimizer = adam(models.parameters())
+        for model in models if fuses else ():
+            fp.fuse(model, optimizer)
+        for step in range(3):
+            plain_step(lambda ids: sum(model(ids) for model in models), optimizer, ids_at(step))
+        assert all((type(x.table.weight.grad) is not torch.Tensor) == fuses for x in models)
+        return models.state_dict(), list(optimizer.state_dict()["state"])
+
+    assert_close(run(True), run(False))
+
+
+@pytest.mark.parametrize("steps", [False, True])
+def test_an_l2_terms_gradient_keeps_no_table_alive(steps):
+    twins = Twins(Net(use=with_l2)).train(steps)
+    twins.ours(ids_at(0)).backward()
+    gone = weakref.ref(twins.weight)
+    del twins
+    gc.collect()
+    assert gone() is None
 
 
 def test_it_lasts_as_long_as_the_optimizer_and_holds_nothing_longer():

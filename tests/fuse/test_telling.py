@@ -6,6 +6,7 @@ import warnings
 import pytest
 import torch
 from torch import nn, optim
+from torch.distributed.checkpoint.state_dict import get_state_dict
 
 import fused_pool as fp
 
@@ -69,8 +70,8 @@ def check(caught, function, *words):
 @pytest.mark.parametrize(
     ("how", "culprit", "words"),
     [
-        ({"extra": softmax}, softmax, ["`T` uses the whole weight", "sampled softmax"]),
-        ({"extra": squares_by_row}, squares_by_row, ["`sum` uses", "w.pow(2).sum()"]),
+        ({"extra": softmax}, softmax, ["`T` gives it a gradient", "sampled softmax"]),
+        ({"extra": squares_by_row}, squares_by_row, ["`sum` gives", "w.pow(2).sum()"]),
         ({"after": histogram}, histogram, [".grad is used", "Keep to its norm"]),
         ({"extra": hook}, step, ["register_hook", "the lookup's result"]),
     ],
@@ -111,6 +112,48 @@ def test_nothing_is_said_while_no_gain_is_lost():
     assert not told(model, fp.optim.Adam(model.parameters(), defer=True))
 
 
+def test_a_use_that_backward_does_not_reach_is_not_blamed():
+    def logged(model):
+        model.items.weight.std().item()
+        return softmax(model)
+
+    fp.fuse(model := Model(), optimizer := optim.Adam(model.parameters()))
+    check(told(model, optimizer, logged), softmax)
+
+
+def test_what_passes_does_not_use_the_warning_up():
+    fp.fuse(model := Model(), optimizer := optim.Adam(model.parameters()))
+    calls = iter([histogram, id, histogram])
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", UserWarning)
+        get_state_dict(model, optimizer)  # which takes a step with gradients of zeros
+    assert not told(model, optimizer)
+    assert not told(model, optimizer, after=lambda x: next(calls)(x))
+    check(told(model, optimizer, softmax), softmax)
+
+
+def test_reading_the_gradient_after_every_step_is_a_loss():
+    fp.fuse(model := Model(), optimizer := optim.Adam(model.parameters()))
+    optimizer.register_step_post_hook(lambda *_: histogram(model))
+    check(told(model, optimizer), histogram)
+
+
+def test_older_ways_to_scale_a_gradient_lose_nothing():
+    def after(model):
+        model.items.weight.grad.data /= 2
+        model.items.weight.grad.detach_()
+
+    fp.fuse(model := Model(), optimizer := optim.Adam(model.parameters()))
+    assert not told(model, optimizer, after=after)
+
+
+def test_a_sparse_table_under_sgd_is_taken_once_its_gradient_is_dense():
+    (model := Model()).items.sparse = True
+    fusion = fp.fuse(model, optimizer := optim.SGD(model.parameters(), 1e-4))
+    assert not told(model, optimizer, lambda x: x.items.weight.norm())
+    assert "SGD: deferred; a step costs a read and a copy for its L2 term" in str(fusion)
+
+
 def test_a_warning_that_is_raised_comes_before_any_change():
     fp.fuse(model := Model(), optimizer := optim.Adam(model.parameters()))
     before = model.items.weight.detach().clone()
@@ -127,7 +170,8 @@ def test_each_table_has_a_line():
     model.plain, model.frozen = nn.Embedding(ROWS, 16), nn.Embedding(3, 1)
     adam = optim.Adam([model.items.weight, model.tags.weight])
     sgd = optim.SGD([model.sparse.weight, model.plain.weight])
-    fusion = fp.fuse(model, [adam, sgd, optim.NAdam(model.other.parameters())])
+    with pytest.warns(match="other.weight .* we lack NAdam's rule"):
+        fusion = fp.fuse(model, optimizers := [adam, sgd, optim.NAdam(model.other.parameters())])
     assert str(fusion).splitlines() == [
         "items.weight [40,000 × 16], Adam: deferred; a step costs one pass over all 40,000 rows",
         "tags.weight [5 × 16], Adam: left to its optimizer: it is small, and would gain nothing",
@@ -135,8 +179,10 @@ def test_each_table_has_a_line():
         "only the rows that are looked up",
         "plain.weight [40,000 × 16], SGD: deferred; a step costs only the rows that are looked up",
         "other.weight [40,000 × 16], NAdam: left to its optimizer: we lack NAdam's rule",
-        "frozen.weight [3 × 1]: in no optimizer that was given",
+        "frozen.weight [3 × 1]: in no optimizer that is fused",
     ]
     assert type(model.tags.weight) is type(model.sparse.weight) is nn.Parameter
     told(model, adam), told(model, adam, softmax)
     assert "deferred in 3 of 6 steps" in str(fusion)
+    optimizers.pop()
+    assert "other.weight [40,000 × 16]: in no optimizer" in str(fusion)
