@@ -18,6 +18,7 @@ import fused_pool as fp
 from fused_pool import _extension
 from fused_pool._backends import BACKENDS, faults
 from fused_pool._grad import pending
+from fused_pool._weight import gain
 
 settings.register_profile(
     "seeded",
@@ -102,6 +103,13 @@ def parts(request, monkeypatch):
         monkeypatch.setattr(pending, "_SPARE_BYTES", 0)
         monkeypatch.setattr(pending, "_SPARE_SHARE", 0)
     return request.param
+
+
+@pytest.fixture
+def any_size(monkeypatch):
+    """Tables of any size count as large, so that `fuse` takes them."""
+    monkeypatch.setattr(gain, "_LARGE_ON_CPU", 1)
+    monkeypatch.setattr(gain, "_LARGE_ON_GPU", 1)
 
 
 @pytest.hookimpl(wrapper=True)

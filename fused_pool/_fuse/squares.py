@@ -136,10 +136,10 @@ class Squares(Tensor):
     def __torch_dispatch__(  # type: ignore[override]
         cls, func: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        args, kwargs = _torch.map_only(cls, cls._values, (args, kwargs or {}))
+        args, kwargs = _torch.map_only(cls, cls._plain, (args, kwargs or {}))
         return func(*args, **kwargs)
 
-    def _values(self) -> Tensor:
+    def _plain(self) -> Tensor:
         """For native code, which has already passed autograd."""
         if self._computed is not None:
             return self._computed.detach()

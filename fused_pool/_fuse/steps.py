@@ -43,7 +43,7 @@ class Stepper:
     def __init__(self, model: nn.Module, optimizer: Optimizer) -> None:
         self.model = model
         self.places: list[tuple[Table, int]] = []  # each table, and the number of its group
-        self._parameters: list[Tensor] = []  # held, so that their id() stays theirs
+        self._held: list[Tensor] = []  # held, so that their id() stays theirs
         self._ids: list[list[int]] = []
         self._taken: list[tuple[Tensor, Any]] = []  # weights and their gradients
         self._states = 0  # the parameters that had any before this step
@@ -63,7 +63,7 @@ class Stepper:
     def _review(self, optimizer: Optimizer) -> None:
         groups = optimizer.param_groups
         if (ids := [list(map(id, group["params"])) for group in groups]) != self._ids:
-            self._parameters, self._ids = [p for group in groups for p in group["params"]], ids
+            self._held, self._ids = [p for group in groups for p in group["params"]], ids
             self._find_tables()
         with _torch.without_subclasses():
             for table, number in self.places:
@@ -99,7 +99,7 @@ class Stepper:
             handle.remove()
         for table, _ in self.places:
             table.release()
-        self.places, self._parameters, self._ids = [], [], []
+        self.places, self._held, self._ids = [], [], []
 
     @_torch.untraced
     def _before(self, optimizer: Optimizer, args: Any, kwargs: Any) -> Any:
@@ -160,9 +160,7 @@ class Stepper:
         if taken and len(states := optimizer.state) > self._states:
             # torch would have made the new states in the order of their parameters.
             new = set(map(id, list(states)[self._states :]))
-            states.update(
-                [(p, states.pop(p)) for p in self._parameters if id(p) in new and p in states]
-            )
+            states.update([(p, states.pop(p)) for p in self._held if id(p) in new and p in states])
         for table, _ in self.places:
             if table.guard:
                 table.guard.open()  # the optimizer has had it, unseen

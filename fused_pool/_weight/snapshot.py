@@ -16,7 +16,7 @@ class Snapshot:
     """
 
     def __init__(self, weight: Tensor) -> None:
-        self._key, self._version = id(weight), _torch.version(weight)
+        self._key, self._taken_at = id(weight), _torch.version(weight)
         self._is_copy = False
         self._is_exposed = False  # someone may have written to the weight, unseen by its version
         with _torch.without_subclasses():
@@ -25,7 +25,7 @@ class Snapshot:
             self.expose()
 
     def _is_intact(self) -> bool:
-        return self._is_copy or _torch.version(self._rows) == self._version
+        return self._is_copy or _torch.version(self._rows) == self._taken_at
 
     def rows(self) -> Tensor:
         if not self._is_intact():
@@ -52,7 +52,7 @@ class Snapshot:
 
     def is_current_in(self, weight: Tensor) -> bool:
         """Whether they were taken from this weight, and it still has these very rows."""
-        if (id(weight), _torch.version(weight)) != (self._key, self._version):
+        if (id(weight), _torch.version(weight)) != (self._key, self._taken_at):
             return False
         if not self._is_exposed:
             return True

@@ -119,10 +119,19 @@ class FusedRun(Run):
         if self.used >= set(wrappers) and any(x[1] == "learnt" for x in self.used):
             self.results, self.used = [], set()
 
+    def drop_checkpoints(self):
+        """A table must be fused in a recomputation if and only if it was in the call."""
+        if "checkpoint" in self.used:
+            self.results, self.used = [], set()
+
+    def before_step(self):
+        self.drop_copied_rows()
+        if type(self.optimizer) is torch.optim.SGD and any(x.sparse for x in self.tables):
+            self.drop_checkpoints()  # a step that finds its gradient dense takes it
+
     @operation("fused any")
     def toggle_fusion(self):
-        if self.used & {"checkpoint"}:  # a recomputation would save other tensors than its call
-            self.results, self.used = [], set()
+        self.drop_checkpoints()
         if self.fusion:
             self.fusion = self.fusion.remove()
         elif self.how != "plain":
@@ -205,7 +214,7 @@ class FusedRun(Run):
     @operation("fused after", "fused after")
     def step(self):
         """It looks at nothing, so that rows which are behind stay so."""
-        self.drop_copied_rows()
+        self.before_step()
         self.optimizer.step()
         self.fall_behind()
 
@@ -217,7 +226,7 @@ class FusedRun(Run):
             (loss := loss + PENALTIES[term](self.leaves[table]).sum() + self.gain.sum()).backward()
             return loss
 
-        self.drop_copied_rows()
+        self.before_step()
         self.see(self.optimizer.step(closure))
         self.fall_behind()
 
