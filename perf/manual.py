@@ -9,20 +9,22 @@ from .suites import SUITES
 
 FOLDER = Path(__file__).parent.parent / "docs"
 
-_LARGE_MODEL = "the two lines, in a model with 1M rows"
+_LARGE_MODEL = "the one line, in a model with 1M rows"
 # The first table's rows by suite: a target's title, what it measures, and its peer.
 _OVERVIEW = {
     "models": [
-        ("two lines, against torch's default Adam", _LARGE_MODEL, "torch's default Adam"),
-        ("the same against `fused=True`", _LARGE_MODEL, "torch's fused Adam"),
+        ("one line, against torch's default Adam", _LARGE_MODEL, "torch's default Adam"),
+        ("one line, against `fused=True`", _LARGE_MODEL, "torch's fused Adam"),
         (
-            "`small towers`, against the faster",
-            "the two lines, with 10,000 rows",
-            "torch's fused Adam",
+            "one line, those and an L2 term",
+            f"{_LARGE_MODEL} and an L2 term",
+            "torch's default Adam",
         ),
+        ("one line, `softmax`", "the one line, with a full softmax", "torch's default Adam"),
+        ("one line, `small towers`", "the one line, with 10,000 rows", "torch's default Adam"),
         (
             "`dlrm` on embeddings, both lines",
-            "the two lines, with 26 small tables called one by one",
+            "our modules and SGD, with 26 small tables called one by one",
             "torch's SGD",
         ),
     ],

@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from .steps import Stepper
+from .hooks import Stepper
 from .table import candidates
 
 

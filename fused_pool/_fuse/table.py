@@ -36,12 +36,13 @@ class Table:
     # While it is ours to step. One of our modules sees its own lookups, and needs no guard.
     claim: record.Claim | None = None
     guard: "guard.Guard | None" = None
+    is_repeated = False  # its group lists it twice
     has_decay = False  # the last deferred gradient had an L2 term
     counted: tuple[Any, int, int] = None, 0, 0  # a count of steps on a GPU, its version and value
 
     def __init__(self, name: str, weight: Tensor, users: list[Any]) -> None:
         self.name, self.weight, self.record = name, weight, record.hold(weight)
-        self.record.name, self.is_repeated = name, False  # it is, if a group lists it twice
+        self.record.name = name
         self.users = users  # the modules that make it a table. Without any, a lookup does
         self.is_sparse = bool(users) and all(getattr(x, "sparse", False) for x in users)
         self.was_sparse = self.is_sparse  # the last deferred gradient
@@ -68,12 +69,8 @@ class Table:
             self.weight.grad = real(self.weight.grad)
 
     def warn_of_leaving(self) -> None:
-        if (
-            self.left
-            and not self.record.has_warned
-            and self.is_table()
-            and self.weight.requires_grad
-        ):
+        learns = self.is_table() and self.weight.requires_grad
+        if self.left and learns and not self.record.has_warned:
             gain.warn(self.record, self.name, self.left.here())
 
     def _why_left(self, optimizer: Optimizer, group: Group) -> Cause | None:

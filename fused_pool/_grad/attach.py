@@ -66,7 +66,7 @@ class Edge:
         if record := self.record:
             record.is_sparse_due |= sparse
             if record.claim():
-                self.claimed, record.is_looked_up = table, True
+                self.claimed = table
             if (id_map := record.id_map()) is not None:
                 self.guard = id_map, id_map.clock
 
@@ -125,7 +125,8 @@ class FusedLookup(_torch.Function):
         is_plain = is_plain and type(grads[0]) is Tensor and not _torch.is_batched(grads[0])
         edges, backend, gradients = ctx.edges, ctx.backend, []
         for number, parts in enumerate(ctx.parts_of(ctx.saved_tensors, *grads)):
-            edge = edges[number]
+            if (edge := edges[number]).claimed is not None:
+                edge.record.is_looked_up = True
             gradients.append(new(Gradient, (parts, edge.shape, edge.dtype, edge.sparse)))
         if not backend.deterministic:
             backend.alert_if_nondeterministic()

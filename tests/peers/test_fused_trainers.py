@@ -1,11 +1,21 @@
 """With the one line, real trainers keep a table's gradient deferred and train as they did."""
 
 import accelerate
+import datasets
 import lightning
 import pytest
+import test_trainers
+import tokenizers
 import torch
 import transformers
 from lightning.pytorch.plugins import MixedPrecision
+from sentence_transformers import (
+    SentenceTransformer,
+    SentenceTransformerTrainer,
+    SentenceTransformerTrainingArguments,
+)
+from sentence_transformers.sentence_transformer.losses import MultipleNegativesRankingLoss
+from sentence_transformers.sentence_transformer.modules import StaticEmbedding
 from torch import nn
 from torch.testing import assert_close
 from torch.utils.data import DataLoader
@@ -96,28 +106,38 @@ def in_accelerate(one_line, dtype, folder, resume=False):
     return model
 
 
+def arguments(dtype, folder):
+    return test_trainers.arguments(dtype, folder) | {"learning_rate": 0.05, "adam_epsilon": 1e-3}
+
+
 def in_trainer(one_line, dtype, folder, resume=False):
-    settings = transformers.TrainingArguments(
-        output_dir=folder,
-        use_cpu=True,
-        bf16=dtype is torch.bfloat16,
-        num_train_epochs=2,
-        learning_rate=0.05,
-        adam_epsilon=1e-3,
-        per_device_train_batch_size=BATCH,
-        gradient_accumulation_steps=MICRO_BATCHES,
-        max_grad_norm=LIMIT,
-        save_strategy="epoch",
-        report_to="none",
-        disable_tqdm=True,
-    )
+    settings = transformers.TrainingArguments(**arguments(dtype, folder))
     trainer = transformers.Trainer(model := Classifier(), settings, train_dataset=SAMPLES)
     one_line(model, trainer.create_optimizer())  # the trainer's own
     trainer.train(str(folder / "checkpoint-3") if resume else None)
     return model
 
 
-TRAINERS = in_lightning, in_accelerate, in_trainer
+def in_sentence_transformers(one_line, dtype, folder, resume=False):
+    vocabulary = tokenizers.models.WordLevel({str(i): i for i in range(50)}, "0")
+    (
+        words := tokenizers.Tokenizer(vocabulary)
+    ).pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    rows = torch.randn(ROWS, DIM, generator=torch.manual_seed(0))
+    model = SentenceTransformer(modules=[StaticEmbedding(words, rows)], device="cpu")
+    texts = {"anchor": [f"{a} {b}" for a, b, _ in IDS], "positive": [f"{c}" for *_, c in IDS]}
+    trainer = SentenceTransformerTrainer(
+        model,
+        SentenceTransformerTrainingArguments(**arguments(dtype, folder)),
+        datasets.Dataset.from_dict(texts),
+        loss=MultipleNegativesRankingLoss(model),
+    )
+    one_line(model, trainer.create_optimizer())
+    trainer.train(str(folder / "checkpoint-3") if resume else None)
+    return model
+
+
+TRAINERS = in_lightning, in_accelerate, in_trainer, in_sentence_transformers
 RUNS = [(train, dtype) for train in TRAINERS for dtype in (torch.float32, torch.bfloat16)]
 
 

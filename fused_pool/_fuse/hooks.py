@@ -1,0 +1,125 @@
+"""The hooks that step an optimizer's tables, and keep them from its own step.
+
+The first hook gives the step a closure, which is the one way to run after all the user's hooks and
+after the backward pass of the user's own closure. That steps the tables and takes their gradients
+away. The second hook, which runs before the user's, puts them back.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from .. import _torch
+from . import step
+from .table import Table, candidates
+
+
+class Stepper:
+    """Steps one optimizer's tables. The optimizer keeps it alive, through its hooks."""
+
+    def __init__(self, model: nn.Module, optimizer: Optimizer) -> None:
+        self.model = model
+        self.places: list[tuple[Table, int]] = []  # each table, and the number of its group
+        self._held: list[Tensor] = []  # the parameters, so that each id() stays theirs
+        self._ids: list[list[int]] = []
+        self._taken: list[tuple[Tensor, Any]] = []  # weights and their gradients
+        self._states = 0  # the parameters that had any before this step
+        self._review(optimizer)
+        self._warn()
+        self._lift()
+        self._handles = (
+            optimizer.register_step_pre_hook(self._before),
+            _torch.first_post_hook(optimizer, self._after),
+        )
+
+    def review(self, optimizer: Optimizer) -> None:
+        """Find the tables, and guard those that are ours to step."""
+        self._review(optimizer)
+        self._lift()
+
+    def _review(self, optimizer: Optimizer) -> None:
+        groups = optimizer.param_groups
+        if (ids := [list(map(id, group["params"])) for group in groups]) != self._ids:
+            self._held, self._ids = [p for group in groups for p in group["params"]], ids
+            self._find_tables()
+        with _torch.without_subclasses():
+            for table, number in self.places:
+                table.review(optimizer, groups[number])
+
+    def _find_tables(self) -> None:
+        numbers = {key: number for number, own in enumerate(self._ids) for key in own}
+        tables = {id(table.weight): table for table, _ in self.places}
+        for name, weight, users in candidates(self.model):
+            if id(weight) not in tables:
+                tables[id(weight)] = Table(name, weight, users)
+        self.places = [(table, numbers[key]) for key, table in tables.items() if key in numbers]
+        for table, number in self.places:
+            table.is_repeated = self._ids[number].count(id(table.weight)) > 1
+
+    def _warn(self) -> bool:
+        """Warn of each large table that is left to the optimizer, and say if any other is ours."""
+        has_work = False
+        for table, _ in self.places:
+            if table.left is None:
+                has_work = True
+            elif table.left.remedy:
+                table.warn_of_leaving()
+        return has_work
+
+    def _lift(self) -> None:
+        for table, _ in self.places:
+            if table.guard:
+                table.guard.lift()
+
+    def remove(self) -> None:
+        for handle in self._handles:
+            handle.remove()
+        for table, _ in self.places:
+            table.release()
+        self.places, self._held, self._ids = [], [], []
+
+    @_torch.untraced
+    def _before(self, optimizer: Optimizer, args: Any, kwargs: Any) -> Any:
+        self._review(optimizer)
+        self._taken, self._states = [], len(optimizer.state)
+        if not self._warn():
+            return None
+        if len(args) > 1:
+            return (args[0], partial(self._closure, optimizer, args[1]), *args[2:]), kwargs
+        return args, kwargs | {"closure": partial(self._closure, optimizer, kwargs.get("closure"))}
+
+    def _closure(self, optimizer: Optimizer, closure: Callable[[], Any] | None) -> Any:
+        loss = None if closure is None else closure()
+        self._step(optimizer)
+        return loss
+
+    @_torch.untraced
+    def _step(self, optimizer: Optimizer) -> None:
+        groups, grad_mode = optimizer.param_groups, torch.is_grad_enabled()
+        try:
+            _torch.set_grad_mode(False)
+            jobs = [step.prepare(optimizer, groups[i], x) for x, i in self.places if not x.left]
+            step.run(optimizer, [job for job in jobs if job], self._taken)
+        except BaseException:
+            self._lift()
+            raise
+        finally:
+            _torch.set_grad_mode(grad_mode)
+
+    @_torch.untraced
+    def _after(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
+        taken, self._taken = self._taken, []
+        for weight, grad in taken:
+            weight.grad = grad
+        if taken and len(states := optimizer.state) > self._states:
+            # torch would have made the new states in the order of their parameters.
+            new = set(map(id, list(states)[self._states :]))
+            states.update([(p, states.pop(p)) for p in self._held if id(p) in new and p in states])
+        for table, _ in self.places:
+            if table.guard:
+                table.guard.open()  # the optimizer has had it, unseen
+                table.guard.lift()
