@@ -1,8 +1,8 @@
 """The lookups that a guarded weight knows.
 
 torch computes the result from the plain rows, so its checks and its errors are torch's, and a GPU
-is not waited for. Only the usual bags on the CPU take our kernel, and go to torch if that refuses
-them. Either way the result joins the graph at the node that defers the gradient.
+is not waited for. The usual calls on the CPU take our faster kernels, and go to torch if those
+refuse them. Either way the result joins the graph at the node that defers the gradient.
 """
 
 from collections.abc import Callable
@@ -26,7 +26,7 @@ from .._core.bags import (
     sum_dtype,
 )
 from .._core.forms import padding_row, read_options, unpooled_options
-from .._pool import eager
+from .._pool import direct, eager
 from .._weight.guard import Guard, guard_of
 
 _ID_DTYPES = torch.int64, torch.int32
@@ -67,6 +67,13 @@ def _recorded(out: Tensor, lookup: Lookup, argmax: Tensor | None = None) -> Tens
         return own if own is out else out + own
 
 
+def _copy_of(rows: Tensor, ids: Tensor, padding: Any = None) -> Tensor | None:
+    """The rows that the ids name, or None unless our kernel takes the call as it is."""
+    if not (rows.is_cpu and ids.is_cpu and ids.dim()) or default(rows).is_queued:
+        return None
+    return direct.pool([(rows, ids, None, None, None, False, padding, unpooled_options(False))])
+
+
 def _gathered(out: Tensor, weight: Tensor, ids: Tensor, padding: int, options: Options) -> Tensor:
     if not _learns(weight):
         return out
@@ -82,19 +89,23 @@ def _embedding(func: Any, ids: Any, weight: Any, **options: Any) -> Any:
     by_frequency, sparse = options["scale_grad_by_freq"], options["sparse"]
     if by_frequency and sparse:  # which torch refuses in backward
         return NotImplemented
-    out = func(ids, rows := _rows(guard, ids, options["max_norm"]), **options)
+    rows = _rows(guard, ids, max_norm := options["max_norm"])
+    if max_norm is not None or (out := _copy_of(rows, ids, options["padding_idx"])) is None:
+        out = func(ids, rows, **options)
     padding = padding_row(options["padding_idx"], len(rows))
     return _gathered(out, weight, ids, padding, unpooled_options(sparse, by_frequency))
 
 
 def _index_select(func: Any, *args: Any, **kwargs: Any) -> Any:
-    given = dict(zip(("input", "dim", "index"), args, strict=False)) | kwargs
+    given: Any = dict(zip(("input", "dim", "index"), args, strict=False)) | kwargs
     weight, dim, ids = map(given.get, ("input", "dim", "index"))
     is_by_row = len(args) + len(kwargs) == 3 and type(dim) is int and dim in (0, -2)
     if not (is_by_row and _are_ids(ids) and (guard := eager_guard(weight))):
         return NotImplemented
-    out = torch.index_select(guard.rows(ids), 0, ids)  # type: ignore[arg-type]
-    return _gathered(out, weight, ids, NO_PADDING, unpooled_options(False))  # type: ignore[arg-type]
+    rows = guard.rows(ids)
+    if ids.dim() != 1 or (out := _copy_of(rows, ids)) is None:
+        out = torch.index_select(rows, 0, ids)
+    return _gathered(out, weight, ids, NO_PADDING, unpooled_options(False))
 
 
 def _ids_in(index: Any) -> Tensor | None:
@@ -111,9 +122,10 @@ def _ids_in(index: Any) -> Tensor | None:
 def _getitem(func: Any, weight: Any, index: Any) -> Any:
     if (ids := _ids_in(index)) is None or not (guard := eager_guard(weight)):
         return NotImplemented
-    rows = ids.remainder(len(weight)).to(weight.device)  # negative ids count from the end
-    out = guard.rows(rows)[ids]
-    return _gathered(out, weight, rows, NO_PADDING, unpooled_options(False))
+    wrapped = ids.remainder(len(weight)).to(weight.device)  # negative ids count from the end
+    if (out := _copy_of(rows := guard.rows(wrapped), ids)) is None:
+        out = rows[ids]
+    return _gathered(out, weight, wrapped, NO_PADDING, unpooled_options(False))
 
 
 def _embedding_bag(func: Any, ids: Any, weight: Any, **call: Any) -> Any:

@@ -81,7 +81,7 @@ class Table:
             self.is_sparse = False  # it has another use, such as an L2 term
         if type(weight) is nn.UninitializedParameter:
             return _UNSHAPED
-        if not gain.is_large(weight):
+        if not gain.is_large(weight, kind is torch.optim.SGD or bool(group.get("fused"))):
             return _SMALL
         if self.record.is_hashed or self.record.is_shard:
             return _OWN_ROWS

@@ -71,8 +71,10 @@ _WHOLE_USE = (
 )
 
 
-def is_large(table: Tensor) -> bool:
-    return table.numel() >= (_LARGE_ON_GPU if table.is_cuda else _LARGE_ON_CPU)
+def is_large(table: Tensor, is_one_pass: bool = False) -> bool:
+    """Whether deferring pays. That takes a larger table if torch's own step is one pass."""
+    least = _LARGE_ON_GPU if table.is_cuda else _LARGE_ON_CPU
+    return table.numel() >= (4 * least if is_one_pass else least)
 
 
 def is_large_anywhere(table: Tensor) -> bool:

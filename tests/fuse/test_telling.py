@@ -10,7 +10,7 @@ from torch.distributed.checkpoint.state_dict import get_state_dict
 
 import fused_pool as fp
 
-ROWS, IDS = 40_000, torch.tensor([[1, 2]])
+ROWS, IDS = 140_000, torch.tensor([[1, 2]])
 
 
 class Model(nn.Module):
@@ -173,16 +173,16 @@ def test_each_table_has_a_line():
     with pytest.warns(match="other.weight .* we lack NAdam's rule"):
         fusion = fp.fuse(model, optimizers := [adam, sgd, optim.NAdam(model.other.parameters())])
     assert str(fusion).splitlines() == [
-        "items.weight [40,000 × 16], Adam: deferred; a step costs one pass over all 40,000 rows",
+        "items.weight [140,000 × 16], Adam: deferred; a step costs one pass over all 140,000 rows",
         "tags.weight [5 × 16], Adam: left to its optimizer: it is small, and would gain nothing",
-        "sparse.weight [40,000 × 16], SGD: left to its optimizer: SGD on its sparse gradient costs "
-        "only the rows that are looked up",
-        "plain.weight [40,000 × 16], SGD: deferred; a step costs only the rows that are looked up",
-        "other.weight [40,000 × 16], NAdam: left to its optimizer: we lack NAdam's rule",
+        "sparse.weight [140,000 × 16], SGD: left to its optimizer: SGD on its sparse gradient "
+        "costs only the rows that are looked up",
+        "plain.weight [140,000 × 16], SGD: deferred; a step costs only the rows that are looked up",
+        "other.weight [140,000 × 16], NAdam: left to its optimizer: we lack NAdam's rule",
         "frozen.weight [3 × 1]: in no optimizer that is fused",
     ]
     assert type(model.tags.weight) is type(model.sparse.weight) is nn.Parameter
     told(model, adam), told(model, adam, softmax)
     assert "deferred in 3 of 6 steps" in str(fusion)
     optimizers.pop()
-    assert "other.weight [40,000 × 16]: in no optimizer" in str(fusion)
+    assert "other.weight [140,000 × 16]: in no optimizer" in str(fusion)

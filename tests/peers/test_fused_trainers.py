@@ -24,7 +24,8 @@ import fused_pool as fp
 from fused_pool._grad.deferred import unmultiplied
 
 pytestmark = pytest.mark.filterwarnings("error:.*speed-up")
-ROWS, DIM, BATCH, MICRO_BATCHES, LIMIT = 70_000, 8, 4, 2, 0.05
+# Few rows: torch's float32 norm of a large gradient is off by enough to show in the weights.
+ROWS, DIM, BATCH, MICRO_BATCHES, LIMIT = 50, 8, 4, 2, 0.05
 IDS = torch.randint(50, (3 * BATCH * MICRO_BATCHES, 3), generator=torch.manual_seed(0))
 SAMPLES = [{"ids": ids, "labels": ids[0] % 3} for ids in IDS]
 
@@ -142,7 +143,7 @@ RUNS = [(train, dtype) for train in TRAINERS for dtype in (torch.float32, torch.
 
 
 @pytest.mark.parametrize(("train", "dtype"), [*RUNS, (in_lightning, torch.float16)])
-def test_it_trains_as_without_the_line_and_resumes(tmp_path, train, dtype):
+def test_it_trains_as_without_the_line_and_resumes(tmp_path, train, dtype, any_size):
     deferred = []
 
     def one_line(model, optimizer):
@@ -162,16 +163,16 @@ def test_a_language_model_is_resized_trained_and_saved(tmp_path):
     def run(fuses):
         torch.manual_seed(0)
         sizes = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2}
-        config = transformers.BertConfig(vocab_size=ROWS, num_hidden_layers=1, **sizes)
+        config = transformers.BertConfig(vocab_size=40_000, num_hidden_layers=1, **sizes)
         model = transformers.BertForSequenceClassification(config).double()
         optimizer = adamw(model)
         fusion = fuses and fp.fuse(model, optimizer)
-        model.resize_token_embeddings(ROWS + 8)
-        for ids in (IDS + ROWS - 42).split(8):
+        model.resize_token_embeddings(40_008)
+        for ids in (IDS + 40_008 - ROWS).split(8):
             optimizer.zero_grad()
             model(ids, labels=ids[:, 0] % 2).loss.backward()
             optimizer.step()
-        assert not fuses or "[70,008 × 16], AdamW: deferred;" in str(fusion)
+        assert not fuses or "[40,008 × 16], AdamW: deferred;" in str(fusion)
         model.save_pretrained(tmp_path)
         return type(model).from_pretrained(tmp_path).state_dict()
 
