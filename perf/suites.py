@@ -157,7 +157,7 @@ def _model_targets() -> list[Target]:
 
     return [
         one_line("against torch's default Adam", ["adam"], both, mean={2: 10.7}),
-        one_line("against `fused=True`", ["adam"], both, peers=fused),
+        one_line("against `fused=True`", ["adam"], both, peers=fused, mean={2: 4}),
         one_line("against the two lines", ["adam"], both, peers=("deferred",)),
         one_line("`weight[ids]` and `F.embedding`", ["indexed"], [TOWERS], floor={2: 10}),
         one_line("those and an L2 term", ["l2"], [TOWERS], floor={2: 6}),

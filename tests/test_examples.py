@@ -233,6 +233,16 @@ def test_recommender_beats_popularity_and_matches_torch(tmp_path, more):
     assert others == pytest.approx([ours] * 3, abs=0.02)
 
 
+def test_the_recommenders_large_table_is_deferred(tmp_path):
+    rows = "".join(f"u{i % 500},i{i}\n" for i in range(20_000))
+    (tmp_path / "data.csv").write_text("user,item\n" + rows)
+    run = run_python(
+        ROOT / "examples/recommender.py", "--data", tmp_path / "data.csv", "--steps", 9
+    )
+    assert "Adam: deferred" in run.stdout and "speed-up:" not in run.stderr
+    assert figures(run.stdout)["largest gap in loss"][0] < 1e-4
+
+
 def test_click_model_learns_and_matches_torch(capsys):
     """In float32, one ReLU that rounding tips over parts two runs even of torch's own model."""
     torch.set_default_dtype(torch.float64)
