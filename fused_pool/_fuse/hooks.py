@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from .. import _torch
+from .._core.changes import complete
 from . import step
 from .table import Table, candidates
 
@@ -102,8 +103,12 @@ class Stepper:
         groups, grad_mode = optimizer.param_groups, torch.is_grad_enabled()
         try:
             _torch.set_grad_mode(False)
-            jobs = [step.prepare(optimizer, groups[i], x) for x, i in self.places if not x.left]
-            step.run(optimizer, [job for job in jobs if job], self._taken)
+            each = (step.prepare(optimizer, groups[i], x) for x, i in self.places if not x.left)
+            if jobs := list(filter(None, each)):
+                step.run(optimizer, jobs)
+                self._taken = [(job.table.weight, job.table.weight.grad) for job in jobs]
+                for weight, _ in self._taken:
+                    weight.grad = None
         except BaseException:
             self._lift()
             raise
@@ -115,11 +120,19 @@ class Stepper:
         taken, self._taken = self._taken, []
         for weight, grad in taken:
             weight.grad = grad
-        if taken and len(states := optimizer.state) > self._states:
-            # torch would have made the new states in the order of their parameters.
-            new = set(map(id, list(states)[self._states :]))
-            states.update([(p, states.pop(p)) for p in self._held if id(p) in new and p in states])
+        if taken and len(optimizer.state) > self._states:
+            complete(partial(_refill, optimizer.state, self._in_torchs_order(optimizer.state)))
         for table, _ in self.places:
             if table.guard:
                 table.guard.open()  # the optimizer has had it, unseen
                 table.guard.lift()
+
+    def _in_torchs_order(self, states: dict[Tensor, Any]) -> dict[Tensor, Any]:
+        """The states, with this step's new ones in the order of their parameters."""
+        order = [*list(states)[: self._states], *self._held, *states]
+        return {p: states[p] for p in order if p in states}
+
+
+def _refill(states: dict[Tensor, Any], items: dict[Tensor, Any]) -> None:
+    states.clear()
+    states.update(items)

@@ -101,8 +101,8 @@ def _set_count(table: Table, state: rules.State, count: int) -> None:
         table.counted = step, _torch.version(step), count
 
 
-def run(optimizer: Optimizer, jobs: list[Job], taken: list[tuple[Tensor, Any]]) -> None:
-    """Step the tables, and move the gradient of each that is done with to ``taken``."""
+def run(optimizer: Optimizer, jobs: list[Job]) -> None:
+    """Step the tables. Whatever happens, each one's rows, state and count stay together."""
     updates = [job.update for job in jobs]
     is_skipped = _has_overflowed(optimizer)
     try:
@@ -112,14 +112,17 @@ def run(optimizer: Optimizer, jobs: list[Job], taken: list[tuple[Tensor, Any]]) 
                     pending.listed()
             for update in updates:
                 default(update.parameter).update(update)
-    finally:
-        for table, update, state, step, version in jobs:
-            weight = table.weight
-            has_stepped = _torch.version(update.parameter) != version
-            if has_stepped and "step" in state:
-                _set_count(table, state, step)
-            if state and (has_stepped or (is_skipped and "step" in state)):
-                optimizer.state[weight].update(state)
-            if has_stepped or is_skipped:
-                taken.append((weight, weight.grad))
-                weight.grad = None
+        _record(optimizer, jobs, is_skipped)
+    except BaseException:
+        _record(optimizer, jobs, is_skipped)
+        raise
+
+
+def _record(optimizer: Optimizer, jobs: list[Job], is_skipped: bool) -> None:
+    """Count the steps that were taken, and keep the new states. It is safe to repeat."""
+    for table, update, state, step, version in jobs:
+        has_stepped = _torch.version(update.parameter) != version
+        if has_stepped and "step" in state:
+            _set_count(table, state, step)
+        if state and (has_stepped or (is_skipped and "step" in state)):
+            optimizer.state[table.weight].update(state)

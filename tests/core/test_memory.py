@@ -40,7 +40,7 @@ def test_limits_come_before_copies_and_the_cache_gives_way():
         for allocate in (
             lambda: torch.autograd.grad(fp.embedding_bag(zero.expand(1, 1), big).sum(), big),
             lambda: fp.embedding_bag(zero.expand(len(big), 1), table),
-            lambda: fp.optim._state._new_state(optimizer._rules[0].STATES[0], big),
+            lambda: fp.optim._state.new_state(optimizer._rules[0].STATES[0], big),
         ):
             fp.empty_cache()
             idle = [fp._extension.ops._cpu_empty([16 * MiB], torch.uint8) for _ in range(9)]

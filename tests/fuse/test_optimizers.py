@@ -8,6 +8,7 @@ from functools import partial
 import pytest
 import torch
 from devices import DEVICE
+from faults import cut_short
 from formulas import OWN_RULES, TORCH_RULES
 from helpers import T, same_bits
 from torch import nn, optim
@@ -262,6 +263,24 @@ def test_a_step_that_failed_in_torch_steps_no_table_twice():
         model.layer.bias.grad = good
         optimizer.step()
     assert twins.train().is_deferred()
+
+
+@pytest.mark.parametrize("steps", [0, 1])
+def test_an_interrupt_leaves_a_tables_step_whole_or_untaken(steps):
+    def made():
+        torch.manual_seed(0)
+        twins = Twins(Net(use=with_l2)).train(steps)
+        twins.optimizer.zero_grad()
+        twins.ours(ids_at(0)).backward()
+        return twins
+
+    def seen(x):
+        assert torch.is_grad_enabled()
+        return repr((x.weight, x.optimizer.state.get(x.weight) or None))
+
+    (after := made()).optimizer.step()
+    outcomes = {seen(x) for x in cut_short(made, lambda x: x.optimizer.step(), KeyboardInterrupt)}
+    assert outcomes == {seen(made()), seen(after)}
 
 
 def test_fusing_again_steps_once():
