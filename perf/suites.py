@@ -431,6 +431,15 @@ SUITES = {
             _deferred(
                 "two lines, against fused Adam", "adam", [GPU_TOWERS], ("torch fused",), floor=2
             ),
+            Target(
+                "one line, against fused Adam",
+                ["adam"],
+                [GPU_TOWERS],
+                None,
+                2,
+                ("torch fused",),
+                "one line",
+            ),
         ],
     ),
 }
