@@ -74,7 +74,7 @@ class Stepper:
     def _lift(self) -> None:
         for table, _ in self.places:
             if table.guard:
-                table.guard.lift()
+                table.guard.lift(table.is_table())
 
     def remove(self) -> None:
         for handle in self._handles:
@@ -125,7 +125,7 @@ class Stepper:
         for table, _ in self.places:
             if table.guard:
                 table.guard.open()  # the optimizer has had it, unseen
-                table.guard.lift()
+                table.guard.lift(table.is_table())
 
     def _in_torchs_order(self, states: dict[Tensor, Any]) -> dict[Tensor, Any]:
         """The states, with this step's new ones in the order of their parameters."""

@@ -23,7 +23,8 @@ from .lookups import eager_guard
 def _learning_guard(weight: Any) -> Guard | None:
     if not (torch.is_grad_enabled() and (guard := eager_guard(weight)) and weight.requires_grad):
         return None
-    return None if weight.dtype in HALF_DTYPES else guard  # whose squares torch rounds
+    # Any other matrix keeps torch's bits, and torch rounds each square of a half type.
+    return guard if guard.is_table and weight.dtype not in HALF_DTYPES else None
 
 
 class _Total(torch.autograd.Function):

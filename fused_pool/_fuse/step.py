@@ -32,8 +32,11 @@ class Job(NamedTuple):
 def prepare(optimizer: Optimizer, group: Group, table: Table) -> Job | None:
     """A table's step, or None if the optimizer is to take it. It leaves the weight plain."""
     weight, own = table.weight, table.record
-    could_defer = not table.guard or type(weight) is GuardedWeight  # a new guard is not up yet
+    could_defer = True
     if table.guard:
+        # A table that has only just been taken, or found to be one, has lost nothing.
+        if not (could_defer := type(weight) is GuardedWeight and table.guard.is_table):
+            own.cause = None
         table.guard.lower()
     if (grad := weight.grad) is None:
         return None

@@ -74,6 +74,7 @@ _torch.only_inline(GuardedWeight.__torch_function__)
 class Guard:
     """Keeps a weight guarded, and its gradient deferred, for as long as anyone holds it."""
 
+    is_table = False  # it is known to be one. Until then only its lookups are ours
     is_pinned = False  # its rows never fall behind
 
     def __init__(self, weight: Tensor) -> None:
@@ -87,7 +88,9 @@ class Guard:
             self.open()
             self.lower()
 
-    def lift(self) -> None:
+    def lift(self, is_table: bool) -> None:
+        """Put the guard up, so that the weight sees its uses."""
+        self.is_table |= is_table
         if type(self.weight) is nn.Parameter:
             self.weight.__class__ = GuardedWeight
 

@@ -125,6 +125,12 @@ def test_l2_terms(name, clips, device):
     assert_close(twins.weight.grad, twins.torchs.table.weight.grad)
 
 
+@pytest.mark.parametrize("home", [torch.optim, fp.optim])
+def test_a_bare_parameters_l2_term_is_deferred_once_it_is_known_as_a_table(home):
+    net = Net(Bare(), on_weight(lambda w, ids: 0.1 * w.norm() + w[ids])).double()
+    assert Twins(net, partial(home.Adam, lr=0.1, eps=1e-3)).train(2).is_deferred()
+
+
 def test_l2_terms_share_one_copy_and_a_coefficient_of_zero_needs_none():
     model = nn.Embedding(20_000, 16)
     fp.fuse(model, optimizer := torch.optim.Adam(model.parameters()))

@@ -108,7 +108,9 @@ def test_other_parameters_keep_their_bits(make):
     for step in range(4):
         for own, optimizer in zip(both, optimizers, strict=True):
             optimizer.zero_grad()
-            dense = own.tall(ids_at(step)[:, :WIDTH].float()).sin().sum() + own.tall.weight.norm()
+            dense = (
+                own.tall(ids_at(step)[:, :WIDTH].float()).sin().sum() + own.tall.weight.norm() * 0.3
+            )
             (own.table(ids_at(step)).sin().sum() + dense).backward()
             optimizer.step()
     assert all(map(same_bits, *(x.tall.parameters() for x in both)))
