@@ -19,6 +19,7 @@ from .. import _torch
 from .._core import errors
 from .._core.bags import Bags
 from .._core.checks import checked_entries
+from .._core.closures import closure_of, followed_by
 
 Suspect = tuple[Bags, int, int]  # a call's bags, and its table's rows and width
 
@@ -158,18 +159,7 @@ def _before_other_steps(optimizer: Any, args: Any, kwargs: Any) -> Any:
     if not (own := watch()).depth or getattr(optimizer, "_heeds_flags", False):
         return None
     own.settle()
-    closure = args[1] if len(args) > 1 else kwargs.get("closure")
-    if not callable(closure):
-        return None
-
-    def checked() -> Any:
-        loss = closure()
-        own.settle()
-        return loss
-
-    if len(args) > 1:
-        return (args[0], checked, *args[2:]), kwargs
-    return args, kwargs | {"closure": checked}
+    return followed_by(own.settle, args, kwargs) if callable(closure_of(args, kwargs)) else None
 
 
 @contextmanager

@@ -5,7 +5,6 @@ after the backward pass of the user's own closure. That steps the tables and tak
 away. The second hook, which runs before the user's, puts them back.
 """
 
-from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -15,6 +14,7 @@ from torch.optim import Optimizer
 
 from .. import _torch
 from .._core.changes import complete
+from .._core.closures import followed_by
 from . import step
 from .table import Table, candidates
 
@@ -87,16 +87,7 @@ class Stepper:
     def _before(self, optimizer: Optimizer, args: Any, kwargs: Any) -> Any:
         self._review(optimizer)
         self._taken, self._states = [], len(optimizer.state)
-        if not self._warn():
-            return None
-        if len(args) > 1:
-            return (args[0], partial(self._closure, optimizer, args[1]), *args[2:]), kwargs
-        return args, kwargs | {"closure": partial(self._closure, optimizer, kwargs.get("closure"))}
-
-    def _closure(self, optimizer: Optimizer, closure: Callable[[], Any] | None) -> Any:
-        loss = None if closure is None else closure()
-        self._step(optimizer)
-        return loss
+        return followed_by(partial(self._step, optimizer), args, kwargs) if self._warn() else None
 
     @_torch.untraced
     def _step(self, optimizer: Optimizer) -> None:

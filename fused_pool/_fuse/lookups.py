@@ -136,17 +136,19 @@ def _embedding_bag(func: Any, ids: Any, weight: Any, **call: Any) -> Any:
     # torch's count of each id differs from the true one, which ours is.
     if call["scale_grad_by_freq"] or _is_irregular(ids, offsets, call["include_last_offset"]):
         return NotImplemented
-    backend, learns = default(rows := _rows(guard, ids, call["max_norm"])), _learns(weight)
+    backend = default(rows := _rows(guard, ids, call["max_norm"]))
     if not backend.is_queued and _is_usual(ids, rows, **call):
         try:  # with padding or max, our kernel is many times as fast as torch's
-            out, (argmax,) = backend.pool([lookup := _bag_lookup(ids, rows, **call)], learns)
+            return eager.pool_guarded(_bag_lookup(ids, rows, **call)._replace(table=weight), rows)
         except (IndexError, ValueError):
             return NotImplemented
-    else:
-        out, argmax = func(ids, rows, **call), None
-        if learns and (lookup := _bag_lookup(ids, rows, **call)).options.mode.is_max:
-            (argmax,) = backend.pool([lookup], True)[1]  # torch gives no places, only rows
-    return _recorded(out, lookup._replace(table=weight), argmax) if learns else out
+    out = func(ids, rows, **call)
+    if not _learns(weight):
+        return out
+    lookup = _bag_lookup(ids, rows, **call)
+    # torch gives the rows of the maxima, and not their places.
+    argmax = backend.pool([lookup], True)[1][0] if lookup.options.mode.is_max else None
+    return _recorded(out, lookup._replace(table=weight), argmax)
 
 
 def _is_irregular(ids: Tensor, offsets: Tensor | None, has_last: bool) -> bool:

@@ -9,7 +9,7 @@ from torch import Tensor, optim
 from .._backends import rules
 from .._backends.rules import Rule
 from ..optim import _optimizers as ours
-from ..optim._plan import Group
+from ..optim._plan import Group, facts_of
 from ..optim._state import new_state
 
 State = dict[str, Any]
@@ -74,8 +74,8 @@ def first_state(optimizer: optim.Optimizer, group: Group, rule: Rule, table: Ten
 
 def states_for(rule: Rule, state: State, table: Tensor) -> tuple[Tensor | None, ...] | None:
     """The rule's tensors, or None if any is missing or unlike the table, as after resizing."""
-    wanted, kept = (Tensor, torch.strided, table.shape, table.dtype, table.device), rule.kept()
+    wanted, kept = (Tensor, torch.strided, facts_of(table)), rule.kept()
     for x in (state.get(kind.name) for kind in kept if kind):
-        if not isinstance(x, Tensor) or (type(x), x.layout, x.shape, x.dtype, x.device) != wanted:
+        if not isinstance(x, Tensor) or (type(x), x.layout, facts_of(x)) != wanted:
             return None
     return tuple(kind and state[kind.name] for kind in kept)

@@ -14,7 +14,7 @@ from .._weight import gain
 from .._weight.guard import GuardedWeight
 from ..optim import _device
 from ..optim._base import RowOptimizer
-from ..optim._plan import Group
+from ..optim._plan import Group, facts_of
 from . import rules
 from .table import Table
 
@@ -66,7 +66,7 @@ def _planned(optimizer: Optimizer, group: Group, table: Table) -> Job | None:
     grad: Any = weight.grad
     if not rules.takes(optimizer, group, is_sparse := grad.is_sparse):
         return None
-    if (grad.shape, grad.dtype, grad.device) != (weight.shape, weight.dtype, weight.device):
+    if facts_of(grad) != facts_of(weight):
         return None
     if not (unmultiplied(grad) or (type(real(grad)) is Tensor and not is_sparse)):
         return None

@@ -82,7 +82,6 @@ FACTS = {getattr(Tensor, name).__get__ for name in _ATTRIBUTES.split()}
 FACTS |= {Tensor.size, Tensor.dim, Tensor.numel, Tensor.is_complex, Tensor.is_floating_point}
 ANSWERS: dict[Any, Callable[..., Any]] = {
     _tensor.is_sparse.__get__: lambda _, x: x.is_sparse(),
-    _tensor.layout.__get__: lambda _, x: torch.sparse_coo if x.is_sparse() else torch.strided,
     Tensor.zero_: lambda _, x: CHANGED if x.clear() else NotImplemented,
     Tensor.requires_grad_: _require_grad,
     Tensor.detach_: lambda *_: CHANGED,
