@@ -7,13 +7,11 @@ import inspect
 import math
 from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, nullcontext
+from contextlib import nullcontext
 from threading import Barrier
 
-import pytest
 import torch
 import torch.nn.functional as F
-from devices import DEVICE, HAS_GPU, as_default
 from torch import nn
 from torch.autograd.graph import register_multi_grad_hook, saved_tensors_hooks
 from torch.nn.utils import parametrize, prune
@@ -89,40 +87,6 @@ def draw_steps(random, **phases):
         for phase, counts in phases.items()
         for _ in range(random.randint(*counts))
     ]
-
-
-def first_difference(ours, torchs, tolerance):
-    """The first thing that two runs saw differently, or None."""
-
-    def nearly(x):
-        return pytest.approx(x, rel=tolerance, abs=tolerance) if isinstance(x, float) else x
-
-    for step in sorted(ours.keys() | torchs.keys()):
-        if "raised" in ours[step] and "raised" in torchs[step]:
-            continue
-        for observer in ["raised", *ours[step], *torchs[step]]:
-            got, expected = (side[step].get(observer, []) for side in (ours, torchs))
-            if got == [TURNED_DENSE]:
-                continue
-            if got != expected and (observer == "raised" or got != list(map(nearly, expected))):
-                return f"in step {step}, {observer}:\n  ours    {got}\n  torch's {expected}"
-    return None
-
-
-def shrunk(program, difference):
-    """The program without the steps that its difference does not need, and that difference."""
-    if found := difference(program):
-        for i in [*reversed(range(len(program)))] * 2:
-            shorter = program[:i] + program[i + 1 :]
-            if still := difference(shorter):
-                program, found = shorter, still
-    return program, found
-
-
-@contextmanager
-def on_triton():
-    with as_default("triton"), torch.device(DEVICE) if HAS_GPU else nullcontext():
-        yield
 
 
 def pattern(*shape):

@@ -5,23 +5,23 @@ from functools import partial
 
 import pytest
 import torch
-from devices import HAS_GPU
+from comparing import (
+    ODD_BUT_VALID,
+    ON_TRITON,
+    UNSHRUNK,
+    first_difference,
+    on_triton,
+    seeded,
+    shrunk,
+)
 from fused_programs import OPTIMIZERS, FusedRun
-from hypothesis import Phase, given, settings
-from hypothesis import strategies as st
-from interpreter import FORMS, draw_steps, first_difference, on_triton, shrunk
+from interpreter import FORMS, draw_steps
 
 pytestmark = [
     pytest.mark.usefixtures("any_size"),
-    pytest.mark.filterwarnings(
-        "ignore:None of the inputs have requires_grad",
-        "ignore:Full backward hook is firing",
-        "ignore:Using backward.. with create_graph",
-        "ignore:.*has lost its speed-up",
-    ),
+    ODD_BUT_VALID,
+    pytest.mark.filterwarnings("ignore:.*has lost its speed-up"),
 ]
-seeded = given(random=st.randoms(use_true_random=True))
-UNSHRUNK = settings(phases=[Phase.generate])
 KINDS = ["plain"] * 5 + ["padded", "padded", "pruned", "parametrized"]
 
 
@@ -70,7 +70,7 @@ def test_programs(how, random):
 
 
 @pytest.mark.gpu
-@settings(UNSHRUNK, max_examples=max(UNSHRUNK.max_examples // (1 if HAS_GPU else 5), 1))
+@ON_TRITON
 @seeded
 def test_programs_on_triton(random):
     check("behind", *draw(random), on_triton)

@@ -5,10 +5,17 @@ from functools import partial
 
 import pytest
 import torch
-from devices import HAS_GPU
-from hypothesis import Phase, given, settings
-from hypothesis import strategies as st
-from interpreter import Run, draw_steps, draw_tables, first_difference, on_triton, shrunk
+from comparing import (
+    ODD_BUT_VALID,
+    ON_TRITON,
+    UNSHRUNK,
+    first_difference,
+    on_triton,
+    seeded,
+    shrunk,
+)
+from hypothesis import settings
+from interpreter import Run, draw_steps, draw_tables
 
 import fused_pool as fp
 
@@ -24,18 +31,9 @@ pytestmark = [
         indirect=["parts"],
     ),
     pytest.mark.usefixtures("parts"),
-    # Remarks on programs that are odd but valid.
-    pytest.mark.filterwarnings(
-        "ignore:None of the inputs have requires_grad",
-        "ignore:Full backward hook is firing",
-        "ignore:Using backward.. with create_graph",
-        "ignore:table .* has hooks",
-    ),
+    ODD_BUT_VALID,
+    pytest.mark.filterwarnings("ignore:table .* has hooks"),
 ]
-# Drawn step by step, most programs are near copies of the one before, and find far less. So
-# Hypothesis draws a seed, and `check` does the shrinking.
-seeded = given(random=st.randoms(use_true_random=True))
-UNSHRUNK = settings(phases=[Phase.generate])
 
 
 @pytest.fixture(autouse=True)
@@ -69,7 +67,7 @@ def test_programs(random, make_optimizer):
 
 
 @pytest.mark.gpu
-@settings(UNSHRUNK, max_examples=max(UNSHRUNK.max_examples // (1 if HAS_GPU else 5), 1))
+@ON_TRITON
 @seeded
 def test_programs_on_triton(random, make_optimizer):
     check(*draw_program(random), make_optimizer, on_triton)

@@ -1,14 +1,9 @@
 """With the one line, real trainers keep a table's gradient deferred and train as they did."""
 
 import accelerate
-import datasets
-import lightning
 import pytest
-import test_trainers
-import tokenizers
 import torch
 import transformers
-from lightning.pytorch.plugins import MixedPrecision
 from sentence_transformers import (
     SentenceTransformer,
     SentenceTransformerTrainer,
@@ -18,14 +13,22 @@ from sentence_transformers.sentence_transformer.losses import MultipleNegativesR
 from sentence_transformers.sentence_transformer.modules import StaticEmbedding
 from torch import nn
 from torch.testing import assert_close
-from torch.utils.data import DataLoader
+from trainers import (
+    BATCH,
+    MICRO_BATCHES,
+    arguments,
+    fit_in_accelerate,
+    fit_in_lightning,
+    pairs_of,
+    tokenizer_of,
+)
 
 import fused_pool as fp
 from fused_pool._grad.deferred import unmultiplied
 
 pytestmark = pytest.mark.filterwarnings("error:.*speed-up")
 # Few rows: torch's float32 norm of a large gradient is off by enough to show in the weights.
-ROWS, DIM, BATCH, MICRO_BATCHES, LIMIT = 50, 8, 4, 2, 0.05
+ROWS, DIM = 50, 8
 IDS = torch.randint(50, (3 * BATCH * MICRO_BATCHES, 3), generator=torch.manual_seed(0))
 SAMPLES = [{"ids": ids, "labels": ids[0] % 3} for ids in IDS]
 
@@ -54,65 +57,28 @@ def adamw(model):
 
 
 def in_lightning(one_line, dtype, folder, resume=False):
-    class Lit(lightning.LightningModule):
-        def training_step(self, batch):
-            return self.model(**batch)["loss"]
+    def configure(lit):
+        one_line(lit, optimizer := adamw(lit))
+        return [optimizer], [torch.optim.lr_scheduler.StepLR(optimizer, 1, 0.5)]
 
-        def configure_optimizers(self):
-            one_line(self, optimizer := adamw(self))
-            scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 1, 0.5)
-            return [optimizer], [scheduler]
-
-    how = {"precision": "bf16-mixed" if dtype is torch.bfloat16 else "32-true"}
-    if dtype is torch.float16:
-        scaler = torch.amp.GradScaler("cpu", init_scale=64)
-        how = {"plugins": MixedPrecision("16-mixed", "cpu", scaler)}
-    trainer = lightning.Trainer(
-        **how,
-        accelerator="cpu",
-        max_epochs=2,
-        gradient_clip_val=LIMIT,
-        accumulate_grad_batches=MICRO_BATCHES,
-        callbacks=lightning.pytorch.callbacks.ModelCheckpoint(folder, "{epoch}", save_top_k=-1),
-        logger=False,
-        enable_progress_bar=False,
-    )
-    (lit := Lit()).model = Classifier()
-    path = folder / "epoch=0.ckpt" if resume else None
-    trainer.fit(lit, DataLoader(SAMPLES, BATCH), ckpt_path=path, weights_only=True)
-    return lit.model
-
-
-def in_accelerate(one_line, dtype, folder, resume=False):
-    precision = "bf16" if dtype is torch.bfloat16 else "no"
-    accelerator = accelerate.Accelerator(
-        cpu=True, mixed_precision=precision, gradient_accumulation_steps=MICRO_BATCHES
-    )
-    optimizer = adamw(model := Classifier())
-    if not resume:
-        one_line(model, optimizer)
-    model, optimizer, batches = accelerator.prepare(model, optimizer, DataLoader(SAMPLES, BATCH))
-    if resume:  # the line may also come after prepare()
-        one_line(model, optimizer)
-        accelerator.load_state(folder / "0")
-    for epoch in range(resume, 2):
-        for batch in batches:
-            with accelerator.accumulate(model):
-                accelerator.backward(model(**batch)["loss"])
-                if accelerator.sync_gradients:
-                    accelerator.clip_grad_norm_(model.parameters(), LIMIT)
-                optimizer.step()
-                optimizer.zero_grad()
-        accelerator.save_state(folder / str(epoch))
+    fit_in_lightning(model := Classifier(), configure, SAMPLES, dtype, folder, resume)
     return model
 
 
-def arguments(dtype, folder):
-    return test_trainers.arguments(dtype, folder) | {"learning_rate": 0.05, "adam_epsilon": 1e-3}
+def in_accelerate(one_line, dtype, folder, resume=False):
+    optimizer = adamw(model := Classifier())
+    if not resume:  # else the line comes after prepare()
+        one_line(model, optimizer)
+    fit_in_accelerate(model, optimizer, SAMPLES, dtype, folder, resume, resume and one_line)
+    return model
+
+
+def with_rates(dtype, folder):
+    return arguments(dtype, folder) | {"learning_rate": 0.05, "adam_epsilon": 1e-3}
 
 
 def in_trainer(one_line, dtype, folder, resume=False):
-    settings = transformers.TrainingArguments(**arguments(dtype, folder))
+    settings = transformers.TrainingArguments(**with_rates(dtype, folder))
     trainer = transformers.Trainer(model := Classifier(), settings, train_dataset=SAMPLES)
     one_line(model, trainer.create_optimizer())  # the trainer's own
     trainer.train(str(folder / "checkpoint-3") if resume else None)
@@ -120,17 +86,12 @@ def in_trainer(one_line, dtype, folder, resume=False):
 
 
 def in_sentence_transformers(one_line, dtype, folder, resume=False):
-    vocabulary = tokenizers.models.WordLevel({str(i): i for i in range(50)}, "0")
-    (
-        words := tokenizers.Tokenizer(vocabulary)
-    ).pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
     rows = torch.randn(ROWS, DIM, generator=torch.manual_seed(0))
-    model = SentenceTransformer(modules=[StaticEmbedding(words, rows)], device="cpu")
-    texts = {"anchor": [f"{a} {b}" for a, b, _ in IDS], "positive": [f"{c}" for *_, c in IDS]}
+    model = SentenceTransformer(modules=[StaticEmbedding(tokenizer_of(ROWS), rows)], device="cpu")
     trainer = SentenceTransformerTrainer(
         model,
-        SentenceTransformerTrainingArguments(**arguments(dtype, folder)),
-        datasets.Dataset.from_dict(texts),
+        SentenceTransformerTrainingArguments(**with_rates(dtype, folder)),
+        pairs_of(IDS),
         loss=MultipleNegativesRankingLoss(model),
     )
     one_line(model, trainer.create_optimizer())

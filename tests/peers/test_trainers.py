@@ -3,13 +3,9 @@
 import copy
 
 import accelerate
-import datasets
-import lightning
 import pytest
-import tokenizers
 import torch
 import transformers
-from lightning.pytorch.plugins import MixedPrecision
 from sentence_transformers import (
     SentenceTransformer,
     SentenceTransformerTrainer,
@@ -19,13 +15,22 @@ from sentence_transformers.sentence_transformer.losses import MultipleNegativesR
 from sentence_transformers.sentence_transformer.modules import StaticEmbedding
 from torch import nn
 from torch.testing import assert_close
-from torch.utils.data import DataLoader
+from trainers import (
+    BATCH,
+    LIMIT,
+    MICRO_BATCHES,
+    arguments,
+    fit_in_accelerate,
+    fit_in_lightning,
+    pairs_of,
+    tokenizer_of,
+)
 
 import fused_pool as fp
 from fused_pool._grad.deferred import unmultiplied
 
 pytestmark = pytest.mark.filterwarnings("error:.*gradient dense")
-ROWS, DIM, BATCH, MICRO_BATCHES, LIMIT = 50, 8, 4, 2, 0.05
+ROWS, DIM = 50, 8
 KINDS = ["sparse", "sparse, deferred", "deferred", "hashed", "hashed, deferred"]
 IDS = torch.randint(1, ROWS, (3 * BATCH * MICRO_BATCHES, 3), generator=torch.manual_seed(0))
 SAMPLES = [{"ids": ids, "labels": ids[0] % 3} for ids in IDS]
@@ -74,7 +79,7 @@ def optimizer_of(kind, model):
     return optimizer
 
 
-seen, scalers = [], []  # each step's norm; a scaler, which writes a sparse CPU gradient out
+seen, scalers = [], []  # each step's norm; the runs with a scaler, which writes a sparse gradient
 
 
 class Classifier(nn.Module):
@@ -89,74 +94,18 @@ class Classifier(nn.Module):
         return {"loss": nn.functional.cross_entropy(scores, labels)}
 
 
-class Lit(lightning.LightningModule):
-    def __init__(self, kind):
-        super().__init__()
-        self.kind, self.model = kind, Classifier(kind)
-
-    def training_step(self, batch):
-        return self.model(**batch)["loss"]
-
-    def configure_optimizers(self):
-        return optimizer_of(self.kind, self.model)
-
-
 def in_lightning(kind, dtype, folder, resume=False):
-    how = {"precision": "bf16-mixed" if dtype is torch.bfloat16 else "32-true"}
     if dtype is torch.float16:
-        scalers.append(torch.amp.GradScaler("cpu", init_scale=64))
-        how = {"plugins": MixedPrecision("16-mixed", "cpu", scalers[-1])}
-    saving = lightning.pytorch.callbacks.ModelCheckpoint(folder, "{epoch}", save_top_k=-1)
-    trainer = lightning.Trainer(
-        **how,
-        accelerator="cpu",
-        max_epochs=2,
-        gradient_clip_val=LIMIT,
-        accumulate_grad_batches=MICRO_BATCHES,
-        callbacks=saving,
-        logger=False,
-        enable_progress_bar=False,
-    )
-    path = folder / "epoch=0.ckpt" if resume else None
-    trainer.fit(lit := Lit(kind), DataLoader(SAMPLES, BATCH), ckpt_path=path, weights_only=True)
-    return lit.model.table
-
-
-def in_accelerate(kind, dtype, folder, resume=False):
-    precision = "bf16" if dtype is torch.bfloat16 else "no"
-    accelerator = accelerate.Accelerator(
-        cpu=True, mixed_precision=precision, gradient_accumulation_steps=MICRO_BATCHES
-    )
+        scalers.append(dtype)
     model = Classifier(kind)
-    parts = accelerator.prepare(model, optimizer_of(kind, model), DataLoader(SAMPLES, BATCH))
-    model, optimizer, batches = parts
-    if resume:
-        accelerator.load_state(folder / "0")
-    for epoch in range(resume, 2):
-        for batch in batches:
-            with accelerator.accumulate(model):
-                accelerator.backward(model(**batch)["loss"])
-                if accelerator.sync_gradients:
-                    accelerator.clip_grad_norm_(model.parameters(), LIMIT)
-                optimizer.step()
-                optimizer.zero_grad()
-        accelerator.save_state(folder / str(epoch))
+    fit_in_lightning(model, lambda _: optimizer_of(kind, model), SAMPLES, dtype, folder, resume)
     return model.table
 
 
-def arguments(dtype, folder):
-    return {
-        "output_dir": folder,
-        "use_cpu": True,
-        "bf16": dtype is torch.bfloat16,
-        "num_train_epochs": 2,
-        "per_device_train_batch_size": BATCH,
-        "gradient_accumulation_steps": MICRO_BATCHES,
-        "max_grad_norm": LIMIT,
-        "save_strategy": "epoch",
-        "report_to": "none",
-        "disable_tqdm": True,
-    }
+def in_accelerate(kind, dtype, folder, resume=False):
+    model = Classifier(kind)
+    fit_in_accelerate(model, optimizer_of(kind, model), SAMPLES, dtype, folder, resume)
+    return model.table
 
 
 def in_trainer(kind, dtype, folder, resume=False):
@@ -180,17 +129,15 @@ class HashedStaticEmbedding(StaticEmbedding):
 
 
 def in_sentence_transformers(kind, dtype, folder, resume=False):
-    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({str(i): i for i in range(ROWS)}, "0"))
-    words.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    words = tokenizer_of(ROWS)
     table = table_of(kind, pooled=True)
     static = StaticEmbedding if isinstance(table, nn.EmbeddingBag) else HashedStaticEmbedding
     model = SentenceTransformer(modules=[static(words, embedding_dim=DIM)], device="cpu")
     model[0].embedding = table
-    texts = {"anchor": [f"{a} {b}" for a, b, _ in IDS], "positive": [f"{c}" for *_, c in IDS]}
     trainer = SentenceTransformerTrainer(
         model,
         SentenceTransformerTrainingArguments(**arguments(dtype, folder)),
-        datasets.Dataset.from_dict(texts),
+        pairs_of(IDS),
         loss=MultipleNegativesRankingLoss(model),
         optimizers=(optimizer_of(kind, model), None),
     )
