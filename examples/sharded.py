@@ -4,12 +4,14 @@ torchrun --standalone --nproc-per-node 2 --max-restarts 3 examples/sharded.py FO
 """
 
 import argparse
+import gc
 import os
 from datetime import timedelta
 from pathlib import Path
 
 import torch
 import torch.distributed as dist
+import torch.distributed.nn  # if DDP is the first to import it, it holds the group for good
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
@@ -41,6 +43,28 @@ def made_up_batch(step: int) -> tuple[dict[str, Tensor], Tensor]:
     return features, (ids[:, 0] % 3 == 0).float()
 
 
+def train(folder: Path, steps: int) -> None:
+    say = print if dist.get_rank() == 0 else lambda _: None
+    torch.manual_seed(0)
+    model = DistributedDataParallel(fp.distributed.shard_tables(Clicks()))
+    optimizer = fp.optim.RowwiseAdagrad(model.parameters(), lr=0.1)
+    done = max((int(path.parent.name) for path in folder.glob("*/.metadata")), default=0)
+    if done:
+        fp.distributed.load(folder / str(done), model, optimizer)
+        say(f"Resuming after step {done}")
+    for step in range(done + 1, steps + 1):
+        features, clicks = made_up_batch(step)
+        optimizer.zero_grad()
+        loss = F.binary_cross_entropy_with_logits(model(features), clicks)
+        loss.backward()
+        fp.optim.clip_grad_norm_(model.parameters(), 1.0)
+        optimizer.step()
+        if step % 10 == 0:
+            say(f"step {step}: loss {loss.item():.3f}")
+        if step % SAVE_EVERY == 0 or step == steps:
+            fp.distributed.save(folder / str(step), model, optimizer)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path, help="for the checkpoints")
@@ -51,26 +75,10 @@ def main() -> None:
     store = dist.PrefixStore(os.environ["TORCHELASTIC_RESTART_COUNT"], store)
     timeout = timedelta(seconds=60)
     dist.init_process_group("gloo", store=store, rank=rank, world_size=world, timeout=timeout)
-    say = print if rank == 0 else lambda _: None
-
-    torch.manual_seed(0)
-    model = DistributedDataParallel(fp.distributed.shard_tables(Clicks()))
-    optimizer = fp.optim.RowwiseAdagrad(model.parameters(), lr=0.1)
-    done = max((int(path.parent.name) for path in args.folder.glob("*/.metadata")), default=0)
-    if done:
-        fp.distributed.load(args.folder / str(done), model, optimizer)
-        say(f"Resuming after step {done}")
-    for step in range(done + 1, args.steps + 1):
-        features, clicks = made_up_batch(step)
-        optimizer.zero_grad()
-        loss = F.binary_cross_entropy_with_logits(model(features), clicks)
-        loss.backward()
-        fp.optim.clip_grad_norm_(model.parameters(), 1.0)
-        optimizer.step()
-        if step % 10 == 0:
-            say(f"step {step}: loss {loss.item():.3f}")
-        if step % SAVE_EVERY == 0 or step == args.steps:
-            fp.distributed.save(args.folder / str(step), model, optimizer)
+    train(args.folder, args.steps)
+    # Only if nothing else holds the group does this wait for gloo's threads. One that is still
+    # freeing the last collective's tensors would abort or hang the exit.
+    gc.collect()
     dist.destroy_process_group()
 
 

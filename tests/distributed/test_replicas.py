@@ -117,8 +117,9 @@ def test_any_gradient():
 
 def torchrun(folder, kill):
     example = Path(__file__).parents[2] / "examples/sharded.py"
+    watcher = Path(__file__).with_name("clean_exit.py")
     options = "--nproc-per-node=2", "--max-restarts=1", "--standalone", "--local-addr=127.0.0.1"
-    command = [sys.executable, "-m", "torch.distributed.run", *options, example, folder]
+    command = [sys.executable, "-m", "torch.distributed.run", *options, watcher, example, folder]
     env = {**os.environ, "GLOO_SOCKET_IFNAME": "lo", "PYTHONUNBUFFERED": "1"}
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
     lines = []
@@ -135,6 +136,7 @@ def torchrun(folder, kill):
 
 def test_restart_resumes_and_reaches_the_same_weights(tmp_path):
     outputs = [torchrun(tmp_path / name, name == "killed") for name in ("whole", "killed")]
+    assert "Resuming" not in outputs[0]  # a restart would hide a crash
     assert re.search(r"Resuming after step [48]0", outputs[1])
     losses = [float(x) for x in re.findall(r"loss (\S+)", outputs[0])]
     assert losses[-1] < losses[0]
