@@ -88,14 +88,15 @@ def _check_addresses(patch):
 
     def noted(tensor):
         if tensor is not None and (start := address(tensor)):
-            key = start, start + _span(tensor) * tensor.element_size()
-            spans[key] = StorageWeakRef(tensor.untyped_storage())
+            # With its storage, since another thread's new tensor may take a dead one's bytes.
+            end = start + _span(tensor) * tensor.element_size()
+            spans[start, end, StorageWeakRef(tensor.untyped_storage())] = None
         return address(tensor)
 
     def is_inside(used):
-        for (start, end), storage in reversed(spans.copy().items()):
+        for start, end, storage in reversed(spans.copy()):
             if storage.expired():
-                spans.pop((start, end), None)
+                spans.pop((start, end, storage), None)
             elif not (used := used[(used < start) | (used >= end)]).size:
                 return True
         return False
