@@ -149,24 +149,24 @@ def _accumulation_targets() -> list[Target]:
     ]
 
 
+def _one_line(what: str, names: list[str], own: list[Workload], **more: Any) -> Target:
+    return Target(f"one line, {what}", names, own, ours="one line", **more)
+
+
 def _model_targets() -> list[Target]:
     both, default, fused = [TOWERS, DEEP_FM], ("torch",), ("torch fused",)
-
-    def one_line(what: str, names: list[str], own: list[Workload], **more: Any) -> Target:
-        return Target(f"one line, {what}", names, own, ours="one line", **more)
-
     return [
-        one_line("against torch's default Adam", ["adam"], both, mean={2: 10.7}),
-        one_line("against `fused=True`", ["adam"], both, peers=fused, mean={2: 4}),
-        one_line("against the two lines", ["adam"], both, peers=("deferred",)),
-        one_line("`weight[ids]` and `F.embedding`", ["indexed"], [TOWERS], floor={2: 10}),
-        one_line("those and an L2 term", ["l2"], [TOWERS], floor={2: 6}),
-        one_line("the same against `fused=True`", ["l2"], [TOWERS], peers=fused),
+        _one_line("against torch's default Adam", ["adam"], both, mean={2: 10.7}),
+        _one_line("against `fused=True`", ["adam"], both, peers=fused, mean={2: 4}),
+        _one_line("against the two lines", ["adam"], both, peers=("deferred",)),
+        _one_line("`weight[ids]` and `F.embedding`", ["indexed"], [TOWERS], floor={2: 10}),
+        _one_line("those and an L2 term", ["l2"], [TOWERS], floor={2: 6}),
+        _one_line("the same against `fused=True`", ["l2"], [TOWERS], peers=fused),
         *(
-            one_line(f"`{x.name}`", ["adam"], [x], floor={2: 0.95})
+            _one_line(f"`{x.name}`", ["adam"], [x], floor={2: 0.95})
             for x in (SMALL_TOWERS, TINY_TOWERS, SOFTMAX)
         ),
-        one_line("`dlrm`", ["sgd, bags", "sgd, embeddings"], [DLRM], floor={2: 0.95}),
+        _one_line("`dlrm`", ["sgd, bags", "sgd, embeddings"], [DLRM], floor={2: 0.95}),
         _deferred("two lines, against torch's default Adam", "adam", both, default, mean={2: 10}),
         _deferred("the same against `fused=True`", "adam", both, fused, mean={2: 4}),
         _deferred("`small towers`, against the faster", "adam", [SMALL_TOWERS], default + fused),
@@ -431,14 +431,8 @@ SUITES = {
             _deferred(
                 "two lines, against fused Adam", "adam", [GPU_TOWERS], ("torch fused",), floor=2
             ),
-            Target(
-                "one line, against fused Adam",
-                ["adam"],
-                [GPU_TOWERS],
-                None,
-                2,
-                ("torch fused",),
-                "one line",
+            _one_line(
+                "against fused Adam", ["adam"], [GPU_TOWERS], peers=("torch fused",), floor=2
             ),
         ],
     ),

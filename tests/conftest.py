@@ -5,6 +5,7 @@ import sys
 import pytest
 import torch
 from devices import (
+    DEVICE,
     GPU_BACKENDS,
     HAS_GPU,
     as_default,
@@ -110,6 +111,29 @@ def any_size(monkeypatch):
     """Tables of any size count as large, so that `fuse` takes them."""
     monkeypatch.setattr(gain, "_LARGE_ON_CPU", 1)
     monkeypatch.setattr(gain, "_LARGE_ON_GPU", 1)
+
+
+@pytest.fixture(params=["cpu", pytest.param("triton", marks=pytest.mark.gpu)])
+def device(request):
+    """Where a fused model lies: on the CPU, or where Triton's kernels step it."""
+    if request.param == "cpu":
+        return "cpu"
+    request.getfixturevalue("triton")
+    return DEVICE
+
+
+@pytest.fixture
+def one_thread():
+    torch.set_num_threads(1)  # on tiny tensors, torch's own threads only wait for each other
+
+
+@pytest.fixture
+def fresh_accelerate(monkeypatch):
+    from accelerate.state import AcceleratorState  # only the peers' tests have it
+
+    monkeypatch.setenv("ACCELERATE_MIXED_PRECISION", "no")  # which Trainer may set, and leave
+    yield
+    AcceleratorState._reset_state(True)
 
 
 @pytest.hookimpl(wrapper=True)

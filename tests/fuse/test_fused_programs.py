@@ -18,16 +18,11 @@ from fused_programs import OPTIMIZERS, FusedRun
 from interpreter import FORMS, draw_steps
 
 pytestmark = [
-    pytest.mark.usefixtures("any_size"),
+    pytest.mark.usefixtures("any_size", "one_thread"),
     ODD_BUT_VALID,
     pytest.mark.filterwarnings("ignore:.*has lost its speed-up"),
 ]
 KINDS = ["plain"] * 5 + ["padded", "padded", "pruned", "parametrized"]
-
-
-@pytest.fixture(autouse=True)
-def _one_thread():
-    torch.set_num_threads(1)
 
 
 def draw(random):

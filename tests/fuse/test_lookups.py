@@ -7,7 +7,6 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from devices import DEVICE
 from helpers import T, same_bits
 from torch import nn
 from torch.testing import assert_close
@@ -83,14 +82,6 @@ PENALTIES = {
     "linalg": lambda w: torch.linalg.norm(w) + torch.linalg.vector_norm(w, ord=2),
     "zero": lambda w: torch.sum(0 * torch.square(w)) + 0.0 * torch.norm(w),
 }
-
-
-@pytest.fixture(params=["cpu", pytest.param("triton", marks=pytest.mark.gpu)])
-def device(request):
-    if request.param == "cpu":
-        return "cpu"
-    request.getfixturevalue("triton")
-    return DEVICE
 
 
 def penalised(term):

@@ -50,22 +50,18 @@ def test_torchs_rules(name, options, use, isa):
 @pytest.mark.gpu
 @pytest.mark.parametrize(("name", "options"), TORCH_RULES + KERNELS)
 def test_torchs_rules_on_triton(name, options, triton):
-    twins = Twins(Net(use=with_l2).double(), rule(name, options))
+    net = Net(use=with_l2).double()
     if options.get("fused") or name == "Adagrad":  # whose state would stay behind
-        twins = Twins(Net(use=with_l2).to(DEVICE, torch.float64), rule(name, options))
+        net.to(DEVICE)
+    twins = Twins(net, rule(name, options))
     for model, _ in twins.sides:
         model.to(DEVICE)
     assert twins.train().is_deferred()
 
 
-@pytest.mark.parametrize("device", ["cpu", pytest.param("triton", marks=pytest.mark.gpu)])
 @pytest.mark.parametrize(("name", "options"), SPARSE_RULES)
-def test_torchs_rules_for_sparse_gradients(name, options, device, request):
-    net = sparse_net()
-    if device == "triton":
-        request.getfixturevalue("triton")
-        net.to(DEVICE)
-    twins = Twins(net, rule(name, options)).train(5)
+def test_torchs_rules_for_sparse_gradients(name, options, device):
+    twins = Twins(sparse_net().to(device), rule(name, options)).train(5)
     assert twins.is_deferred() and "only the rows" in str(twins.fusion)
 
 

@@ -30,15 +30,10 @@ pytestmark = [
         ],
         indirect=["parts"],
     ),
-    pytest.mark.usefixtures("parts"),
+    pytest.mark.usefixtures("parts", "one_thread"),
     ODD_BUT_VALID,
     pytest.mark.filterwarnings("ignore:table .* has hooks"),
 ]
-
-
-@pytest.fixture(autouse=True)
-def _one_thread():
-    torch.set_num_threads(1)  # on tiny tensors, torch's own threads only wait for each other
 
 
 def check(tables, program, make_optimizer, place=nullcontext):

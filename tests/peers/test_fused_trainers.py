@@ -1,6 +1,5 @@
 """With the one line, real trainers keep a table's gradient deferred and train as they did."""
 
-import accelerate
 import pytest
 import torch
 import transformers
@@ -26,18 +25,14 @@ from trainers import (
 import fused_pool as fp
 from fused_pool._grad.deferred import unmultiplied
 
-pytestmark = pytest.mark.filterwarnings("error:.*speed-up")
+pytestmark = [
+    pytest.mark.usefixtures("fresh_accelerate"),
+    pytest.mark.filterwarnings("error:.*speed-up"),
+]
 # Few rows: torch's float32 norm of a large gradient is off by enough to show in the weights.
 ROWS, DIM = 50, 8
 IDS = torch.randint(50, (3 * BATCH * MICRO_BATCHES, 3), generator=torch.manual_seed(0))
 SAMPLES = [{"ids": ids, "labels": ids[0] % 3} for ids in IDS]
-
-
-@pytest.fixture(autouse=True)
-def _fresh_accelerate(monkeypatch):
-    monkeypatch.setenv("ACCELERATE_MIXED_PRECISION", "no")  # which Trainer may set, and leave
-    yield
-    accelerate.state.AcceleratorState._reset_state(True)
 
 
 class Classifier(nn.Module):

@@ -2,7 +2,6 @@
 
 import copy
 
-import accelerate
 import pytest
 import torch
 import transformers
@@ -29,18 +28,14 @@ from trainers import (
 import fused_pool as fp
 from fused_pool._grad.deferred import unmultiplied
 
-pytestmark = pytest.mark.filterwarnings("error:.*gradient dense")
+pytestmark = [
+    pytest.mark.usefixtures("fresh_accelerate"),
+    pytest.mark.filterwarnings("error:.*gradient dense"),
+]
 ROWS, DIM = 50, 8
 KINDS = ["sparse", "sparse, deferred", "deferred", "hashed", "hashed, deferred"]
 IDS = torch.randint(1, ROWS, (3 * BATCH * MICRO_BATCHES, 3), generator=torch.manual_seed(0))
 SAMPLES = [{"ids": ids, "labels": ids[0] % 3} for ids in IDS]
-
-
-@pytest.fixture(autouse=True)
-def _fresh_accelerate(monkeypatch):
-    monkeypatch.setenv("ACCELERATE_MIXED_PRECISION", "no")  # which Trainer may set, and leave
-    yield
-    accelerate.state.AcceleratorState._reset_state(True)
 
 
 def table_of(kind, pooled):
