@@ -8,6 +8,7 @@ from typing import Any
 
 from torch import Tensor
 
+from ._backends.idle import Lag
 from ._backends.rules import Update
 from ._core.bags import Bags, Lookup
 from ._core.parts import Gradient
@@ -28,6 +29,7 @@ def keep(gradients: Sequence[Gradient], /) -> tuple[Gradient, ...] | str:
     """The same gradients, all of whose parts must be products, with copies of their tensors."""
 
 def step(updates: Sequence[Update], /) -> str | None: ...
+def catch_up(lag: Lag, ids: Sequence[Tensor], first: int, end: int, /) -> str | None: ...
 
 # The stages of a sharded call, whose records are in fused_pool/distributed.
 

@@ -88,9 +88,11 @@ has_kernel = _find(
     "torch's clipping of sparse gradients",
     lambda *_: True,
 )
-_storage_users = _find("_C._storage_Use_Count", "publishing without a comparison", lambda _: 3)
-
-_users = _find("Tensor._use_count", "sparse deferral beside a process group", lambda _: 3)
+_ALONE = "what needs a tensor to itself: idle rows, light publishing, sparse deferral beside DDP"
+_storage_users = _find("_C._storage_Use_Count", _ALONE, lambda _: sys.maxsize)
+_users = _find("Tensor._use_count", _ALONE, lambda _: sys.maxsize)
+_lazy_clone = _find("_lazy_clone")
+_compile_context = _find("_guards.CompileContext.try_get", "idle rows when compiled", lambda: None)
 
 _modes = _find("utils._python_dispatch._get_current_dispatch_mode_stack")
 backward_pass = _find("_C._current_graph_task_id")  # the number of this thread's, or -1
@@ -183,6 +185,16 @@ def is_watched(optimizer: torch.optim.Optimizer) -> bool:
     return bool(pre or getattr(optimizer, "_optimizer_step_post_hooks", True))
 
 
+def is_compiler_running() -> bool:
+    """Whether this is real code that torch.compile has called, as it does to inspect a tensor."""
+    return _compile_context() is not None
+
+
+def is_scripting(frame: Any) -> bool:
+    """Whether a frame is one of those in which `torch.jit.script` gathers a module's parameters."""
+    return frame.f_globals.get("__name__") == "torch.jit._recursive"
+
+
 def called_while_tracing(function: _F) -> _F:
     """What `torch.compiler.assume_constant_result` does, without importing the compiler."""
     vars(function)["_dynamo_marked_constant"] = True
@@ -254,9 +266,35 @@ def version(tensor: Tensor) -> int:
     return -1 if tensor.is_inference() else tensor._version
 
 
-def has_aliases(tensor: Tensor) -> bool:
-    """Whether another tensor lies on its memory. The storage's own Python object is one user."""
-    return _storage_users(tensor.untyped_storage()._cdata) > 2
+def has_aliases(tensor: Tensor, known: int = 0) -> bool:
+    """Whether any but so many other tensors lie on its memory. Its storage object is a user too."""
+    return _storage_users(tensor.untyped_storage()._cdata) > 2 + known
+
+
+def is_held_natively(tensor: Tensor) -> bool:
+    """Whether native code holds it, as a script module, a DLPack capsule or a live graph may."""
+    if not tensor.requires_grad:
+        return _users(tensor) > 1
+    with torch.inference_mode(False):
+        _edge = torch.autograd.graph.get_gradient_edge(tensor)  # so that it surely has its node
+    return is_held(tensor)
+
+
+def is_private(tensor: Tensor) -> bool:
+    """Whether torch allocated its memory, and has given it to no other process."""
+    storage = tensor.untyped_storage()
+    if not tensor.is_cpu:
+        sent = list(torch.multiprocessing.reductions.shared_cache.values())
+        return storage.resizable() and all(x.cdata != storage._cdata for x in sent)
+    if storage.is_shared() or storage.resizable():
+        return not storage.is_shared()
+    # torch.load and numpy() leave torch's own memory fixed in size too. Only that can be shared
+    # by copy-on-write, which data_ptr() ends again without a copy.
+    try:
+        _lazy_clone(tensor.detach())
+    except RuntimeError:
+        return False
+    return bool(tensor.data_ptr())
 
 
 def is_held(parameter: Tensor) -> bool:

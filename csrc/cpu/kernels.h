@@ -77,6 +77,32 @@ struct UpdateRule {
   void (*apply)(const Update&);
 };
 
+constexpr int kTerms = 16;
+constexpr int64_t kStampMask = 0x7fff;  // stamps count steps in 15 bits
+
+// What some number of idle steps does to an element. fused_pool/_backends/idle.py makes these.
+template <class T>
+struct Line {
+  T keep, push, pull, scales[3], centre, slack, terms[kTerms];
+};
+
+// A contiguous table whose rows may be behind. A row's age is `now` less its stamp.
+struct Lag {
+  Matrix weight;
+  void* states[3] = {};         // like the table; any may be null, but for the first two of a series
+  const void* lines = nullptr;  // one for each age, in the table's type
+  int64_t ages = 0;
+  uint16_t* stamps = nullptr;
+  uint16_t now = 0;
+  bool is_series = false;
+  bool flushes = false;  // denormal numbers may count as zero
+};
+
+// Consecutive elements of one age.
+struct Run {
+  int64_t first, count, age;
+};
+
 // Sets table[rows[i]] to normal values that depend only on the seed and ids[i].
 struct Draw {
   Matrix table;
@@ -95,6 +121,7 @@ struct Kernels {
   Reducer reduce;
   void (*dots)(const Dots&);
   void (*draw)(const Draw&);
+  void (*catch_up)(const Lag&, const Run*, int64_t count);
   const UpdateRule* rules;  // ends with a null name
 };
 

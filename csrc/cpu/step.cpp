@@ -2,10 +2,7 @@
 
 #include <cstring>
 
-#if defined(__x86_64__)
-#include <xmmintrin.h>
-#endif
-
+#include "cpu/denormals.h"
 #include "cpu/errors.h"
 #include "cpu/isa.h"
 #include "cpu/matrix.h"
@@ -17,25 +14,6 @@ namespace {
 constexpr int64_t kTileBytes = int64_t{16} << 10;
 constexpr int64_t kTaskBytes = int64_t{128} << 10;
 constexpr int64_t kFlatWidth = 64;
-
-// The moments of an idle row decay to denormal numbers and stay there, and many x86 processors
-// take a hundred times as long over those.
-class FlushingDenormals {
-#if defined(__x86_64__)
- public:
-  explicit FlushingDenormals(bool is_on) {
-    if (is_on) _mm_setcsr(before_ | kFlushResults | kFlushInputs);
-  }
-  ~FlushingDenormals() { _mm_setcsr(before_); }
-
- private:
-  static constexpr unsigned kFlushResults = 0x8000, kFlushInputs = 0x40;
-  const unsigned before_ = _mm_getcsr();
-#else
- public:
-  explicit FlushingDenormals(bool) {}
-#endif
-};
 
 // One parameter's tasks.
 class Job {
@@ -96,6 +74,7 @@ class Job {
   void mark(const int64_t* rows, int64_t count) const {
     uint8_t* const marks = step_.marks;
     for (int64_t i = 0; marks && i < count; ++i) marks[rows[i]] = 1;
+    for (int64_t i = 0; step_.stamps && i < count; ++i) step_.stamps[rows[i]] = step_.stamp;
   }
 
   void sum_and_update(int64_t task, const Matrix& tile) {

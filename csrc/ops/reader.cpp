@@ -35,6 +35,17 @@ Matrix rows_in_place(PyObject* tensor) {
   return matrix;
 }
 
+void* flat_in_place(PyObject* tensor, ScalarType type, int64_t size) {
+  const View view = view_of(tensor);
+  require(view.type == type && view.size() == size && view.is_contiguous() && lies_there(view),
+          "a tensor that goes with a table does not match it");
+  return const_cast<void*>(view.data);
+}
+
+uint16_t* stamps_in_place(PyObject* tensor, int64_t rows) {
+  return static_cast<uint16_t*>(flat_in_place(tensor, ScalarType::Int, (rows + 1) / 2));
+}
+
 Mode mode_of(PyObject* record) {
   const int64_t code = integer(field<"code">(field<"mode">(field<"options">(record))));
   require(code >= 0 && code <= static_cast<int64_t>(Mode::kUnpooled), "unknown mode");
@@ -58,6 +69,8 @@ View Reader::copy_of(PyObject* tensor, const View& view) {
 View Reader::flat(PyObject* tensor, const View& view) {
   return lies_there(view) && view.is_contiguous() ? view : copy_of(tensor, view);
 }
+
+Indices Reader::indices(PyObject* tensor) { return integers_of(flat(tensor)); }
 
 Matrix Reader::rows(PyObject* tensor) {
   const View view = view_of(tensor);

@@ -12,6 +12,11 @@ namespace fp {
 // A tensor that is to be written, as a matrix whose rows are its first axis. It is never copied.
 Matrix rows_in_place(PyObject* tensor);
 
+// The elements of a contiguous tensor that is to be written, which must have this type and size.
+void* flat_in_place(PyObject* tensor, ScalarType type, int64_t size);
+// The 16-bit stamps of a table's rows, which lie two to an int32.
+uint16_t* stamps_in_place(PyObject* tensor, int64_t rows);
+
 // Whether a matrix has contiguous rows, or any other tensor is contiguous, where it lies.
 bool has_whole_rows(const View& view);
 
@@ -23,6 +28,7 @@ Mode mode_of(PyObject* record);
 class Reader {
  public:
   View flat(PyObject* tensor) { return flat(tensor, view_of(tensor)); }
+  Indices indices(PyObject* tensor);
   Matrix matrix(PyObject* tensor);
   Matrix rows(PyObject* tensor);  // of any shape, by its first axis
   Matrix table(PyObject* tensor_or_packed);

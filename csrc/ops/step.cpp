@@ -8,11 +8,6 @@
 namespace fp::functions {
 namespace {
 
-void* flat_in_place(const View& view, int64_t size, const char* otherwise) {
-  require(view.size() == size && view.is_contiguous() && has_whole_rows(view), otherwise);
-  return const_cast<void*>(view.data);
-}
-
 void read_rule(PyObject* rule, Step& step) {
   step.rule = &find_rule(class_name(rule));
   const Owned values = owned(PyDict_Values(field<"__dict__">(rule)));
@@ -53,18 +48,18 @@ void read_step(Reader& in, PyObject* record, Step& step) {
   require(u.grad.dim == u.weight.dim && u.grad.dtype == sum_type(u.weight.dtype),
           "the gradient must have the table's width and its sum type");
   if (PyObject* marks = field<"marks">(record); marks != Py_None) {
-    const View view = view_of(marks);
-    require(view.type == ScalarType::Byte, "marks are bytes");
-    step.marks = static_cast<uint8_t*>(flat_in_place(view, u.weight.rows, "a row lacks its mark"));
+    step.marks = static_cast<uint8_t*>(flat_in_place(marks, ScalarType::Byte, u.weight.rows));
+  }
+  if (PyObject* stamp = field<"stamp">(record); stamp != Py_None) {
+    step.stamps = stamps_in_place(field<"stamps">(stamp), u.weight.rows);
+    step.stamp = integer(field<"now">(stamp)) & kStampMask;
   }
   const std::vector<PyObject*> states = items(field<"states">(record));
   require(std::ssize(states) == step.rule->states, "the rule has other states");
   const int64_t size = u.weight.rows * (step.rule->rowwise ? 1 : u.weight.dim);
   for (int s = 0; s < step.rule->states; ++s) {
     if (states[s] == Py_None && s >= step.rule->needed) continue;
-    const View state = view_of(states[s]);
-    require(dtype_of(state.type) == u.grad.dtype, "a state is not of the table's sum type");
-    u.states[s] = flat_in_place(state, size, "a state does not match its table");
+    u.states[s] = flat_in_place(states[s], scalar_type(u.grad.dtype), size);
   }
 }
 

@@ -14,6 +14,7 @@ from .._core.modes import SUM, UNPOOLED, Mode
 from .._core.packed import Packed
 from .._core.parts import Erasure, Gradient, Part, Product, Rows
 from .._torch import coo_parts
+from .idle import Lag
 from .rules import Update, round_at_random
 
 _BLOCK_ELEMENTS = 1 << 20
@@ -231,6 +232,10 @@ class Backend:
     def update_at_once(self, updates: Sequence[Update]) -> bool:
         """Apply updates whose gradients are unchecked: all, or none if any needs more work."""
         return False
+
+    def catch_up(self, lag: Lag, ids: Sequence[Tensor], rows: range) -> None:
+        """Bring a range of rows up to date, and those that some unchecked ids name."""
+        raise NotImplementedError(f"the {self.name} back end leaves no rows behind")
 
     def update(self, update: Update) -> None:
         """Apply an optimizer's rule in place. `Rows` must be sorted, distinct and in the table."""

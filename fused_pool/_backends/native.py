@@ -14,6 +14,7 @@ from .._core.modes import Mode
 from .._core.parts import Gradient, Product, Rows
 from .._extension import accepted, kernels
 from .base import Backend, Pooled
+from .idle import Lag
 from .rules import Update
 
 _T = TypeVar("_T")
@@ -64,6 +65,9 @@ class Native(Backend):
 
     def dots(self, grad: Tensor, table: Tensor, bags: Bags) -> Tensor:
         return _explained(kernels.dots(grad, table, bags), [(bags, len(table), table.shape[1])])
+
+    def catch_up(self, lag: Lag, ids: Sequence[Tensor], rows: range) -> None:
+        accepted(kernels.catch_up(lag, ids, rows.start, rows.stop))
 
     def update_at_once(self, updates: Sequence[Update]) -> bool:
         parameters = list(map(_parameter, updates))

@@ -32,6 +32,29 @@ class Idle(Enum):
     DECAYS = "it shrinks the state, and denormal numbers there make no difference"
 
 
+class Quotient(NamedTuple):
+    """The move ``size * mean / (√square * correction + eps)``, by the first two states."""
+
+    size: float
+    correction: float
+    eps: float
+
+
+class Drift(NamedTuple):
+    """A step with a zero gradient, in a form of which any number can be taken at once.
+
+    Each state is multiplied by its scale. With ``m`` the first of them, the weight becomes
+    ``keep * w + push * m``, and ``m`` gains ``pull * w``. Then any quotient is subtracted.
+    """
+
+    places: tuple[int, ...] = ()  # of those states among the rule's
+    scales: tuple[float, ...] = ()
+    keep: float = 1
+    push: float = 0
+    pull: float = 0
+    quotient: Quotient | None = None
+
+
 @dataclass
 class Rule:
     """One step's numbers. The formula sees ``sign * grad + weight_decay * weight``."""
@@ -43,9 +66,16 @@ class Rule:
     def idle(self) -> Idle:
         return Idle.MOVES
 
+    def drift(self) -> Drift | None:
+        """What a zero gradient does, or None if many such steps have no closed form."""
+        return None
+
     def kept(self) -> list[State | None]:
         """Its states, with None for each that these numbers do without."""
         return [None if x.only_with and not vars(self)[x.only_with] else x for x in self.STATES]
+
+
+_LEAST_EPS = 1e-30  # with less, a row that has never had a gradient may divide 0 by 0
 
 
 def _decays_under(eps: float) -> Idle:
@@ -58,6 +88,9 @@ class Sgd(Rule):
 
     def idle(self) -> Idle:
         return Idle.MOVES if self.weight_decay else Idle.STAYS
+
+    def drift(self) -> Drift:
+        return Drift(keep=1 - self.lr * self.weight_decay)
 
     def apply(self, w: Tensor, g: Tensor) -> Tensor:
         return w - self.lr * g
@@ -73,6 +106,11 @@ class Momentum(Rule):
 
     def idle(self) -> Idle:
         return Idle.DECAYS
+
+    def drift(self) -> Drift:
+        pull, share = self.gain * self.weight_decay, self.momentum if self.nesterov else 1
+        keep = 1 - self.lr * (share * pull + bool(self.nesterov) * self.weight_decay)
+        return Drift((0,), (self.momentum,), keep, -self.lr * share * self.momentum, pull)
 
     def apply(self, w: Tensor, g: Tensor, velocity: Tensor) -> Tensor:
         velocity.mul_(self.momentum).add_(g, alpha=self.gain)
@@ -117,6 +155,12 @@ class RmsProp(Rule):
     def idle(self) -> Idle:
         return _decays_under(self.eps)
 
+    def drift(self) -> Drift | None:
+        if self.weight_decay or self.eps < _LEAST_EPS:
+            return None
+        scales = self.momentum, self.alpha, 1 - self.gain
+        return Drift((1, 0, 2), scales, push=-self.lr * self.momentum)
+
     def apply(self, w: Tensor, g: Tensor, square: Tensor, velocity: Any, mean: Any) -> Tensor:
         square.mul_(self.alpha).addcmul_(g, g, value=self.gain)
         spread = square - mean.lerp_(g, self.gain).square() if self.centered else square
@@ -138,6 +182,12 @@ class Adam(Rule):
     def idle(self) -> Idle:
         return _decays_under(self.eps)
 
+    def drift(self) -> Drift | None:
+        if self.weight_decay or self.eps < _LEAST_EPS:
+            return None
+        quotient = Quotient(self.step_size, self.correction, self.eps)
+        return Drift((0, 1), (1 - self.gain1, self.beta2), self.keep, quotient=quotient)
+
     def apply(self, w: Tensor, g: Tensor, mean: Tensor, square: Tensor, most: Any = None) -> Tensor:
         mean.lerp_(g, self.gain1)
         square.mul_(self.beta2).addcmul_(g, g, value=self.gain2)
@@ -148,6 +198,12 @@ class Adam(Rule):
 
 class AmsGrad(Adam):
     STATES = *Adam.STATES, State("max_exp_avg_sq")
+
+    def drift(self) -> Drift | None:
+        """After any step the square is at most its maximum, so that stays as it is."""
+        if (own := super().drift()) is None:
+            return None
+        return own._replace(places=(0, 2, 1), scales=(1 - self.gain1, 1, self.beta2))
 
 
 @dataclass
@@ -183,6 +239,13 @@ class Clock(NamedTuple):
     lr_decay: float = 0
 
 
+class Stamp(NamedTuple):
+    """A step's number, and the step at which each of a table's rows was last up to date."""
+
+    stamps: Tensor  # int32, each of which holds those of two rows
+    now: int  # like them, it counts in 15 bits
+
+
 class Update(NamedTuple):
     """One step of one parameter."""
 
@@ -195,6 +258,7 @@ class Update(NamedTuple):
     flushes: bool = False  # denormal numbers may count as zero
     marks: Tensor | None = None  # uint8; each row that the gradient lists gets a 1
     clock: Clock | None = None  # with one, the step skips itself after bad input
+    stamp: Stamp | None = None  # each row that the gradient lists gets its number
 
     def written(self) -> tuple[Tensor | None, Tensor]:
         """The indices, or None for every row, and the values of a gradient that has them."""

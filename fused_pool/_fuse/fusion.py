@@ -75,7 +75,7 @@ def fuse(model: nn.Module, optimizer: Optimizer | Iterable[Optimizer]) -> Fusion
     >>> model = torch.nn.Embedding(100_000, 16)
     >>> optimizer = torch.optim.Adam(model.parameters())
     >>> print(fuse(model, optimizer))
-    weight [100,000 × 16], Adam: deferred; a step costs one pass over all 100,000 rows
+    weight [100,000 × 16], Adam: deferred; a step costs only the rows that are looked up
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")

@@ -15,6 +15,7 @@ from torch.optim import Optimizer
 from .. import _torch
 from .._core.changes import complete
 from .._core.closures import followed_by
+from .._weight.hidden import LOCK
 from . import step
 from .table import Table, candidates
 
@@ -35,6 +36,7 @@ class Stepper:
         self._handles = (
             optimizer.register_step_pre_hook(self._before),
             _torch.first_post_hook(optimizer, self._after),
+            optimizer.register_state_dict_pre_hook(self._open, prepend=True),
         )
 
     def review(self, optimizer: Optimizer) -> None:
@@ -95,11 +97,12 @@ class Stepper:
         try:
             _torch.set_grad_mode(False)
             each = (step.prepare(optimizer, groups[i], x) for x, i in self.places if not x.left)
-            if jobs := list(filter(None, each)):
-                step.run(optimizer, jobs)
-                self._taken = [(job.table.weight, job.table.weight.grad) for job in jobs]
-                for weight, _ in self._taken:
-                    weight.grad = None
+            with LOCK:
+                if jobs := list(filter(None, each)):
+                    step.run(optimizer, jobs)
+            self._taken = [(job.table.weight, job.table.weight.grad) for job in jobs]
+            for weight, _ in self._taken:
+                weight.grad = None
         except BaseException:
             self._lift()
             raise
@@ -113,10 +116,16 @@ class Stepper:
             weight.grad = grad
         if taken and len(optimizer.state) > self._states:
             complete(partial(_refill, optimizer.state, self._in_torchs_order(optimizer.state)))
+        self._lift()
+        for table, number in self.places:
+            if table.is_due:
+                table.watch(optimizer, optimizer.param_groups[number])
+
+    def _open(self, optimizer: Optimizer) -> None:
+        """Make the states plain tensors for a state dict, which has the very same ones."""
         for table, _ in self.places:
             if table.guard:
-                table.guard.open()  # the optimizer has had it, unseen
-                table.guard.lift(table.is_table())
+                table.guard.open()
 
     def _in_torchs_order(self, states: dict[Tensor, Any]) -> dict[Tensor, Any]:
         """The states, with this step's new ones in the order of their parameters."""

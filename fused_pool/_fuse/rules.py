@@ -8,7 +8,9 @@ from torch import Tensor, optim
 
 from .._backends import rules
 from .._backends.rules import Rule
+from .._weight.watched import Watched
 from ..optim import _optimizers as ours
+from ..optim._base import RowOptimizer
 from ..optim._plan import Group, facts_of
 from ..optim._state import new_state
 
@@ -39,8 +41,10 @@ def takes(optimizer: optim.Optimizer, group: Group, sparse: bool) -> bool:
     return not sparse or (is_bare and type(optimizer) in (optim.SGD, optim.Adagrad))
 
 
-def rule_for(optimizer: optim.Optimizer, group: Group, state: State, step: int) -> Rule:
-    """The rule for a step, counted from 1, of a parameter that has had this state so far."""
+def rule_for(optimizer: optim.Optimizer, group: Group, table: Tensor | None, step: int) -> Rule:
+    """The rule for a table's step, counted from 1. Without a table, it is for any first step."""
+    if isinstance(optimizer, RowOptimizer):
+        return optimizer._rule(group, table, step)  # type: ignore[return-value]
     sign = -1.0 if group["maximize"] else 1.0
     if (kind := type(optimizer)) is optim.SparseAdam:
         # Its eps is added before the correction for bias, and Adam's after.
@@ -51,6 +55,7 @@ def rule_for(optimizer: optim.Optimizer, group: Group, state: State, step: int) 
         shared = sign, group["weight_decay"], group["lr"]
         if not group["momentum"]:
             return rules.Sgd(*shared)
+        state = optimizer.state.get(table, {})  # type: ignore[arg-type]
         gain = 1 if state.get("momentum_buffer") is None else 1 - group["dampening"]
         return rules.Momentum(*shared, group["momentum"], gain, bool(group["nesterov"]))
     twin: Any = ours.Adam if kind in _ADAMS else getattr(ours, kind.__name__)
@@ -74,8 +79,9 @@ def first_state(optimizer: optim.Optimizer, group: Group, rule: Rule, table: Ten
 
 def states_for(rule: Rule, state: State, table: Tensor) -> tuple[Tensor | None, ...] | None:
     """The rule's tensors, or None if any is missing or unlike the table, as after resizing."""
-    wanted, kept = (Tensor, torch.strided, facts_of(table)), rule.kept()
-    for x in (state.get(kind.name) for kind in kept if kind):
-        if not isinstance(x, Tensor) or (type(x), x.layout, facts_of(x)) != wanted:
+    wanted, kept = (torch.strided, facts_of(table)), rule.kept()
+    tensors: list[Any] = [state.get(kind.name) for kind in kept if kind]
+    for x in tensors:
+        if type(x) not in (Tensor, Watched) or (x.layout, facts_of(x)) != wanted:
             return None
     return tuple(kind and state[kind.name] for kind in kept)

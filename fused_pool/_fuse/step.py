@@ -1,4 +1,7 @@
-"""One step of the tables of one of torch's optimizers, in our kernels."""
+"""One step of an optimizer's tables, in our kernels.
+
+One of our own optimizers steps its tables itself, unless their idle rows can stay behind.
+"""
 
 from typing import Any, NamedTuple
 
@@ -15,37 +18,39 @@ from .._weight.guard import GuardedWeight
 from ..optim import _device
 from ..optim._base import RowOptimizer
 from ..optim._plan import Group, facts_of
-from . import rules
+from ..optim._state import EXACT_STEPS
+from . import idle, rules
+from .idle import LazyStep
 from .table import Table
 
 
 class Job(NamedTuple):
-    """One table's step under one of torch's optimizers."""
+    """One table's step."""
 
     table: Table
     update: Update
     state: rules.State  # the optimizer's own, or a first one for it to keep
     step: int  # which this is, counted from 1
     version: int
+    lazy: LazyStep | None = None  # if the update leaves idle rows behind
 
 
 def prepare(optimizer: Optimizer, group: Group, table: Table) -> Job | None:
-    """A table's step, or None if the optimizer is to take it. It leaves the weight plain."""
-    weight, own = table.weight, table.record
-    could_defer = True
-    if table.guard:
-        # A table that has only just been taken, or found to be one, has lost nothing.
-        if not (could_defer := type(weight) is GuardedWeight and table.guard.is_table):
-            own.cause = None
-        table.guard.lower()
+    """A table's step, or None if the optimizer is to take it. The weight is then left plain."""
+    weight, own, guard = table.weight, table.record, table.guard
+    # A table that has only just been taken, or found to be one, has lost nothing.
+    if not (could_defer := not guard or (type(weight) is GuardedWeight and guard.is_table)):
+        own.cause = None
     if (grad := weight.grad) is None:
         return None
     table.note_gradient(grad)
-    if isinstance(optimizer, RowOptimizer):
-        return None
+    is_ours = isinstance(optimizer, RowOptimizer)
     is_taken = table.is_table() and not faults.is_capturing(weight.device)
     if not (is_taken and (job := _planned(optimizer, group, table))):
-        weight.grad, own.cause = real(grad), None
+        if guard:
+            guard.lower()
+        if not is_ours:
+            weight.grad, own.cause = real(grad), None
         return None
     if could_defer and not _has_overflowed(optimizer):
         own.steps += 1
@@ -61,29 +66,53 @@ def _has_overflowed(optimizer: Optimizer) -> bool:
 
 
 def _planned(optimizer: Optimizer, group: Group, table: Table) -> Job | None:
-    """A table's step under torch's optimizer, unless our kernels would not do as that does."""
+    """A table's step, unless our kernels would not do as its optimizer does."""
     weight, state = table.weight, optimizer.state.get(table.weight, {})
     grad: Any = weight.grad
-    if not rules.takes(optimizer, group, is_sparse := grad.is_sparse):
+    if is_ours := isinstance(optimizer, RowOptimizer):
+        if not (table.guard and unmultiplied(grad)) or table.why_never_lazy(optimizer, group):
+            return None
+        optimizer._check(group)
+    elif not rules.takes(optimizer, group, grad.is_sparse):
         return None
     if facts_of(grad) != facts_of(weight):
         return None
-    if not (unmultiplied(grad) or (type(real(grad)) is Tensor and not is_sparse)):
+    if not (unmultiplied(grad) or (type(real(grad)) is Tensor and not grad.is_sparse)):
         return None
-    rule = rules.rule_for(optimizer, group, state, step := _count(table, state) + 1)
-    if not any(x is not None for x in state.values()):
+    rule = rules.rule_for(optimizer, group, weight, step := _count(table, state) + 1)
+    if not is_ours and not any(x is not None for x in state.values()):
         state = rules.first_state(optimizer, group, rule, weight)
     if (states := rules.states_for(rule, state, weight)) is None:
+        table.is_due = is_ours  # which is about to make them
         return None
     if (scale := getattr(optimizer, "grad_scale", None)) is not None:
         grad.div_(float(scale))
     own, rule = _gradient(weight, rule)
-    idle = Idle.STAYS if is_sparse else rule.idle()
-    sweeps = type(own) is Gradient and idle is not Idle.STAYS
-    # torch's fused steps leave the version alone, so a graph that saved the weight stays usable.
-    rows = weight.data if group.get("fused") else weight
-    update = Update(rows, own, rule, states, sweeps=sweeps, flushes=idle is Idle.DECAYS)
-    return Job(table, update, state, step, _torch.version(rows))
+    how = Idle.STAYS if grad.is_sparse else rule.idle()
+    sweeps = type(own) is Gradient and how is not Idle.STAYS
+    update = Update(weight, own, rule, states, sweeps=sweeps, flushes=how is Idle.DECAYS)
+    lazy = _lazily(optimizer, table, update) if sweeps else None
+    if is_ours and (lazy is None or step == EXACT_STEPS):  # where its count changes dtype
+        return None
+    if lazy:
+        update = lazy.update
+    elif table.guard:
+        table.guard.release()
+    with _torch.without_subclasses():
+        # torch's fused steps leave the version alone, so a graph that saved the weight stays usable.
+        is_unversioned = group.get("fused") and not is_ours
+        rows = update.parameter.data if is_unversioned else update.parameter.detach()
+    return Job(table, update._replace(parameter=rows), state, step, _torch.version(rows), lazy)
+
+
+def _lazily(optimizer: Optimizer, table: Table, sweep: Update) -> LazyStep | None:
+    """What can take a sweep's place, if anything. The table is told why not."""
+    if table.guard is None or table.has_decay or idle.why_never(sweep.rule, table.weight):
+        return None
+    found = idle.lazy_step(table.guard, sweep, isinstance(optimizer, RowOptimizer))
+    lazy = found if isinstance(found, LazyStep) else None
+    table.note_way(None if isinstance(found, LazyStep) else found)
+    return lazy
 
 
 def _gradient(weight: Tensor, rule: Rule) -> tuple[Any, Rule]:
@@ -106,25 +135,35 @@ def _set_count(table: Table, state: rules.State, count: int) -> None:
 
 def run(optimizer: Optimizer, jobs: list[Job]) -> None:
     """Step the tables. Whatever happens, each one's rows, state and count stay together."""
-    updates = [job.update for job in jobs]
     is_skipped = _has_overflowed(optimizer)
     try:
-        if not (is_skipped or _device.update_at_once(updates)):
+        if not (is_skipped or _device.update_at_once([job.update for job in jobs])):
             for job in jobs:  # so that bad input raises before any table has changed
                 if pending := unmultiplied(job.table.weight.grad):
                     pending.listed()
-            for update in updates:
-                default(update.parameter).update(update)
+            for job in jobs:
+                _update_alone(job)
         _record(optimizer, jobs, is_skipped)
     except BaseException:
         _record(optimizer, jobs, is_skipped)
         raise
 
 
+def _update_alone(job: Job) -> None:
+    """Step a table in whatever way its back end can. Only the kernels leave rows behind."""
+    update, guard = job.update, job.table.guard
+    if guard and job.lazy:
+        guard.release()
+        update = update._replace(sweeps=True, stamp=None)
+    default(update.parameter).update(update)
+
+
 def _record(optimizer: Optimizer, jobs: list[Job], is_skipped: bool) -> None:
     """Count the steps that were taken, and keep the new states. It is safe to repeat."""
-    for table, update, state, step, version in jobs:
+    for table, update, state, step, version, lazy in jobs:
         has_stepped = _torch.version(update.parameter) != version
+        if has_stepped and lazy:
+            lazy.commit()
         if has_stepped and "step" in state:
             _set_count(table, state, step)
         if state and (has_stepped or (is_skipped and "step" in state)):

@@ -9,7 +9,7 @@ from torch.optim import Optimizer
 
 from .. import _torch
 from .._backends import default
-from .._backends.rules import Idle
+from .._backends.rules import Idle, Rule
 from .._core.bags import HALF_DTYPES, TABLE_DTYPES
 from .._extension import use_huge_pages
 from .._grad.deferred import real, unmultiplied
@@ -18,7 +18,7 @@ from .._weight import gain, guard, record
 from .._weight.gain import Cause
 from ..optim._base import RowOptimizer
 from ..optim._plan import Group
-from . import rules
+from . import idle, rules
 
 _TALL = 16  # rows for each column, from which any other matrix may be a table
 
@@ -33,11 +33,15 @@ class Table:
     """A weight that is or may be looked up by row, under one optimizer."""
 
     left: Cause | None = None  # why its optimizer steps it as without `fuse`
-    # While it is ours to step. One of our modules sees its own lookups, and needs no guard.
+    # While it is ours to step. One of our modules needs a guard only for rows to fall behind.
     claim: record.Claim | None = None
     guard: "guard.Guard | None" = None
     is_repeated = False  # its group lists it twice
     has_decay = False  # the last deferred gradient had an L2 term
+    # Of the steps that could have left its idle rows behind.
+    lazy_steps = sweeps = 0
+    swept_by: Cause | None = None  # why the last of them that did not was a sweep
+    is_due = False  # this step is one, so its states are to be watched after it
     counted: tuple[Any, int, int] = None, 0, 0  # a count of steps on a GPU, its version and value
 
     def __init__(self, name: str, weight: Tensor, users: list[Any]) -> None:
@@ -59,8 +63,12 @@ class Table:
             use_huge_pages(self.weight)
             self.claim = record.claim(self.record)
             self.claim.is_fused = True
-        is_ours = any(isinstance(x, OurTable) for x in self.users)
-        self.guard = None if is_ours else guard.guard(self.weight)
+        is_bare = any(isinstance(x, OurTable) for x in self.users) and (
+            self.is_sparse
+            or _any_rule(optimizer, group).idle() is Idle.STAYS
+            or self.why_never_lazy(optimizer, group)
+        )
+        self.guard = None if is_bare else guard.guard(self.weight)
 
     def release(self) -> None:
         """Leave the weight and its gradient plain, unless another optimizer defers it too."""
@@ -130,6 +138,26 @@ class Table:
         if pending := unmultiplied(grad):
             self.was_sparse, self.has_decay = pending.is_sparse(), bool(pending.decay)
 
+    def why_never_lazy(self, optimizer: Optimizer, group: Group) -> Cause | None:
+        """Why no step leaves behind the idle rows that its rule would move."""
+        is_on_device = (optimizer.defaults | group).get("capturable") and default(self.weight).is_queued
+        return idle.why_never(_any_rule(optimizer, group), self.weight, bool(is_on_device))
+
+    def note_way(self, swept_by: Cause | None) -> None:
+        """Count a step that leaves idle rows behind, or else has this cause not to."""
+        self.is_due = swept_by is not None
+        if swept_by is None:
+            self.lazy_steps += 1
+        elif swept_by is not idle.STARTING:
+            self.sweeps, self.swept_by = self.sweeps + 1, swept_by
+
+    def watch(self, optimizer: Optimizer, group: Group) -> None:
+        """After a sweep, begin to find out whether the next step need be one."""
+        self.is_due, state = False, optimizer.state.get(self.weight, {})
+        states = rules.states_for(_any_rule(optimizer, group), state, self.weight)
+        if self.guard and states is not None:
+            self.guard.watch([x for x in states if x is not None])
+
     def way(self, optimizer: Optimizer, group: Group) -> str:
         """How it is stepped, and what that costs."""
         if self.left:
@@ -137,21 +165,29 @@ class Table:
         if not self.is_table():
             return "left to its optimizer: it has not been looked up"
         rows, own = f"all {len(self.weight):,} rows", self.record
-        if isinstance(optimizer, RowOptimizer):
-            rule = optimizer._rule(group | {"lr": 1}, None, 1)
-        else:
-            rule = rules.rule_for(optimizer, group, {}, 1)
         cost = "only the rows that are looked up"
         if self.has_decay:
             cost = f"a read and a copy for its L2 term, and one pass over {rows}"
-        elif not self.was_sparse and rule and rule.idle() is not Idle.STAYS:
-            cost = f"one pass over {rows}"
+        elif self.was_sparse or _any_rule(optimizer, group).idle() is Idle.STAYS:
+            pass
+        elif cause := self.why_never_lazy(optimizer, group):
+            cost = f"one pass over {rows}, because {cause}"
+        elif self.sweeps and not self.lazy_steps:
+            cost = f"one pass over {rows}, because {self.swept_by}"
+        elif self.sweeps:
+            share = f"{self.sweeps:,} of {self.sweeps + self.lazy_steps:,} steps"
+            cost += f", but in {share} one pass over {rows}, last because {self.swept_by}"
         if not own.losses:
             return f"deferred; a step costs {cost}"
         loss = f"several passes over {rows}: {own.last_cause}"
         if kept := own.steps - own.losses:
             return f"deferred in {kept:,} of {own.steps:,} steps, at {cost}; the others cost {loss}"
         return f"not deferred; a step costs {loss}"
+
+
+def _any_rule(optimizer: Optimizer, group: Group) -> Rule:
+    """A rule of the group's kind. Its true rate may be 0, or on a GPU."""
+    return rules.rule_for(optimizer, group | {"lr": 1}, None, 1)
 
 
 def candidates(model: nn.Module) -> Iterator[tuple[str, Tensor, list[nn.Module]]]:

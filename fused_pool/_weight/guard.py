@@ -9,39 +9,41 @@ while the rows are current. While they are not, `hidden` keeps the memory from i
 """
 
 import inspect
+import os
 import sys
 import weakref
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from functools import partial
+from operator import is_
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
 from .. import _torch
-from . import gain, hidden, record
+from .._backends import faults
+from .._core.changes import complete
+from . import gain, hidden, record, watched
+from .gain import Cause
+from .hidden import LOCK
 from .record import nobody
 from .snapshot import Snapshot
+from .watched import FACTS
 
 # By torch's function. A handler takes that function and its arguments, and gives NotImplemented,
 # with nothing changed, for a call that is to run as in torch.
 HANDLERS: dict[Any, Callable[..., Any]] = {}
-# Takes the weight's rows, and brings up to date those that some unchecked ids name, or else all.
-CatchUp = Callable[[Tensor, Tensor | None], None]
+# Brings up to date the rows that some unchecked ids name, or else all, and gives the table's rows.
+CatchUp = Callable[[Tensor | None], Tensor]
+_C = TypeVar("_C", bound=CatchUp)
 
-_ATTRIBUTES = """
-    shape ndim dtype device layout itemsize nbytes is_cpu is_cuda is_meta is_sparse is_nested
-    requires_grad is_leaf grad_fn grad grad_dtype
-"""
-_METHODS = """
-    size dim numel nelement __len__ stride element_size get_device is_contiguous is_complex
-    is_floating_point is_inference requires_grad_
-"""
-_DESCRIPTORS = [getattr(Tensor, x) for x in (*_ATTRIBUTES.split(), *_torch.TENSOR_FACTS)]
-# What has nothing to do with the rows' values.
-FACTS = {getattr(x, access) for x in _DESCRIPTORS for access in ("__get__", "__set__")}
-FACTS |= {getattr(Tensor, name) for name in _METHODS.split()}
-FACTS |= {torch.numel, torch.is_complex, torch.is_floating_point}
+_ALIASING = Tensor.detach, Tensor.data.__get__  # type: ignore[attr-defined]
+_READ = Cause("all of it or its state is used between steps")
+_COMPILED = Cause("a graph from torch.compile reads it or its state")
+_CAPTURED = Cause("a CUDA graph reads it or its state")
+_set_class = vars(object)["__class__"].__set__
+_lagging: "weakref.WeakSet[Guard]" = weakref.WeakSet()
 
 
 class GuardedWeight(nn.Parameter):
@@ -49,6 +51,15 @@ class GuardedWeight(nn.Parameter):
 
     def __new__(cls, data: Tensor | None = None, requires_grad: bool = True) -> Any:
         return nn.Parameter(data, requires_grad)  # type: ignore[arg-type]
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:  # type: ignore[override]
+        """This is all that `torch.jit.script` asks, and saving its result reads bare memory."""
+        if _torch.is_scripting(sys._getframe(1)) and (own := guard_of(self)):
+            own.open()
+        return type(self)
+
+    __class__ = __class__.setter(_set_class)  # type: ignore
 
     def __repr__(self) -> str:  # type: ignore[override]
         return repr(nn.Parameter(self.data, self.requires_grad))
@@ -72,15 +83,25 @@ _torch.only_inline(GuardedWeight.__torch_function__)
 
 
 class Guard:
-    """Keeps a weight guarded, and its gradient deferred, for as long as anyone holds it."""
+    """Keeps a weight guarded, and its gradient deferred, for as long as anyone holds it.
+
+    Rows fall behind in two moves, a step apart: `watch` puts the states and the known aliases under
+    guard too, and if nobody has then used any of them, `fall_behind` hides them all.
+    """
 
     is_table = False  # it is known to be one. Until then only its lookups are ours
-    is_pinned = False  # its rows never fall behind
+    pinned_by: Cause | None = None  # what reads its memory for good, unseen
+    opened_by: Cause | None = None  # the first use of all its rows since `watch`
+    catch_up: CatchUp | None = None  # while rows are behind
 
     def __init__(self, weight: Tensor) -> None:
         self.weight, self.record = weight, record.hold(weight)
         self._snapshot: Callable[[], Snapshot | None] = nobody
-        self._behind: tuple[Tensor, CatchUp] | None = None
+        # What `detach()` and `.data` have given, as for a state dict, by id().
+        self.aliases: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
+        self._states: Sequence[Tensor] | None = None  # from `watch` until it is opened
+        self._watched: list[Tensor] = []  # those, and the aliases
+        self._hidden: list[tuple[Tensor, Tensor]] = []  # each with its memory
         self.record.guard = weakref.ref(self)
 
     def __del__(self, is_ending: Callable[[], bool] = sys.is_finalizing) -> None:
@@ -92,56 +113,115 @@ class Guard:
         """Put the guard up, so that the weight sees its uses."""
         self.is_table |= is_table
         if type(self.weight) is nn.Parameter:
+            self.open()  # others have had it, unseen
             self.weight.__class__ = GuardedWeight
 
     def lower(self) -> None:
         """Make it a plain Parameter with current rows, as an optimizer needs, until `lift`."""
-        self._catch_up()
+        self._show()
         if snapshot := self._snapshot():
             snapshot.keep()
         if type(self.weight) is GuardedWeight:
             self.weight.__class__ = nn.Parameter  # type: ignore[assignment]
 
-    def open(self) -> None:
-        """Get ready for a use that may read or write any row, now or through an alias."""
-        self._catch_up()
+    def release(self) -> None:
+        """Get ready for a step that writes every row."""
+        self._show()
         if snapshot := self._snapshot():
             snapshot.expose()
 
+    def open(self) -> Any:
+        """Get ready for a use that may read or write any row, now or through an alias.
+
+        No other thread leaves rows behind while the result is held.
+        """
+        with LOCK:
+            self._show(is_use=True)
+            self.release()
+            with _torch.without_functions():
+                return self.weight.untyped_storage()
+
     def rows(self, ids: Tensor | None = None) -> Tensor:
         """The rows, to be read at once, as a plain tensor. With ids, only those are current."""
-        if ids is not None and self._behind:
-            rows, catch_up = self._behind
-            catch_up(rows, ids)
-            return rows
-        self._catch_up()
-        with _torch.without_subclasses():
-            return self.weight.detach()
+        with LOCK, _torch.without_subclasses():
+            if ids is None or faults.is_capturing(self.weight.device):
+                self._show(is_use=True)
+            return self.catch_up(ids) if self.catch_up else self.weight.detach()
 
     def snapshot(self) -> Snapshot:
         """The rows as they are now, for as long as it is held."""
-        self._catch_up()
-        if not ((snapshot := self._snapshot()) and snapshot.is_current_in(self.weight)):
-            self._snapshot = weakref.ref(snapshot := Snapshot(self.weight))
-        return snapshot
+        with LOCK:
+            self._show(is_use=True)
+            if not ((snapshot := self._snapshot()) and snapshot.is_current_in(self.weight)):
+                self._snapshot = weakref.ref(snapshot := Snapshot(self.weight))
+            return snapshot
 
-    def fall_behind(self, catch_up: CatchUp) -> Tensor | None:
-        """Give the caller the rows, which may be out of date until ``catch_up`` has had them.
+    def watch(self, states: Sequence[Tensor]) -> None:
+        """Begin to note any use of these states too. Every row must be current."""
+        with LOCK:
+            self._show()
+            aliases = [x for x in self.aliases.values() if type(x) is Tensor]
+            self._watched = [*states, *aliases]
+            watched.watch(self._watched, weakref.WeakMethod(self.open))
+            self.opened_by, self._states = None, states
 
-        It gives None if they can be read without the guard, by an alias or a compiled graph.
+    def is_watching(self, states: Sequence[Tensor]) -> bool:
+        """Whether it has had these very states under guard, and nobody has used them or it."""
+        own = self._states
+        is_guarded = type(self.weight) is GuardedWeight and own is not None
+        return is_guarded and len(own or ()) == len(states) and all(map(is_, own or (), states))
+
+    def why_exposed(self) -> Cause | None:
+        """What could read its memory or that of the watched states without the guard."""
+        return self.pinned_by or hidden.why_exposed([self.weight, *self._watched])
+
+    def fall_behind(self, make: Callable[[list[Tensor]], _C]) -> _C:
+        """Hide what is watched, once `why_exposed` has given None under the same lock.
+
+        ``make`` takes the memory of the weight and then of each state, which may be out of date
+        until the function that it returns has had it.
         """
-        self.open()
-        rows = None if self.is_pinned else hidden.hide(self.weight, weakref.WeakMethod(self.open))
-        if rows is not None:
-            self._behind = rows, catch_up
-        return rows
+        tensors = [self.weight, *self._watched]
+        with _torch.without_functions():
+            memory = [x.detach() for x in tensors]
+        catch_up = make(memory[: 1 + len(self._states or ())])
+        _lagging.add(self)
+        complete(partial(self._hide, list(zip(tensors, memory, strict=True)), catch_up))
+        return catch_up
 
-    def _catch_up(self) -> None:
-        if self._behind:
-            rows, catch_up = self._behind
-            catch_up(rows, None)
-            hidden.show(self.weight, rows)
-            self._behind = None
+    def _hide(self, pairs: list[tuple[Tensor, Tensor]], catch_up: CatchUp) -> None:
+        self._hidden, self.catch_up = pairs, catch_up
+        for tensor, memory in pairs:
+            hidden.hide(tensor, memory, weakref.WeakMethod(self.open))
+
+    def _show(self, is_use: bool = False) -> None:
+        """Bring every row up to date, and leave all but the weight plain. It is safe to repeat."""
+        with LOCK, _torch.without_functions():
+            if faults.is_capturing(self.weight.device):
+                self.pinned_by = _CAPTURED
+            if self._states is not None and is_use:
+                self.opened_by = _READ.here()
+                if _torch.is_compiler_running() and not _torch.is_exporting():
+                    self.pinned_by = _COMPILED  # or it would compile again whenever rows lag
+            self._states = None
+            if self.catch_up:
+                self.catch_up(None)
+                for tensor, memory in self._hidden:
+                    hidden.show(tensor, memory)
+                self._hidden, self.catch_up = [], None
+            watched.release(self._watched)
+            self._watched = []
+
+
+def _before_fork() -> None:
+    """A child cannot use its parent's threads, and would copy the table to catch it up."""
+    for own in list(_lagging):
+        if own.catch_up and own.weight.is_cpu:
+            own.open()
+
+
+os.register_at_fork(before=_before_fork)
+os.register_at_fork(before=LOCK.acquire, after_in_parent=LOCK.release, after_in_child=LOCK.release)
 
 
 def guard(weight: Tensor) -> Guard:
@@ -154,8 +234,8 @@ def guard_of(x: Any) -> Guard | None:
 
 
 def _leaves_graph(func: Any) -> bool:
-    """Whether torch.compile is to break its graph here, so that the gradient stays deferred."""
-    if func not in HANDLERS or not torch.is_grad_enabled() or _torch.is_exporting():
+    """Whether torch.compile is to break its graph here, so that the table keeps its gain."""
+    if (func not in HANDLERS and torch.is_grad_enabled()) or _torch.is_exporting():
         return False
     return _torch.may_break_graph()
 
@@ -164,7 +244,8 @@ def _leaves_graph(func: Any) -> bool:
 def _pin(weight: Tensor) -> bool:
     """Keep a weight's rows current from now on: a compiled kernel will read its memory."""
     if own := guard_of(weight):
-        own.is_pinned = True
+        if not _torch.is_exporting():
+            own.pinned_by = _COMPILED
         own.open()
     return True
 
@@ -175,13 +256,12 @@ def _serve(func: Any, types: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     if handler and (result := handler(func, *args, **kwargs)) is not NotImplemented:
         return result
     weights = [x for x in _torch.leaves((args, kwargs)) if type(x) is GuardedWeight]
-    guards = []
+    guards = {}  # each with what keeps its rows current until the call ends
     for weight in weights:
-        if own := guard_of(weight):
-            own.open()
-            guards.append(own)
-        else:  # a Parameter that was made from a guarded one, or swapped with it
+        if (own := guard_of(weight)) is None:  # it was made from a guarded one, or swapped with it
             weight.__class__ = nn.Parameter  # type: ignore[assignment]
+        elif not _torch.is_compiler_running():  # which asks about a weight as it will find it
+            guards[own] = own.open()
     if func is Tensor.detach and _is_for_a_parameter():
         with _torch.without_subclasses():
             copy = nn.Parameter(args[0].detach())
@@ -196,6 +276,8 @@ def _serve(func: Any, types: Any, args: Any, kwargs: dict[str, Any]) -> Any:
             result = func(*args, **kwargs)
     for own in guards:
         gain.blame_use(own.record, func, result)
+        if func in _ALIASING:
+            own.aliases[id(result)] = result
     return result
 
 

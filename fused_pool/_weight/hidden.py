@@ -1,21 +1,33 @@
-"""Takes a weight's memory away from it, so that native code cannot read rows that are out of date.
+"""Takes a tensor's memory away from it, so that native code cannot read rows that are out of date.
 
 Assigning to ``.data`` gives a tensor another's storage and dispatch keys, and keeps it the same
-tensor to all who hold it. A hidden weight has no memory, and the key that torch sets aside for
+tensor to all who hold it. A hidden one has no memory, and the key that torch sets aside for
 tensors that are filled in at their first use. So any operator comes here first, and whatever reads
 memory without one, as ``to_dlpack`` does, raises.
 """
 
 import functools
-from collections.abc import Callable
+import sys
+import threading
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from .. import _torch
+from .gain import Cause
 
-Opener = Callable[[], Callable[[], None] | None]  # a weak reference to what shows the weight again
+Opener = Callable[[], Callable[[], Any] | None]  # a weak reference to what shows a tensor again
+
+# Held to catch rows up, to step them, and to hide or show them. One serves every table, since a
+# step takes many at once.
+LOCK = threading.RLock()
+
+_UNSUPPORTED = Cause("this release of torch cannot hide a tensor's memory")
+_SHARED = Cause("it or its state is in shared or mapped memory, or in another library's")
+_ALIASED = Cause("a view, an array or the storage of it or its state is kept")
+_HELD = Cause("native code holds it or its state, as a script module or DDP does")
 
 
 class _Placeholder(Tensor):
@@ -26,42 +38,60 @@ class _Placeholder(Tensor):
         return NotImplemented
 
 
-def hide(weight: Tensor, opener: Opener) -> Tensor | None:
-    """Hide a weight's rows and return them, or None if others can reach that memory."""
+def _references_to_storage(tensor: Tensor) -> int:
+    return sys.getrefcount(tensor.untyped_storage())
+
+
+def why_exposed(tensors: Sequence[Tensor]) -> Cause | None:
+    """What could still reach their memory if they were hidden. Some of them may share theirs."""
+    if not _torch.ON_FIRST_USE:
+        return _UNSUPPORTED
     with _torch.without_functions():
-        if not _torch.ON_FIRST_USE or _torch.has_aliases(weight) or not _is_private(weight):
-            return None
-        _register()
-        rows = weight.detach()
-        facts = {"strides": rows.stride(), "dtype": rows.dtype, "device": rows.device}
+        bare = _references_to_storage(torch.empty(0, device="cpu"))
+        storages = [id(x.untyped_storage()) for x in tensors]
+        for x, storage in zip(tensors, storages, strict=True):
+            has_aliases = _torch.has_aliases(x, storages.count(storage) - 1)
+            if has_aliases or _references_to_storage(x) > bare:
+                return _ALIASED
+            if not _torch.is_private(x):
+                return _SHARED
+            if _torch.is_held_natively(x):
+                return _HELD
+    return None
+
+
+def hide(tensor: Tensor, memory: Tensor, opener: Opener) -> None:
+    """Take a tensor's memory, of which the caller has an alias, away from it."""
+    _register()
+    with _torch.without_functions(), torch.inference_mode(False):
+        facts = {"strides": memory.stride(), "dtype": memory.dtype, "device": memory.device}
         empty = _torch.make_wrapper(
-            _Placeholder, rows.shape, **facts, _extra_dispatch_keys=_torch.ON_FIRST_USE
+            _Placeholder, memory.shape, **facts, _extra_dispatch_keys=_torch.ON_FIRST_USE
         )
         _torch.forbid_data(empty)
-        # `.data` of a hidden weight, as another subclass may take it, shares this storage too.
-        vars(empty.untyped_storage())["hidden"] = rows, opener
-    show(weight, empty)
-    return rows
+        # `.data` of a hidden tensor, as another subclass may take it, shares this storage too.
+        vars(empty.untyped_storage())["hidden"] = memory, opener
+        with _torch.without_keys(_torch.ON_FIRST_USE):
+            tensor.data = empty
 
 
-def _is_private(weight: Tensor) -> bool:
-    storage = weight.untyped_storage()
-    return storage.resizable() and not (weight.is_cpu and storage.is_shared())
-
-
-def show(weight: Tensor, rows: Tensor) -> None:
+def show(tensor: Tensor, memory: Tensor) -> None:
+    """Give a tensor its memory back, unless it has been given other memory, as by a swap."""
     with _torch.without_functions(), _torch.without_keys(_torch.ON_FIRST_USE):
-        weight.data = rows
+        if _torch.has_keys(tensor, _torch.ON_FIRST_USE):
+            tensor.data = memory
 
 
 def _before_first_use(operator: Any, *args: Any, **kwargs: Any) -> Any:
     with _torch.without_functions():
-        for x in _torch.leaves((args, kwargs)):
-            if isinstance(x, Tensor) and _torch.has_keys(x, _torch.ON_FIRST_USE):
-                rows, opener = vars(x.untyped_storage())["hidden"]
-                if open_weight := opener():
-                    open_weight()
-                show(x, rows)
+        kept = []
+        with LOCK:
+            for x in _torch.leaves((args, kwargs)):
+                if isinstance(x, Tensor) and _torch.has_keys(x, _torch.ON_FIRST_USE):
+                    memory, opener = vars(x.untyped_storage())["hidden"]
+                    if open_table := opener():
+                        kept.append(open_table())
+                    show(x, memory)
         with _torch.without_keys(_torch.ON_FIRST_USE):
             return operator(*args, **kwargs)
 

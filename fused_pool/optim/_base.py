@@ -212,7 +212,7 @@ class RowOptimizer(StatefulOptimizer):
             clock = None
             if slot.is_queued:
                 clock = _device.clock_of(plan, slot, state, self.state, rates)
-            how = seed, sweeps, defers and idle is Idle.DECAYS, marks, clock
+            how = seed, sweeps, defers and idle is Idle.DECAYS, marks, clock, None
             updates.append(new(Update, (parameter, grad, own, states, *how)))
         return updates, for_torch, journals
 

@@ -79,16 +79,21 @@ class Twins:
 
 def leave_behind(weight):
     """Turn a guarded weight's rows to NaN until they are caught up. Returns whether it could."""
-    guard = guard_of(weight)
 
-    def catch_up(rows, ids):
-        wanted = stale.clone()
-        if ids is not None:
-            wanted &= torch.isin(torch.arange(len(rows), device=rows.device), ids)
-        rows.data[wanted], stale[wanted] = truth[wanted], False
+    def spoil(memory):
+        truth, rows = memory[0].clone(), memory[0].data.fill_(torch.nan)
+        stale = torch.ones(len(rows), dtype=torch.bool, device=rows.device)
 
-    if guard is None or (rows := guard.fall_behind(catch_up)) is None:
+        def catch_up(ids):
+            wanted = stale.clone()
+            if ids is not None:
+                wanted &= torch.isin(torch.arange(len(rows), device=rows.device), ids)
+            rows[wanted], stale[wanted] = truth[wanted], False
+            return memory[0]
+
+        return catch_up
+
+    if (guard := guard_of(weight)) is None:
         return False
-    truth, stale = rows.clone(), torch.ones(len(rows), dtype=torch.bool, device=rows.device)
-    rows.data.fill_(torch.nan)
-    return True
+    guard.open()
+    return not guard.why_exposed() and bool(guard.fall_behind(spoil))

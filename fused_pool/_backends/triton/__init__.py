@@ -16,6 +16,7 @@ from ..._core.modes import Mode
 from ..._core.parts import Gradient, Product, Rows
 from .. import faults
 from ..base import Backend, Pooled, written
+from ..idle import Lag
 from ..rules import Update
 
 _OLDEST = (3, 6)
@@ -137,6 +138,9 @@ class Triton(Backend):
         if bags.is_empty():
             return super().dots(grad, table, bags)
         return _kernels("dots").dots(grad, table, bags)
+
+    def catch_up(self, lag: Lag, ids: Sequence[Tensor], rows: range) -> None:
+        _kernels("idle").catch_up(lag, ids, rows)
 
     def update_at_once(self, updates: Sequence[Update]) -> bool:
         return _kernels("step").step(updates)

@@ -133,6 +133,7 @@ def _add(
     rounds = isinstance(update.grad, Gradient) and update.grad.dtype in HALF_DTYPES
     job = addresses[0], stride, rows, dim, *addresses[1:], update.seed, rounds
     job += address(update.marks), address(flags), address(clock.steps), address(clock.lr), 0, listed
+    job += (address(update.stamp.stamps), update.stamp.now) if update.stamp else (0, 0)
     job += sums, address(values), address(indices), count
     place = jobs.add(job, (*own, *[0] * (NUMBERS - 1 - len(own)), clock.lr_decay))
     if update.clock:

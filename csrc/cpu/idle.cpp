@@ -1,0 +1,103 @@
+#include "cpu/idle.h"
+
+#include <algorithm>
+
+#include "cpu/denormals.h"
+#include "cpu/isa.h"
+#include "cpu/matrix.h"
+#include "cpu/stages.h"
+
+namespace fp {
+namespace {
+
+constexpr int64_t kTaskRows = 1024, kTaskBytes = int64_t{128} << 10;
+constexpr int64_t kAhead = 24;
+
+// The tasks of one list of ids, or one range of rows.
+class Job {
+ public:
+  Job(const Lag& lag, const Wanted& wanted)
+      : lag_(lag),
+        wanted_(wanted),
+        row_bytes_(lag.weight.dim * size_of(lag.weight.dtype)),
+        task_rows_(std::clamp<int64_t>(kTaskBytes / row_bytes_, 1, kTaskRows)) {}
+
+  int64_t work() const { return wanted_.count * (row_bytes_ + (wanted_.data ? 64 : 0)); }
+  int64_t tasks() const { return (wanted_.count + task_rows_ - 1) / task_rows_; }
+
+  void run(int64_t task) const {
+    const int64_t first = task * task_rows_, count = std::min(task_rows_, wanted_.count - first);
+    Run runs[kTaskRows];
+    const int64_t found = !wanted_.data   ? claim_range(wanted_.first + first, count, runs)
+                          : wanted_.is_64 ? claim_listed<int64_t>(first, count, runs)
+                                          : claim_listed<int32_t>(first, count, runs);
+    const FlushingDenormals flushing(lag_.flushes);
+    active_kernels().catch_up(lag_, runs, found);
+  }
+
+ private:
+  // The number of steps that a row with this stamp has missed, or 0 if there is no line for it.
+  int64_t age_of(uint16_t stamp) const {
+    const int64_t age = (lag_.now - stamp) & kStampMask;
+    return age < lag_.ages ? age : 0;
+  }
+
+  // Neighbours of one age make one run, so that narrow rows fill whole vectors.
+  int64_t claim_range(int64_t first, int64_t count, Run* runs) const {
+    int64_t found = 0;
+    for (int64_t row = first, next, end = first + count; row < end; row = next) {
+      for (next = row + 1; next < end && lag_.stamps[next] == lag_.stamps[row];) ++next;
+      if (const int64_t age = age_of(lag_.stamps[row])) {
+        runs[found++] = {row * lag_.weight.dim, (next - row) * lag_.weight.dim, age};
+      }
+    }
+    std::fill_n(lag_.stamps + first, count, lag_.now);
+    return found;
+  }
+
+  // Whichever thread changes a row's stamp has that row.
+  template <class Id>
+  int64_t claim_listed(int64_t first, int64_t count, Run* runs) const {
+    const Id* const ids = static_cast<const Id*>(wanted_.data) + first;
+    const auto stamp_of = [&](int64_t row) {
+      return row >= 0 && row < lag_.weight.rows ? lag_.stamps + row : nullptr;
+    };
+    int64_t behind = 0, found = 0;
+    for (int64_t i = 0; i < count; ++i) {
+      if (i + kAhead < count) __builtin_prefetch(stamp_of(ids[i + kAhead]), 1);
+      const uint16_t* const stamp = stamp_of(runs[behind].first = ids[i]);
+      behind += stamp && __atomic_load_n(stamp, __ATOMIC_RELAXED) != lag_.now;
+    }
+    for (int64_t i = 0; i < behind; ++i) {
+      const int64_t row = runs[i].first;
+      const int64_t age = age_of(__atomic_exchange_n(stamp_of(row), lag_.now, __ATOMIC_RELAXED));
+      runs[found] = {row * lag_.weight.dim, lag_.weight.dim, age};
+      found += age != 0;
+    }
+    return found;
+  }
+
+  const Lag& lag_;
+  const Wanted& wanted_;
+  int64_t row_bytes_, task_rows_;
+};
+
+}  // namespace
+
+void catch_up_rows(const Lag& lag, const std::vector<Wanted>& wanted) {
+  std::vector<Job> ranges, lists;
+  int64_t work = 0;
+  for (const Wanted& x : wanted) work += (x.data ? lists : ranges).emplace_back(lag, x).work();
+  Stages stages(work);
+  // A range claims its rows without atomics, so each has a stage to itself.
+  const auto add = [&](std::vector<Job*> jobs) {
+    stages.add(
+        std::move(jobs), [](Job& x) { return x.tasks(); },
+        [](Job& x, int64_t task, int) { x.run(task); });
+  };
+  for (Job& job : ranges) add({&job});
+  add(pointers_to(lists));
+  stages.run();
+}
+
+}  // namespace fp

@@ -1,0 +1,67 @@
+"""Tensors that fall behind with a guarded weight: its optimizer's states, and its known aliases.
+
+Each has this class only until anyone uses one of them, or the weight. So whatever comes of a use,
+be it a result, a copy or a pickle, is of plain tensors.
+"""
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .. import _torch
+from .hidden import Opener
+
+_ATTRIBUTES = """
+    shape ndim dtype device layout itemsize nbytes is_cpu is_cuda is_meta is_sparse is_nested
+    requires_grad is_leaf grad_fn grad grad_dtype
+"""
+_METHODS = """
+    size dim numel nelement __len__ stride element_size get_device is_contiguous is_complex
+    is_floating_point is_inference requires_grad_
+"""
+_DESCRIPTORS = [getattr(Tensor, x) for x in (*_ATTRIBUTES.split(), *_torch.TENSOR_FACTS)]
+# What has nothing to do with a tensor's values.
+FACTS = {getattr(x, access) for x in _DESCRIPTORS for access in ("__get__", "__set__")}
+FACTS |= {getattr(Tensor, name) for name in _METHODS.split()}
+FACTS |= {torch.numel, torch.is_complex, torch.is_floating_point}
+
+_openers: dict[int, Opener] = {}  # by the tensor's id(), which its guard keeps from being reused
+
+
+class Watched(Tensor):
+    """A tensor whose first use brings its table up to date, and makes it a plain one again."""
+
+    @classmethod
+    @_torch.untraced
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func in FACTS:
+            with _torch.without_subclasses():
+                return func(*args, **kwargs)
+        own = [x for x in _torch.leaves((args, kwargs)) if type(x) is Watched]
+        _kept = list(map(_opened, own))
+        if own:
+            return func(*args, **kwargs)
+        with _torch.without_subclasses():  # it is in a container that we cannot look into
+            return func(*args, **kwargs)
+
+
+def _opened(tensor: Tensor) -> Any:
+    if (opener := _openers.get(id(tensor))) and (open_table := opener()):
+        return open_table()
+    return release([tensor])
+
+
+def watch(tensors: Iterable[Tensor], opener: Opener) -> None:
+    for x in tensors:
+        _openers[id(x)] = opener
+        x.__class__ = Watched
+
+
+def release(tensors: Iterable[Tensor]) -> None:
+    for x in tensors:
+        if type(x) is Watched:
+            x.__class__ = Tensor  # type: ignore[assignment]
+        _openers.pop(id(x), None)
