@@ -6,10 +6,10 @@ A string in place of the result says why the call was declined. Nothing has then
 from collections.abc import Sequence
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, dtype
 
 from ._backends.idle import Lag
-from ._backends.rules import Update
+from ._backends.rules import Drift, Update
 from ._core.bags import Bags, Lookup
 from ._core.parts import Gradient
 
@@ -29,6 +29,12 @@ def keep(gradients: Sequence[Gradient], /) -> tuple[Gradient, ...] | str:
     """The same gradients, all of whose parts must be products, with copies of their tensors."""
 
 def step(updates: Sequence[Update], /) -> str | None: ...
+def advance(lines: Tensor, drift: Drift, oldest: int, dtype: dtype, /) -> _Pair | str | None:
+    """The float64 lines after one more step, up to an age, and the same in a table's dtype.
+
+    It gives None if a series' error could then exceed that dtype's epsilon of its sum.
+    """
+
 def catch_up(lag: Lag, ids: Sequence[Tensor], first: int, end: int, /) -> str | None: ...
 
 # The stages of a sharded call, whose records are in fused_pool/distributed.

@@ -1,6 +1,7 @@
 #include "cpu/idle.h"
 
 #include <algorithm>
+#include <utility>
 
 #include "cpu/denormals.h"
 #include "cpu/isa.h"
@@ -10,8 +11,18 @@
 namespace fp {
 namespace {
 
-constexpr int64_t kTaskRows = 1024, kTaskBytes = int64_t{128} << 10;
-constexpr int64_t kAhead = 24;
+constexpr int64_t kTaskRows = 2048, kTaskBytes = int64_t{256} << 10;
+
+// The number of steps that a row with this stamp has missed, or 0 if there is no line for it.
+int64_t age_of(const Lag& lag, uint16_t stamp) {
+  const int64_t age = (lag.now - stamp) & kStampMask;
+  return age < lag.ages ? age : 0;
+}
+
+void take(const Lag& lag, const Run* runs, int64_t count) {
+  const FlushingDenormals flushing(lag.flushes);
+  active_kernels().catch_up(lag, runs, count);
+}
 
 // The tasks of one list of ids, or one range of rows.
 class Job {
@@ -31,23 +42,16 @@ class Job {
     const int64_t found = !wanted_.data   ? claim_range(wanted_.first + first, count, runs)
                           : wanted_.is_64 ? claim_listed<int64_t>(first, count, runs)
                                           : claim_listed<int32_t>(first, count, runs);
-    const FlushingDenormals flushing(lag_.flushes);
-    active_kernels().catch_up(lag_, runs, found);
+    take(lag_, runs, found);
   }
 
  private:
-  // The number of steps that a row with this stamp has missed, or 0 if there is no line for it.
-  int64_t age_of(uint16_t stamp) const {
-    const int64_t age = (lag_.now - stamp) & kStampMask;
-    return age < lag_.ages ? age : 0;
-  }
-
   // Neighbours of one age make one run, so that narrow rows fill whole vectors.
   int64_t claim_range(int64_t first, int64_t count, Run* runs) const {
     int64_t found = 0;
     for (int64_t row = first, next, end = first + count; row < end; row = next) {
       for (next = row + 1; next < end && lag_.stamps[next] == lag_.stamps[row];) ++next;
-      if (const int64_t age = age_of(lag_.stamps[row])) {
+      if (const int64_t age = age_of(lag_, lag_.stamps[row])) {
         runs[found++] = {row * lag_.weight.dim, (next - row) * lag_.weight.dim, age};
       }
     }
@@ -59,19 +63,21 @@ class Job {
   template <class Id>
   int64_t claim_listed(int64_t first, int64_t count, Run* runs) const {
     const Id* const ids = static_cast<const Id*>(wanted_.data) + first;
-    const auto stamp_of = [&](int64_t row) {
-      return row >= 0 && row < lag_.weight.rows ? lag_.stamps + row : nullptr;
-    };
-    int64_t behind = 0, found = 0;
+    const uint64_t rows = lag_.weight.rows;
+    uint16_t *const stamps = lag_.stamps, now = lag_.now;
+    // Three short loops, so that nothing in the first waits for the stamps that it loads.
+    uint16_t seen[kTaskRows], behind[kTaskRows];
     for (int64_t i = 0; i < count; ++i) {
-      if (i + kAhead < count) __builtin_prefetch(stamp_of(ids[i + kAhead]), 1);
-      const uint16_t* const stamp = stamp_of(runs[behind].first = ids[i]);
-      behind += stamp && __atomic_load_n(stamp, __ATOMIC_RELAXED) != lag_.now;
+      const uint64_t row = static_cast<int64_t>(ids[i]);
+      seen[i] = row < rows ? __atomic_load_n(stamps + row, __ATOMIC_RELAXED) : now;
     }
-    for (int64_t i = 0; i < behind; ++i) {
-      const int64_t row = runs[i].first;
-      const int64_t age = age_of(__atomic_exchange_n(stamp_of(row), lag_.now, __ATOMIC_RELAXED));
-      runs[found] = {row * lag_.weight.dim, lag_.weight.dim, age};
+    int64_t suspects = 0, found = 0;
+    for (int64_t i = 0; i < count; ++i) behind[suspects] = i, suspects += seen[i] != now;
+    for (int64_t i = 0; i < suspects; ++i) {
+      const uint64_t row = static_cast<int64_t>(ids[behind[i]]);
+      if (row >= rows) continue;  // another thread has changed the ids
+      const int64_t age = age_of(lag_, __atomic_exchange_n(stamps + row, now, __ATOMIC_RELAXED));
+      runs[found] = {static_cast<int64_t>(row) * lag_.weight.dim, lag_.weight.dim, age};
       found += age != 0;
     }
     return found;
@@ -83,6 +89,14 @@ class Job {
 };
 
 }  // namespace
+
+void stamp_for_step(const Lag& lag, const int64_t* rows, int64_t count) {
+  const uint16_t next = (lag.now + 1) & kStampMask;
+  for (int64_t i = 0; i < count; ++i) {
+    const int64_t age = age_of(lag, std::exchange(lag.stamps[rows[i]], next));
+    if (const Run run{rows[i] * lag.weight.dim, lag.weight.dim, age}; age) take(lag, &run, 1);
+  }
+}
 
 void catch_up_rows(const Lag& lag, const std::vector<Wanted>& wanted) {
   std::vector<Job> ranges, lists;

@@ -19,4 +19,8 @@ struct Wanted {
 // If it throws, each row is either up to date or as it was.
 void catch_up_rows(const Lag& lag, const std::vector<Wanted>& wanted);
 
+// Readies some distinct, checked rows for the next step, which the caller must then take for them.
+// Few are behind, since their lookups have caught them up.
+void stamp_for_step(const Lag& lag, const int64_t* rows, int64_t count);
+
 }  // namespace fp

@@ -80,11 +80,12 @@ struct UpdateRule {
 constexpr int kTerms = 16;
 constexpr int64_t kStampMask = 0x7fff;  // stamps count steps in 15 bits
 
-// What some number of idle steps does to an element. fused_pool/_backends/idle.py makes these.
+// What some number of idle steps does to an element. lines.h makes these.
 template <class T>
 struct Line {
   T keep, push, pull, scales[3], centre, slack, terms[kTerms];
 };
+constexpr int64_t kLineWidth = sizeof(Line<float>) / sizeof(float);
 
 // A contiguous table whose rows may be behind. A row's age is `now` less its stamp.
 struct Lag {

@@ -4,6 +4,7 @@
 
 #include "cpu/denormals.h"
 #include "cpu/errors.h"
+#include "cpu/idle.h"
 #include "cpu/isa.h"
 #include "cpu/matrix.h"
 
@@ -61,6 +62,7 @@ class Job {
     u.known = u_.grad.rows;
     u.grad = slice_rows(u_.grad, u.first, std::min(task_rows_, u.known - u.first));
     if (u.rows) prefetch_marks(u.rows + u.first, u.grad.rows);
+    if (u.rows && step_.lag) stamp_for_step(*step_.lag, u.rows + u.first, u.grad.rows);
     apply(u);
     if (u.rows) mark(u.rows + u.first, u.grad.rows);
   }
@@ -74,7 +76,6 @@ class Job {
   void mark(const int64_t* rows, int64_t count) const {
     uint8_t* const marks = step_.marks;
     for (int64_t i = 0; marks && i < count; ++i) marks[rows[i]] = 1;
-    for (int64_t i = 0; step_.stamps && i < count; ++i) step_.stamps[rows[i]] = step_.stamp;
   }
 
   void sum_and_update(int64_t task, const Matrix& tile) {
@@ -87,6 +88,7 @@ class Job {
     u.is_tile = true;
     u.known = r.segments.count;
     std::copy_n(span->rows, u.known, rows);
+    if (step_.lag) stamp_for_step(*step_.lag, rows, u.known);
     for (; u.first < u.known; u.first += tile_rows_, u.is_continued = true) {
       r.segments.count = std::min(tile_rows_, u.known - u.first);
       u.grad = r.out = slice_rows(tile, 0, r.segments.count);

@@ -1,37 +1,48 @@
-// Catches up idle rows, from a fused_pool._backends.idle.Lag.
+// Idle rows: the lines of one more step, and catching up by them.
 #include "cpu/idle.h"
 
+#include "cpu/lines.h"
 #include "ops/functions.h"
 #include "ops/reader.h"
 
 namespace fp::functions {
 namespace {
 
-Lag read_lag(PyObject* record) {
-  Lag lag;
-  const Matrix& w = lag.weight = rows_in_place(field<"weight">(record));
-  require(w.dtype == Dtype::kFloat32 || w.dtype == Dtype::kFloat64, "expected float32 or float64");
-  require(w.stride == w.dim, "expected a contiguous table");
-  const ScalarType type = scalar_type(w.dtype);
-  const std::vector<PyObject*> states = items(field<"states">(record));
-  lag.is_series = truth(field<"is_series">(record));
-  require(states.size() == std::size(lag.states), "expected three states");
-  for (size_t s = 0; s < states.size(); ++s) {
-    if (states[s] == Py_None && !(lag.is_series && s < 2)) continue;
-    lag.states[s] = flat_in_place(states[s], type, w.rows * w.dim);
+Drift read_drift(PyObject* record) {
+  Drift drift;
+  const std::vector<PyObject*> scales = items(field<"scales">(record));
+  require(scales.size() <= std::size(drift.scales), "expected three states at most");
+  std::transform(scales.begin(), scales.end(), drift.scales, real);
+  drift.keep = real(field<"keep">(record));
+  drift.push = real(field<"push">(record));
+  drift.pull = real(field<"pull">(record));
+  if (PyObject* own = field<"quotient">(record); own != Py_None) {
+    drift.quotient = {real(field<"size">(own)), real(field<"correction">(own)),
+                      real(field<"eps">(own))};
   }
-  const Matrix lines = rows_in_place(field<"lines">(record));
-  require(lines.dtype == w.dtype && lines.dim == sizeof(Line<char>) && lines.stride == lines.dim,
-          "the lines do not match the table");
-  lag.lines = lines.data, lag.ages = lines.rows;
-  PyObject* const stamp = field<"stamp">(record);
-  lag.stamps = stamps_in_place(field<"stamps">(stamp), w.rows);
-  lag.now = integer(field<"now">(stamp)) & kStampMask;
-  lag.flushes = truth(field<"flushes">(record));
-  return lag;
+  return drift;
+}
+
+template <class T>
+Owned advance_as(const Matrix& old, int64_t count, const Drift& drift, ScalarType type) {
+  Result lines({count + 1, kLineWidth}, ScalarType::Double), rounded({count + 1, kLineWidth}, type);
+  const bool holds = advance_lines(static_cast<const Line<double>*>(old.data), count, drift,
+                                   lines.data<Line<double>>(), rounded.data<Line<T>>());
+  return holds ? pack(lines.tensor(), rounded.tensor()) : shared(Py_None);
 }
 
 }  // namespace
+
+Owned advance(Arguments arguments) {
+  Reader in;
+  const Matrix old = matrix_of(in.flat(arguments[0]));
+  require(old.dtype == Dtype::kFloat64 && old.dim == kLineWidth, "expected float64 lines");
+  const int64_t count = std::clamp<int64_t>(integer(arguments[2]), 0, old.rows);
+  const ScalarType type = float_type(arguments[3]);
+  require(type == ScalarType::Float || type == ScalarType::Double, "expected float32 or float64");
+  const auto advance = type == ScalarType::Float ? advance_as<float> : advance_as<double>;
+  return advance(old, count, read_drift(arguments[1]), type);
+}
 
 Owned catch_up(Arguments arguments) {
   const Lag lag = read_lag(arguments[0]);

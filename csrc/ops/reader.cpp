@@ -42,8 +42,28 @@ void* flat_in_place(PyObject* tensor, ScalarType type, int64_t size) {
   return const_cast<void*>(view.data);
 }
 
-uint16_t* stamps_in_place(PyObject* tensor, int64_t rows) {
-  return static_cast<uint16_t*>(flat_in_place(tensor, ScalarType::Int, (rows + 1) / 2));
+Lag read_lag(PyObject* record) {
+  Lag lag;
+  const Matrix& w = lag.weight = rows_in_place(field<"weight">(record));
+  require(w.dtype == Dtype::kFloat32 || w.dtype == Dtype::kFloat64, "expected float32 or float64");
+  require(w.stride == w.dim, "expected a contiguous table");
+  const ScalarType type = scalar_type(w.dtype);
+  const std::vector<PyObject*> states = items(field<"states">(record));
+  lag.is_series = truth(field<"is_series">(record));
+  require(states.size() == std::size(lag.states), "expected three states");
+  for (size_t s = 0; s < states.size(); ++s) {
+    if (states[s] == Py_None && !(lag.is_series && s < 2)) continue;
+    lag.states[s] = flat_in_place(states[s], type, w.rows * w.dim);
+  }
+  const Matrix lines = rows_in_place(field<"lines">(record));
+  require(lines.dtype == w.dtype && lines.dim == kLineWidth && lines.stride == lines.dim,
+          "the lines do not match the table");
+  lag.lines = lines.data, lag.ages = lines.rows;
+  void* const stamps = flat_in_place(field<"stamps">(record), ScalarType::Int, (w.rows + 1) / 2);
+  lag.stamps = static_cast<uint16_t*>(stamps);
+  lag.now = integer(field<"now">(record)) & kStampMask;
+  lag.flushes = truth(field<"flushes">(record));
+  return lag;
 }
 
 Mode mode_of(PyObject* record) {

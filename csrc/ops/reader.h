@@ -14,8 +14,8 @@ Matrix rows_in_place(PyObject* tensor);
 
 // The elements of a contiguous tensor that is to be written, which must have this type and size.
 void* flat_in_place(PyObject* tensor, ScalarType type, int64_t size);
-// The 16-bit stamps of a table's rows, which lie two to an int32.
-uint16_t* stamps_in_place(PyObject* tensor, int64_t rows);
+
+Lag read_lag(PyObject* record);
 
 // Whether a matrix has contiguous rows, or any other tensor is contiguous, where it lies.
 bool has_whole_rows(const View& view);

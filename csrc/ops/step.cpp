@@ -50,9 +50,9 @@ void read_step(Reader& in, PyObject* record, Step& step) {
   if (PyObject* marks = field<"marks">(record); marks != Py_None) {
     step.marks = static_cast<uint8_t*>(flat_in_place(marks, ScalarType::Byte, u.weight.rows));
   }
-  if (PyObject* stamp = field<"stamp">(record); stamp != Py_None) {
-    step.stamps = stamps_in_place(field<"stamps">(stamp), u.weight.rows);
-    step.stamp = integer(field<"now">(stamp)) & kStampMask;
+  if (PyObject* lag = field<"lag">(record); lag != Py_None) {
+    const Matrix& own = step.lag.emplace(read_lag(lag)).weight;
+    require(own.data == u.weight.data && own.rows == u.weight.rows, "the lag is another table's");
   }
   const std::vector<PyObject*> states = items(field<"states">(record));
   require(std::ssize(states) == step.rule->states, "the rule has other states");

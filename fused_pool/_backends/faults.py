@@ -89,6 +89,10 @@ class Watch:
         """The devices that may have a fault to report. The host does not see a graph's replays."""
         return self.unread | {device for whose, device in tuple(captured) if whose is self}
 
+    def is_unsettled(self) -> bool:
+        """Whether a step that is queued now may skip itself."""
+        return bool(self.depth or self.unchecked())
+
     def settle(self) -> None:
         """Wait for the calls whose checks were put off, and raise for a fault in any."""
         for device in self.unchecked():

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from .._core.parts import Gradient, Rows
+from .idle import Lag
 
 
 class State(NamedTuple):
@@ -239,13 +240,6 @@ class Clock(NamedTuple):
     lr_decay: float = 0
 
 
-class Stamp(NamedTuple):
-    """A step's number, and the step at which each of a table's rows was last up to date."""
-
-    stamps: Tensor  # int32, each of which holds those of two rows
-    now: int  # like them, it counts in 15 bits
-
-
 class Update(NamedTuple):
     """One step of one parameter."""
 
@@ -258,7 +252,7 @@ class Update(NamedTuple):
     flushes: bool = False  # denormal numbers may count as zero
     marks: Tensor | None = None  # uint8; each row that the gradient lists gets a 1
     clock: Clock | None = None  # with one, the step skips itself after bad input
-    stamp: Stamp | None = None  # each row that the gradient lists gets its number
+    lag: Lag | None = None  # the listed rows are first caught up, and get the next stamp
 
     def written(self) -> tuple[Tensor | None, Tensor]:
         """The indices, or None for every row, and the values of a gradient that has them."""

@@ -62,3 +62,7 @@ class Gradient(NamedTuple):
 
     def device(self) -> torch.device:
         return self.parts[0][0].device
+
+    def ids(self) -> list[Tensor]:
+        """Unchecked ids, among which are those of all the rows that it lists."""
+        return [x.bags.ids if isinstance(x, Product) else x.indices for x in self.parts]

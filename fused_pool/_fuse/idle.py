@@ -5,17 +5,15 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from .. import _torch
 from .._backends import default, faults, idle
-from .._backends.idle import Lag, Lines
-from .._backends.rules import Drift, Rule, Stamp, Update
+from .._backends.idle import Lag
+from .._backends.rules import Drift, Rule, Update
 from .._core.bags import HALF_DTYPES
-from .._core.parts import Product, Rows
-from .._extension import use_huge_pages
+from .._extension import accepted, kernels, use_huge_pages
 from .._weight.gain import Cause
 from .._weight.guard import Guard
 
@@ -31,7 +29,7 @@ _INEXACT = Cause("the series for its idle rows would not have met its error boun
 _MOST_IDS_A_ROW = 0.5  # of a step, beyond which a sweep is faster
 _MOST_AGE = 1 << 14  # which stamps can still tell apart
 _GPU_HASTE = 64  # about how much faster a GPU catches rows up than the host advances lines
-_LIMITS = {torch.float32: np.finfo(np.float32), torch.float64: np.finfo(np.float64)}
+_NO_STEPS = idle.no_steps()
 _NO_ROWS = range(0)
 
 
@@ -50,7 +48,7 @@ class _Moment(NamedTuple):
     """All that a step changes beside the rows, so that one assignment commits it."""
 
     steps: int  # since every row was current
-    lines: Lines
+    lines: Tensor  # in float64, on the host
     lag: Lag
 
 
@@ -64,9 +62,8 @@ class Laggard:
         self._stream = torch.cuda.current_stream(weight.device) if weight.is_cuda else None
         use_huge_pages(stamps := weight.new_zeros((len(weight) + 1) // 2, dtype=torch.int32))
         states = (*(self.states[i] for i in drift.places), None, None, None)[:3]
-        lines = _for_kernels(idle.NO_STEPS, weight)
-        lag = Lag(weight, states, Stamp(stamps, 0), lines, drift.quotient is not None, False)
-        self.moment = _Moment(0, idle.NO_STEPS, lag)
+        lines = _beside(weight, _NO_STEPS.to(weight.dtype))
+        self.moment = _Moment(0, _NO_STEPS, Lag(weight, states, stamps, 0, lines, bool(drift.quotient)))
 
     def __call__(self, ids: Tensor | None) -> Tensor:
         weight = self.moment.lag.weight
@@ -79,43 +76,34 @@ class Laggard:
     def _catch_up(self, ids: Sequence[Tensor], rows: range) -> None:
         """Lookups on any stream come here, so the writes all go to the stream of the steps."""
         lag, own = self.moment.lag, self._stream
-        work = partial(default(lag.weight).catch_up, lag, ids, rows)
         if own is None or (callers := torch.cuda.current_stream(own.device)) == own:
-            return work()
+            return default(lag.weight).catch_up(lag, ids, rows)
         # A capture runs nothing, and its graph must neither repeat this nor depend on it.
         is_live = not faults.is_capturing(own.device)
         if is_live:
             own.wait_stream(callers)
         with torch.cuda.stream(own):
-            work()
+            default(lag.weight).catch_up(lag, ids, rows)
         if is_live:
             callers.wait_stream(own)
 
-    def planned(self, update: Update, lines: Lines) -> tuple[Update, _Moment]:
-        """A sweep's update for its listed rows alone, and the moment that follows it.
+    def planned(self, sweep: Update, lines: Tensor, rounded: Tensor) -> "LazyStep":
+        """A sweep's step for its listed rows alone, after which the lines are these.
 
-        It catches up those rows, which their lookups have mostly done, and this step's share of
-        the others. Whether or not the step is taken, that changes no row's value.
+        It catches up this step's share of the table, which is harmless if the step is not taken.
         """
         steps, _, lag = self.moment
-        rows, turn = len(lag.weight), steps % self.oldest
-        share = range(rows * turn // self.oldest, rows * (turn + 1) // self.oldest)
-        self._catch_up(_ids_of(update.grad), share)
-        stamp = Stamp(lag.stamp.stamps, (steps + 1) & idle.STAMP_MASK)
-        lag = lag._replace(stamp=stamp, lines=_for_kernels(lines, lag.weight), flushes=update.flushes)
-        own = {"parameter": lag.weight, "states": self.states, "sweeps": False, "stamp": stamp}
-        return update._replace(**own), _Moment(steps + 1, lines, lag)
+        weight, states, stamps, _, _, is_series, _ = lag
+        rows, turn = len(weight), steps % self.oldest
+        self._catch_up([], range(rows * turn // self.oldest, rows * (turn + 1) // self.oldest))
+        update = Update(weight, sweep.grad, sweep.rule, self.states, flushes=sweep.flushes, lag=lag)
+        now, rounded = (steps + 1) & idle.STAMP_MASK, _beside(weight, rounded)
+        later = Lag(weight, states, stamps, now, rounded, is_series, sweep.flushes)
+        return LazyStep(update, self, _Moment(steps + 1, lines, later))
 
 
-def _for_kernels(lines: Lines, table: Tensor) -> Tensor:
-    with np.errstate(all="ignore"):
-        on_host = torch.from_numpy(lines.astype(_LIMITS[table.dtype].dtype))
-    return on_host if table.is_cpu else on_host.pin_memory().to(table.device, non_blocking=True)
-
-
-def _ids_of(gradient: Any) -> list[Tensor]:
-    listed = [x for x in gradient.parts if isinstance(x, Product | Rows)]
-    return [x.bags.ids if isinstance(x, Product) else x.indices for x in listed]
+def _beside(table: Tensor, lines: Tensor) -> Tensor:
+    return lines if table.is_cpu else lines.pin_memory().to(table.device, non_blocking=True)
 
 
 def why_never(rule: Rule, table: Tensor, is_capturable: bool = False) -> Cause | None:
@@ -145,30 +133,24 @@ def lazy_step(guard: Guard, sweep: Update, may_skip: bool) -> LazyStep | Cause:
     steps the device skips after bad input.
     """
     weight, states = guard.weight, [x for x in sweep.states if x is not None]
-    watch = faults.watch()
+    gradient: Any = sweep.grad
     if guard.pinned_by:
         return guard.pinned_by
-    if may_skip and default(weight).is_queued and (watch.depth or watch.unchecked()):
+    if may_skip and default(weight).is_queued and faults.watch().is_unsettled():
         return _ON_DEVICE
-    if sum(map(Tensor.numel, _ids_of(sweep.grad))) > _MOST_IDS_A_ROW * len(weight):
+    if sum(map(Tensor.numel, gradient.ids())) > _MOST_IDS_A_ROW * len(weight):
         return _BUSY
     if not (guard.is_watching(states) and _torch.is_eager()):
         return guard.opened_by or STARTING
-    laggard = guard.catch_up
-    if not isinstance(laggard, Laggard):
+    laggard: Any = guard.catch_up
+    if laggard is None:
         if cause := guard.why_exposed():
             return cause
         if not all(x.is_contiguous() for x in states):
             return _STRIDED
-    rule = type(sweep.rule)(*map(float, vars(sweep.rule).values()))  # a setting may be a tensor
-    drift: Any = rule.drift()
-    if isinstance(laggard, Laggard):
-        lines, oldest = laggard.moment.lines, laggard.oldest
-    else:
-        lines, oldest = idle.NO_STEPS, 1
-    if (advanced := idle.advanced(lines, drift, oldest, _LIMITS[weight.dtype])) is None:
+    drift: Any = sweep.rule.drift()
+    old, oldest = (laggard.moment.lines, laggard.oldest) if laggard else (_NO_STEPS, 1)
+    if (lines := accepted(kernels.advance(old, drift, oldest, weight.dtype))) is None:
         return _INEXACT
-    if not isinstance(laggard, Laggard):
-        laggard = guard.fall_behind(partial(Laggard, rule, drift))
-    update, moment = laggard.planned(sweep, advanced)
-    return LazyStep(update, laggard, moment)
+    laggard = laggard or guard.fall_behind(partial(Laggard, sweep.rule, drift))
+    return laggard.planned(sweep, *lines)

@@ -154,7 +154,7 @@ def _update_alone(job: Job) -> None:
     update, guard = job.update, job.table.guard
     if guard and job.lazy:
         guard.release()
-        update = update._replace(sweeps=True, stamp=None)
+        update = update._replace(sweeps=True, lag=None)
     default(update.parameter).update(update)
 
 

@@ -20,7 +20,7 @@ FP_INLINE V sum_series(const Line<T>& line, V root) {
 
 template <class T, bool kIsSeries>
 void catch_up_runs(const Lag& task, const Run* runs, int64_t count) {
-  constexpr int kAhead = 12;
+  constexpr int kAhead = 24;
   T* const weights = static_cast<T*>(task.weight.data);
   T* const states[] = {static_cast<T*>(task.states[0]), static_cast<T*>(task.states[1]),
                        static_cast<T*>(task.states[2])};

@@ -120,7 +120,7 @@ VARIANTS = list(_VARIANTS.values())
 
 def catch_up(lag: Lag, all_ids: Sequence[Tensor], rows: range) -> None:
     """`Backend.catch_up`. For a range, it allocates nothing."""
-    weight, states, (stamps, now), lines, is_series, _ = lag
+    weight, states, stamps, now, lines, is_series, _ = lag
     lanes = launch.lanes(weight.dtype, weight, *(x for x in states if x is not None))
     run = _VARIANTS[is_series, weight.dtype, lanes]
     table = *map(address, (weight, *states)), *weight.shape, address(stamps), now

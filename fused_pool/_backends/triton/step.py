@@ -9,10 +9,12 @@ from torch import Tensor
 from ..._core.bags import HALF_DTYPES, TABLE_DTYPES, sum_dtype
 from ..._core.parts import Gradient, PaddedRows, Rows
 from .. import faults
+from ..idle import STAMP_MASK
 from ..rules import Clock, RowwiseAdagrad, Update
 from . import launch
 from .accumulate import add_sums
 from .group import Span
+from .idle import catch_up
 from .jobs import Jobs
 from .launch import address
 from .sums import sorted_entries
@@ -69,6 +71,8 @@ def step(updates: Sequence[Update]) -> bool:
     swept = sum(len(x.parameter) for x in updates if x.sweeps)
     listed = address(stepped := flags.new_zeros(swept, dtype=torch.uint8) if swept else None)
     for number, update in enumerate(updates):
+        if update.lag and isinstance(update.grad, Gradient):
+            catch_up(update.lag, update.grad.ids(), range(0))
         grad = spans.get(number, update.grad)
         _add(jobs, update, grad, flags, listed if update.sweeps else 0, copies)
         listed += len(update.parameter) if update.sweeps else 0
@@ -133,7 +137,7 @@ def _add(
     rounds = isinstance(update.grad, Gradient) and update.grad.dtype in HALF_DTYPES
     job = addresses[0], stride, rows, dim, *addresses[1:], update.seed, rounds
     job += address(update.marks), address(flags), address(clock.steps), address(clock.lr), 0, listed
-    job += (address(update.stamp.stamps), update.stamp.now) if update.stamp else (0, 0)
+    job += (address(lag.stamps), (lag.now + 1) & STAMP_MASK) if (lag := update.lag) else (0, 0)
     job += sums, address(values), address(indices), count
     place = jobs.add(job, (*own, *[0] * (NUMBERS - 1 - len(own)), clock.lr_decay))
     if update.clock:

@@ -44,8 +44,8 @@ class Job(NamedTuple):
     lr: int
     is_skipped: int  # which `_tick` sets
     listed: int  # a byte for each row, by which the sweep passes the rows that have been stepped
-    stamps: int  # `Update.stamp`
-    now: int
+    stamps: int  # `Lag.stamps`
+    stamp: int  # which the listed rows get there
     # The gradient: the place of the job of its sums, or its values, with any indices.
     sums: int
     values: int
@@ -242,8 +242,8 @@ def _update(
         is_marked = used & (first == 0) & (stage != _IDLE)
         tl.store(pointer(stepped, tl.uint8, 1) + row, 1, is_marked & (stepped != 0))
         tl.store(pointer(marks, tl.uint8, 1) + row, 1, is_marked & (marks != 0))
-        stamps, now = tl.load(job + _JOB.stamps), tl.load(job + _JOB.now).to(tl.int16)
-        tl.store(pointer(stamps, tl.int16, 1) + row, now, is_marked & (stamps != 0))
+        stamps, stamp = tl.load(job + _JOB.stamps), tl.load(job + _JOB.stamp).to(tl.int16)
+        tl.store(pointer(stamps, tl.int16, 1) + row, stamp, is_marked & (stamps != 0))
 
 
 @functools.cache
