@@ -29,10 +29,11 @@ def keep(gradients: Sequence[Gradient], /) -> tuple[Gradient, ...] | str:
     """The same gradients, all of whose parts must be products, with copies of their tensors."""
 
 def step(updates: Sequence[Update], /) -> str | None: ...
-def advance(lines: Tensor, drift: Drift, oldest: int, dtype: dtype, /) -> _Pair | str | None:
-    """The float64 lines after one more step, up to an age, and the same in a table's dtype.
+def advance(sums: Tensor | None, drift: Drift, oldest: int, dtype: dtype, /) -> _Pair | str | None:
+    """The float64 sums of each age up to the oldest after one more step, and their `Lag.lines`.
 
-    It gives None if a series' error could then exceed that dtype's epsilon of its sum.
+    Before the first step the sums are None. It gives None if a series' error could exceed the
+    dtype's epsilon of its value.
     """
 
 def catch_up(lag: Lag, ids: Sequence[Tensor], first: int, end: int, /) -> str | None: ...

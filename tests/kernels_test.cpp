@@ -5,7 +5,9 @@
 #include <thread>
 
 #include "cpu/accumulate.h"
+#include "cpu/idle.h"
 #include "cpu/isa.h"
+#include "cpu/lines.h"
 #include "cpu/matrix.h"
 #include "cpu/pool.h"
 #include "cpu/step.h"
@@ -150,6 +152,34 @@ bool update_agrees(Dtype dtype, int64_t dim) {
   return table.equals(expected);
 }
 
+// Two idle steps of Adam at once, against the same two in double precision.
+template <class T>
+bool catching_up_agrees(Dtype dtype, int64_t dim) {
+  const Table table(dtype, 3, dim), means(dtype, 3, dim), squares(dtype, 3, dim);
+  const Drift drift{{0.9, 0.99, 1}, 0.95, 0, 0, Quotient{0.1, 1.5, 0.5}};
+  std::vector<double> expected(3 * dim);
+  for (int64_t i = 0; i < 3 * dim; ++i) {
+    squares.set(i, std::abs(squares[i]));
+    double w = table[i], m = means[i], v = squares[i];
+    for (int step = 0; step < 2 && i >= dim; ++step) {
+      w = 0.95 * w - 0.1 * (m *= 0.9) / (std::sqrt(v *= 0.99) * 1.5 + 0.5);
+    }
+    expected[i] = w;
+  }
+  Sums once[2], twice[3];
+  Line<T> lines[3];
+  if (!advance_lines(&kNoSteps, 1, drift, once, lines)) return false;
+  if (!advance_lines(once, 2, drift, twice, lines)) return false;
+  uint16_t stamps[3] = {};
+  const int32_t ids[] = {1, -1, 2, 1, 3};
+  catch_up_rows({table.m, {means.m.data, squares.m.data}, lines, 3, stamps, 2, true},
+                {{nullptr, false, 2, 1}, {ids, false, 0, 5}});
+  for (int64_t i = 0; i < 3 * dim; ++i) {
+    if (!(std::abs(table[i] - expected[i]) < 1e-5)) return false;
+  }
+  return true;
+}
+
 }  // namespace
 
 int main() {
@@ -162,7 +192,8 @@ int main() {
         const bool ok = products_agree(dtype, dim, Mode::kSum, false) &&
                         products_agree(dtype, dim, Mode::kSum, true) &&
                         products_agree(dtype, dim, Mode::kMean, false) &&
-                        products_agree(dtype, dim, Mode::kMax, false) && update_agrees(dtype, dim);
+                        products_agree(dtype, dim, Mode::kMax, false) && update_agrees(dtype, dim) &&
+(dtype != Dtype::kFloat32 || catching_up_agrees<float>(dtype, dim)) && (dtype != Dtype::kFloat64 || catching_up_agrees<double>(dtype, dim));
         if (!ok) std::printf("  wrong for dtype %d, dim %d\n", static_cast<int>(dtype), dim);
         ++(ok ? passed : failed);
       }

@@ -83,7 +83,9 @@ constexpr int64_t kStampMask = 0x7fff;  // stamps count steps in 15 bits
 // What some number of idle steps does to an element. lines.h makes these.
 template <class T>
 struct Line {
-  T keep, push, pull, scales[3], centre, slack, terms[kTerms];
+  T keep, push, pull, scales[3];
+  T loss;  // 1 less the scale of the running mean: the first state of a series, and else the third
+  T centre, terms[kTerms];
 };
 constexpr int64_t kLineWidth = sizeof(Line<float>) / sizeof(float);
 

@@ -19,11 +19,12 @@ double centre_for(const Drift& drift) {
 }
 
 // Adds this step's u / (r + e) to a line's Chebyshev series, and takes its error from the slack.
-void add_move(Line<double>& line, const Quotient& quotient, double tolerance) {
+void add_move(Sums& sums, const Quotient& quotient, double tolerance) {
+  auto& [line, slack] = sums;
   const double e = quotient.eps / (quotient.correction * std::sqrt(line.scales[1]));
   const double u = quotient.size * line.scales[0] * e / quotient.eps, ratio = line.centre / e;
-  if (const double most = std::abs(u) * std::max(ratio, 1.0); most <= kNegligible * line.slack) {
-    line.slack -= most;
+  if (const double most = std::abs(u) * std::max(ratio, 1.0); most <= kNegligible * slack) {
+    slack -= most;
     return;
   }
   const double root = std::sqrt(ratio), rho = (1 - root) / (1 + root);
@@ -33,7 +34,7 @@ void add_move(Line<double>& line, const Quotient& quotient, double tolerance) {
     line.terms[p] += 2 * u * root * power;
   }
   const double error = 2 * root * std::abs(power) / (1 - std::abs(rho));
-  line.slack += std::abs(u) * (tolerance * std::min(ratio, 1.0) - error);
+  slack += std::abs(u) * (tolerance * std::min(ratio, 1.0) - error);
 }
 
 template <class T>
@@ -47,7 +48,7 @@ Line<double> aged(const Line<double>& old, const Drift& drift) {
     line.scales[s] = std::max<double>(drift.scales[s] * old.scales[s], std::numeric_limits<T>::min());
   }
   line.centre = old.centre;
-  line.slack = std::abs(drift.keep) * old.slack;
+  line.loss = 1 - line.scales[drift.quotient ? 0 : 2];
   for (int p = 0; p < kTerms; ++p) line.terms[p] = drift.keep * old.terms[p];
   return line;
 }
@@ -55,7 +56,7 @@ Line<double> aged(const Line<double>& old, const Drift& drift) {
 template <class T>
 Line<T> as(const Line<double>& line) {
   Line<T> own{T(line.keep),   T(line.push), T(line.pull), {},
-              T(line.centre), T(line.slack), {}};
+              T(line.loss), T(line.centre), {}};
   std::copy_n(line.scales, 3, own.scales);
   std::copy_n(line.terms, kTerms, own.terms);
   return own;
@@ -64,22 +65,21 @@ Line<T> as(const Line<double>& line) {
 }  // namespace
 
 template <class T>
-bool advance_lines(const Line<double>* old, int64_t count, const Drift& drift, Line<double>* lines,
-                   Line<T>* rounded) {
-  rounded[0] = as<T>(lines[0] = kNoSteps);
+bool advance_lines(const Sums* old, int64_t count, const Drift& drift, Sums* sums, Line<T>* lines) {
+  lines[0] = as<T>((sums[0] = kNoSteps).line);
   for (int64_t age = 1; age <= count; ++age) {
-    Line<double> line = aged<T>(old[age - 1], drift);
+    Sums own{aged<T>(old[age - 1].line, drift), std::abs(drift.keep) * old[age - 1].slack};
     if (drift.quotient) {
-      if (age == 1) line.centre = static_cast<T>(centre_for(drift));
-      add_move(line, *drift.quotient, std::numeric_limits<T>::epsilon());
-      if (!(line.slack >= 0)) return false;  // which NaN is not
+      if (age == 1) own.line.centre = static_cast<T>(centre_for(drift));
+      add_move(own, *drift.quotient, std::numeric_limits<T>::epsilon());
+      if (!(own.slack >= 0)) return false;  // which NaN is not
     }
-    rounded[age] = as<T>(lines[age] = line);
+    lines[age] = as<T>((sums[age] = own).line);
   }
   return true;
 }
 
-template bool advance_lines(const Line<double>*, int64_t, const Drift&, Line<double>*, Line<float>*);
-template bool advance_lines(const Line<double>*, int64_t, const Drift&, Line<double>*, Line<double>*);
+template bool advance_lines(const Sums*, int64_t, const Drift&, Sums*, Line<float>*);
+template bool advance_lines(const Sums*, int64_t, const Drift&, Sums*, Line<double>*);
 
 }  // namespace fp

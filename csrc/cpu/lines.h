@@ -18,12 +18,17 @@ struct Drift {
   std::optional<Quotient> quotient;
 };
 
-constexpr Line<double> kNoSteps = {1, 0, 0, {1, 1, 1}, 0, 0, {}};
+// A line in full, and by how much its series' error is still below the bound.
+struct Sums {
+  Line<double> line;
+  double slack;
+};
+constexpr int64_t kSumsWidth = sizeof(Sums) / sizeof(double);
+constexpr Sums kNoSteps = {{1, 0, 0, {1, 1, 1}, 0, 0, {}}, 0};
 
-// From the lines of `count` ages, writes those of one age more, one step later, and the same in the
-// table's type T. Returns false if a series' error could then exceed T's epsilon of its sum.
+// From the sums of `count` ages, writes those of one age more, one step later, and their lines in the
+// table's type T. Returns false if a series' error could then exceed T's epsilon of its value.
 template <class T>
-bool advance_lines(const Line<double>* old, int64_t count, const Drift& drift, Line<double>* lines,
-                   Line<T>* rounded);
+bool advance_lines(const Sums* old, int64_t count, const Drift& drift, Sums* sums, Line<T>* lines);
 
 }  // namespace fp

@@ -71,6 +71,8 @@ class Job {
   void prefetch_marks(const int64_t* rows, int64_t count) const {
     const uint8_t* const marks = step_.marks;
     for (int64_t i = 0; marks && i < count; ++i) __builtin_prefetch(marks + rows[i], 1, 2);
+    const uint16_t* const stamps = step_.lag ? step_.lag->stamps : nullptr;
+    for (int64_t i = 0; stamps && i < count; ++i) __builtin_prefetch(stamps + rows[i], 1, 2);
   }
 
   void mark(const int64_t* rows, int64_t count) const {
@@ -88,12 +90,12 @@ class Job {
     u.is_tile = true;
     u.known = r.segments.count;
     std::copy_n(span->rows, u.known, rows);
-    if (step_.lag) stamp_for_step(*step_.lag, rows, u.known);
     for (; u.first < u.known; u.first += tile_rows_, u.is_continued = true) {
       r.segments.count = std::min(tile_rows_, u.known - u.first);
       u.grad = r.out = slice_rows(tile, 0, r.segments.count);
       prefetch_marks(rows + u.first, r.segments.count);
       reduce_(r);
+      if (step_.lag) stamp_for_step(*step_.lag, rows + u.first, r.segments.count);
       step_.rule->apply(u);
       mark(rows + u.first, r.segments.count);
       r.segments.offsets += r.segments.count;

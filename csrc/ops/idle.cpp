@@ -24,20 +24,24 @@ Drift read_drift(PyObject* record) {
 }
 
 template <class T>
-Owned advance_as(const Matrix& old, int64_t count, const Drift& drift, ScalarType type) {
-  Result lines({count + 1, kLineWidth}, ScalarType::Double), rounded({count + 1, kLineWidth}, type);
-  const bool holds = advance_lines(static_cast<const Line<double>*>(old.data), count, drift,
-                                   lines.data<Line<double>>(), rounded.data<Line<T>>());
-  return holds ? pack(lines.tensor(), rounded.tensor()) : shared(Py_None);
+Owned advance_as(const Sums* old, int64_t count, const Drift& drift, ScalarType type) {
+  Result sums({count + 1, kSumsWidth}, ScalarType::Double), lines({count + 1, kLineWidth}, type);
+  const bool holds = advance_lines(old, count, drift, sums.data<Sums>(), lines.data<Line<T>>());
+  return holds ? pack(sums.tensor(), lines.tensor()) : shared(Py_None);
 }
 
 }  // namespace
 
 Owned advance(Arguments arguments) {
   Reader in;
-  const Matrix old = matrix_of(in.flat(arguments[0]));
-  require(old.dtype == Dtype::kFloat64 && old.dim == kLineWidth, "expected float64 lines");
-  const int64_t count = std::clamp<int64_t>(integer(arguments[2]), 0, old.rows);
+  const Sums* old = &kNoSteps;
+  int64_t count = 1;
+  if (arguments[0] != Py_None) {
+    const Matrix given = matrix_of(in.flat(arguments[0]));
+    require(given.dtype == Dtype::kFloat64 && given.dim == kSumsWidth, "expected float64 sums");
+    old = static_cast<const Sums*>(given.data);
+    count = std::clamp<int64_t>(integer(arguments[2]), 0, given.rows);
+  }
   const ScalarType type = float_type(arguments[3]);
   require(type == ScalarType::Float || type == ScalarType::Double, "expected float32 or float64");
   const auto advance = type == ScalarType::Float ? advance_as<float> : advance_as<double>;

@@ -6,13 +6,10 @@ takes a row through all of them.
 
 from typing import NamedTuple
 
-import numpy as np
-import torch
 from torch import Tensor
 
-# A line's numbers, as in csrc/cpu/kernels.h. The first six are those of a `rules.Drift`. SLACK is by
-# how much the series' error is still below its bound, and its coefficients start at SERIES.
-KEEP, PUSH, PULL, SCALE0, SCALE1, SCALE2, CENTRE, SLACK, SERIES = range(9)
+# The places of a line's numbers, as in csrc/cpu/kernels.h. Its coefficients start at SERIES.
+KEEP, PUSH, PULL, SCALE0, SCALE1, SCALE2, LOSS, CENTRE, SERIES = range(9)
 TERMS = 16
 WIDTH = SERIES + TERMS
 STAMP_MASK = 0x7FFF  # stamps count steps in 15 bits
@@ -28,9 +25,3 @@ class Lag(NamedTuple):
     lines: Tensor  # by age, in the table's dtype and on its device
     is_series: bool
     flushes: bool = False  # denormal numbers may count as zero
-
-
-def no_steps() -> Tensor:
-    """The float64 lines of a table whose rows are all current."""
-    line = [float(i in (KEEP, SCALE0, SCALE1, SCALE2)) for i in range(WIDTH)]
-    return torch.from_numpy(np.array([line]))

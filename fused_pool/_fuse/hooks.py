@@ -97,12 +97,12 @@ class Stepper:
         try:
             _torch.set_grad_mode(False)
             each = (step.prepare(optimizer, groups[i], x) for x, i in self.places if not x.left)
-            with LOCK:
+            with LOCK, _torch.without_subclasses():
                 if jobs := list(filter(None, each)):
                     step.run(optimizer, jobs)
-            self._taken = [(job.table.weight, job.table.weight.grad) for job in jobs]
-            for weight, _ in self._taken:
-                weight.grad = None
+                self._taken = [(job.table.weight, job.table.weight.grad) for job in jobs]
+                for weight, _ in self._taken:
+                    weight.grad = None
         except BaseException:
             self._lift()
             raise

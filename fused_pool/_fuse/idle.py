@@ -23,13 +23,10 @@ _NO_FORM = Cause("with this rule and these settings, an idle row's steps have no
 _HALF = Cause("half precision is rounded at every step, which has no closed form")
 _ON_DEVICE = Cause("its steps are counted or checked on the GPU, where the host does not see them")
 _STRIDED = Cause("its state is not contiguous")
-_BUSY = Cause("a batch has more ids than half its rows")
 _INEXACT = Cause("the series for its idle rows would not have met its error bound")
 
-_MOST_IDS_A_ROW = 0.5  # of a step, beyond which a sweep is faster
 _MOST_AGE = 1 << 14  # which stamps can still tell apart
 _GPU_HASTE = 64  # about how much faster a GPU catches rows up than the host advances lines
-_NO_STEPS = idle.no_steps()
 _NO_ROWS = range(0)
 
 
@@ -39,7 +36,7 @@ def oldest_age(table: Tensor) -> int:
     Each step advances that many lines, and catches up that share of the table. This balances the
     two, and keeps the lines within 2 bytes a row, beside the stamps' 2.
     """
-    line = idle.WIDTH * (8 + table.itemsize)
+    line = 8 * (idle.WIDTH + 1) + table.itemsize * idle.WIDTH  # with its sums
     balance = math.isqrt(3 * table.nbytes // (line * (_GPU_HASTE if table.is_cuda else 1)))
     return max(min(balance, 2 * len(table) // line - 1, _MOST_AGE), 2)
 
@@ -48,7 +45,7 @@ class _Moment(NamedTuple):
     """All that a step changes beside the rows, so that one assignment commits it."""
 
     steps: int  # since every row was current
-    lines: Tensor  # in float64, on the host
+    sums: Tensor | None  # from which the next lines are worked out, on the host
     lag: Lag
 
 
@@ -62,8 +59,8 @@ class Laggard:
         self._stream = torch.cuda.current_stream(weight.device) if weight.is_cuda else None
         use_huge_pages(stamps := weight.new_zeros((len(weight) + 1) // 2, dtype=torch.int32))
         states = (*(self.states[i] for i in drift.places), None, None, None)[:3]
-        lines = _beside(weight, _NO_STEPS.to(weight.dtype))
-        self.moment = _Moment(0, _NO_STEPS, Lag(weight, states, stamps, 0, lines, bool(drift.quotient)))
+        lines = weight.new_empty((0, idle.WIDTH))
+        self.moment = _Moment(0, None, Lag(weight, states, stamps, 0, lines, bool(drift.quotient)))
 
     def __call__(self, ids: Tensor | None) -> Tensor:
         weight = self.moment.lag.weight
@@ -87,7 +84,7 @@ class Laggard:
         if is_live:
             callers.wait_stream(own)
 
-    def planned(self, sweep: Update, lines: Tensor, rounded: Tensor) -> "LazyStep":
+    def planned(self, sweep: Update, sums: Tensor, lines: Tensor) -> "LazyStep":
         """A sweep's step for its listed rows alone, after which the lines are these.
 
         It catches up this step's share of the table, which is harmless if the step is not taken.
@@ -97,13 +94,10 @@ class Laggard:
         rows, turn = len(weight), steps % self.oldest
         self._catch_up([], range(rows * turn // self.oldest, rows * (turn + 1) // self.oldest))
         update = Update(weight, sweep.grad, sweep.rule, self.states, flushes=sweep.flushes, lag=lag)
-        now, rounded = (steps + 1) & idle.STAMP_MASK, _beside(weight, rounded)
-        later = Lag(weight, states, stamps, now, rounded, is_series, sweep.flushes)
-        return LazyStep(update, self, _Moment(steps + 1, lines, later))
-
-
-def _beside(table: Tensor, lines: Tensor) -> Tensor:
-    return lines if table.is_cpu else lines.pin_memory().to(table.device, non_blocking=True)
+        if not weight.is_cpu:
+            lines = lines.pin_memory().to(weight.device, non_blocking=True)
+        later = Lag(weight, states, stamps, (steps + 1) & idle.STAMP_MASK, lines, is_series, sweep.flushes)
+        return LazyStep(update, self, _Moment(steps + 1, sums, later))
 
 
 def why_never(rule: Rule, table: Tensor, is_capturable: bool = False) -> Cause | None:
@@ -133,13 +127,10 @@ def lazy_step(guard: Guard, sweep: Update, may_skip: bool) -> LazyStep | Cause:
     steps the device skips after bad input.
     """
     weight, states = guard.weight, [x for x in sweep.states if x is not None]
-    gradient: Any = sweep.grad
     if guard.pinned_by:
         return guard.pinned_by
     if may_skip and default(weight).is_queued and faults.watch().is_unsettled():
         return _ON_DEVICE
-    if sum(map(Tensor.numel, gradient.ids())) > _MOST_IDS_A_ROW * len(weight):
-        return _BUSY
     if not (guard.is_watching(states) and _torch.is_eager()):
         return guard.opened_by or STARTING
     laggard: Any = guard.catch_up
@@ -149,7 +140,7 @@ def lazy_step(guard: Guard, sweep: Update, may_skip: bool) -> LazyStep | Cause:
         if not all(x.is_contiguous() for x in states):
             return _STRIDED
     drift: Any = sweep.rule.drift()
-    old, oldest = (laggard.moment.lines, laggard.oldest) if laggard else (_NO_STEPS, 1)
+    old, oldest = (laggard.moment.sums, laggard.oldest) if laggard else (None, 1)
     if (lines := accepted(kernels.advance(old, drift, oldest, weight.dtype))) is None:
         return _INEXACT
     laggard = laggard or guard.fall_behind(partial(Laggard, sweep.rule, drift))

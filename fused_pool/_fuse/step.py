@@ -1,10 +1,12 @@
 """One step of an optimizer's tables, in our kernels.
 
-One of our own optimizers steps its tables itself, unless their idle rows can stay behind.
+One of our own optimizers steps its tables itself, unless their idle rows can stay behind. All of this
+runs with subclasses turned off, since each fact about a guarded weight would cost a call in Python.
 """
 
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
@@ -69,15 +71,16 @@ def _planned(optimizer: Optimizer, group: Group, table: Table) -> Job | None:
     """A table's step, unless our kernels would not do as its optimizer does."""
     weight, state = table.weight, optimizer.state.get(table.weight, {})
     grad: Any = weight.grad
+    is_sparse = grad.layout is torch.sparse_coo
     if is_ours := isinstance(optimizer, RowOptimizer):
         if not (table.guard and unmultiplied(grad)) or table.why_never_lazy(optimizer, group):
             return None
         optimizer._check(group)
-    elif not rules.takes(optimizer, group, grad.is_sparse):
+    elif not rules.takes(optimizer, group, is_sparse):
         return None
     if facts_of(grad) != facts_of(weight):
         return None
-    if not (unmultiplied(grad) or (type(real(grad)) is Tensor and not grad.is_sparse)):
+    if not (unmultiplied(grad) or (type(real(grad)) is Tensor and not is_sparse)):
         return None
     rule = rules.rule_for(optimizer, group, weight, step := _count(table, state) + 1)
     if not is_ours and not any(x is not None for x in state.values()):
@@ -86,9 +89,10 @@ def _planned(optimizer: Optimizer, group: Group, table: Table) -> Job | None:
         table.is_due = is_ours  # which is about to make them
         return None
     if (scale := getattr(optimizer, "grad_scale", None)) is not None:
-        grad.div_(float(scale))
+        with _torch.with_subclasses():
+            grad.div_(float(scale))
     own, rule = _gradient(weight, rule)
-    how = Idle.STAYS if grad.is_sparse else rule.idle()
+    how = Idle.STAYS if is_sparse else rule.idle()
     sweeps = type(own) is Gradient and how is not Idle.STAYS
     update = Update(weight, own, rule, states, sweeps=sweeps, flushes=how is Idle.DECAYS)
     lazy = _lazily(optimizer, table, update) if sweeps else None
@@ -98,10 +102,8 @@ def _planned(optimizer: Optimizer, group: Group, table: Table) -> Job | None:
         update = lazy.update
     elif table.guard:
         table.guard.release()
-    with _torch.without_subclasses():
-        # torch's fused steps leave the version alone, so a graph that saved the weight stays usable.
-        is_unversioned = group.get("fused") and not is_ours
-        rows = update.parameter.data if is_unversioned else update.parameter.detach()
+    # torch's fused steps leave the version alone, so a graph that saved the weight stays usable.
+    rows = update.parameter.data if group.get("fused") and not is_ours else update.parameter.detach()
     return Job(table, update._replace(parameter=rows), state, step, _torch.version(rows), lazy)
 
 

@@ -130,7 +130,8 @@ class FusedLookup(_torch.Function):
             gradients.append(new(Gradient, (parts, edge.shape, edge.dtype, edge.sparse)))
         if not backend.deterministic:
             backend.alert_if_nondeterministic()
-        defers = list(map(Edge.defers, edges)) if is_plain else [False] * len(edges)
+        with _torch.without_subclasses():  # a guarded weight would answer each question in Python
+            defers = list(map(Edge.defers, edges)) if is_plain else [False] * len(edges)
         if all(defers):
             pendings = map(Pending, backend.keep(gradients), map(_record_of, edges))
             return None, *map(stand_in, pendings)

@@ -9,7 +9,7 @@ from helpers import run_python
 
 pytestmark = pytest.mark.compiler
 
-FILES = ["pool", "gather", "keep", "group", "accumulate", "dots", "update"]
+FILES = ["pool", "gather", "keep", "group", "accumulate", "dots", "update", "idle"]
 # Folders with other releases of Triton, which the Makefile installs. "" is the environment's own.
 RELEASES = ["", *os.environ.get("FUSED_POOL_TRITONS", "").split()]
 every_release = pytest.mark.parametrize("release", RELEASES, ids=lambda x: Path(x).name or "own")
@@ -27,7 +27,9 @@ def compiled(*arguments, **how):
 
 
 def check(report):
-    assert report["spilled"] == report["atomics"] == 0, report
+    # Those that claim a row are on integers, and who wins makes no difference.
+    assert report["atomics"] == 2 * (report["kernel"] == "_catch_up"), report
+    assert report["spilled"] == 0, report
     assert report["registers"] <= 168, report
     if report.get("LANES", 1) > 1 and not report.get("BITS"):
         assert report["wide loads"] > 0, report
@@ -52,7 +54,7 @@ def test_debugging_does_not_assert_on_the_overflow_in_hashes():
 @every_release
 def test_a_sample_of_every_kernel(release):
     reports = compiled(90 if release else 80, "sample", *FILES, release=release)
-    assert len({report["kernel"] for report in reports}) == 11
+    assert len({report["kernel"] for report in reports}) == 12
     for report in reports:
         check(report)
 

@@ -10,7 +10,8 @@ import pytest
 import torch
 from hypothesis import settings
 
-from fused_pool._backends.rules import Adagrad, RmsProp, Rule, Update
+from fused_pool._backends.idle import Lag
+from fused_pool._backends.rules import Adagrad, Adam, RmsProp, Rule, Update
 from fused_pool._core.bags import Bags, Lookup, Options
 from fused_pool._core.modes import MAX, MEAN, SQRTN, SUM, UNPOOLED, Mode
 from fused_pool._core.packed import Packed
@@ -41,6 +42,9 @@ def valid_calls(handle):
     layout = Layout(torch.tensor([[[2, 2]], [[2, 5]]]), 1, None, None)
     uses, flats = [Use(0, None, bags._replace(padding=4), Options(MEAN))] * 2, [grad.flatten()] * 2
     long = Bags(torch.arange(40)[None], None, None, False, -1)
+    drift = Adam(1.0, 0.0, 0.1, 0.1, 0.9, 0.1, 1.0, 1.0, 1.0).drift()
+    sums, ages = kernels.advance(None, drift, 1, torch.float32)
+    lag = Lag(table, (table + 1, table + 2, None), torch.zeros(2).int(), 1, ages, True)
     return {
         "pool": [[mean], True, False, True],
         "pool many": [[most, mean._replace(options=Options(SUM))], True, False, False],
@@ -55,6 +59,9 @@ def valid_calls(handle):
         "step dense": [[Update(table, table + 2, *optional)]],
         "step deferred": [[update._replace(grad=parts)]],
         "step sweeping": [[update._replace(grad=parts, sweeps=True, flushes=True)]],
+        "step lagging": [[update._replace(grad=parts, lag=lag)]],
+        "advance": [sums, drift, 5, torch.float32],
+        "catch_up": [lag, [ids, rows.int()], 1, 3],
         "request": [[Asking([bags, lines], 4, 8, 1, True, False)], 3],
         "request sums": [[Asking([long], 40, 2**14, 1, False, True)], 3],
         "reply": [message, layout, [Served(table, 1, 1, True, None)]],

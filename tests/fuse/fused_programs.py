@@ -22,6 +22,7 @@ OPTIMIZERS = [
     ("RMSprop", {"eps": 0.5, "momentum": 0.5, "centered": True}),
     ("Adam", {"eps": 0.5}),
     ("Adam", {"eps": 0.5, "weight_decay": 0.125, "amsgrad": True, "fused": True}),
+    ("AdamW", {"eps": 0.5, "amsgrad": True, "fused": True}),
     ("AdamW", {"eps": 0.5, "maximize": True, "foreach": True}),
 ]
 LOOKUPS = {
@@ -217,6 +218,15 @@ class FusedRun(Run):
         self.before_step()
         self.optimizer.step()
         self.fall_behind()
+
+    @operation("fused any", "fused any", "fused after")
+    def train(self, table, batch):
+        """Enough plain steps for idle rows to fall behind, if they can."""
+        for later in range(3):
+            self.optimizer.zero_grad()
+            self.tables[table](*self.arguments(table, batch + later, None)).sum().backward()
+            self.before_step()
+            self.optimizer.step()
 
     @operation("fused after")
     def step_with_closure(self, table, batch, term):

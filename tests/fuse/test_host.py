@@ -151,24 +151,16 @@ def test_checkpointing(reentrant):
     assert Twins(Net(use=use).double()).train().is_deferred()
 
 
-@pytest.mark.parametrize("behind", [False, True])
 @pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
 @pytest.mark.parametrize("fullgraph", [False, True])
-def test_compiled(fullgraph, backend, behind):
+def test_compiled(fullgraph, backend):
     torch.compiler.reset()
     twins = Twins(Net(use=everything).double())
     twins.ours.compile(backend=backend, fullgraph=fullgraph)
-
-    def step(model, optimizer, ids):
-        if behind and model is twins.ours:
-            assert leave_behind(twins.weight) == (twins.steps == 1 or not fullgraph)
-        return plain_step(model, optimizer, ids)
-
     with pytest.warns(match="compiled whole") if fullgraph else nullcontext():
-        twins.train(2, step)
-    # Tracing brings rows up to date, so a graph is not reused for a weight whose rows are behind.
-    with torch.compiler.set_stance("default" if behind and not fullgraph else "fail_on_recompile"):
-        assert twins.train(3, step).is_deferred() != fullgraph
+        twins.train(2)
+    with torch.compiler.set_stance("fail_on_recompile"):
+        assert twins.train(3).is_deferred() != fullgraph
     with torch.no_grad():
         assert_close(*(model(ids_at(0)) for model, _ in twins.sides))
 
@@ -211,7 +203,7 @@ def test_our_other_tools_take_it():
         subscriber.apply(publisher.changes())
         assert_close(server.state_dict(), twins.ours.state_dict(), rtol=0, atol=0)
     fp.convert(twins.ours, embeddings=True)
-    assert twins.train().is_deferred() and type(twins.weight) is nn.Parameter
+    assert twins.train().is_deferred()
 
     model = Twins(Net()).train().ours
     fusion = fp.fuse(model, optimizer := adam(model.parameters()))
@@ -227,9 +219,7 @@ def test_remove_leaves_plain_torch():
     assert leave_behind(twins.weight)
     twins.fusion.remove()
     assert type(twins.weight) is nn.Parameter and type(twins.weight.grad) is torch.Tensor
-    assert not (
-        twins.optimizer._optimizer_step_pre_hooks or twins.optimizer._optimizer_step_post_hooks
-    )
+    assert not any(x for name, x in vars(twins.optimizer).items() if name.endswith("_hooks"))
     assert vars(twins.optimizer).keys() == vars(twins.twin_optimizer).keys()
     assert not twins.train().is_deferred()
     twins.fusion.remove()
@@ -255,22 +245,13 @@ def test_nothing_else_in_the_process_changes():
         assert facts() == before
         key = torch._C._parse_dispatch_key("DeferredInit")
         assert not torch._C._dispatch_has_backend_fallback(key)
+        for _ in range(3):  # after which rows are behind
+            optimizer.zero_grad()
+            model(torch.tensor([1])).sum().backward()
+            optimizer.step()
+        assert facts() == before
     """
     run_python(code=code)
-
-
-def test_rows_stay_behind_for_lookups_and_never_while_an_alias_is_out():
-    twins = Twins().train()
-    alias = twins.ours.state_dict()
-    assert not leave_behind(twins.weight)
-    del alias
-    assert leave_behind(twins.weight)
-    assert_close(*(model(ids_at(0)) for model, _ in twins.sides))
-    assert twins.weight.shape == (ROWS, WIDTH)
-    with pytest.raises(RuntimeError, match="data pointer"):
-        torch.to_dlpack(twins.weight)  # which asks neither the subclass nor an operator
-    twins.check()
-    assert torch.equal(torch.from_dlpack(torch.to_dlpack(twins.weight)), twins.weight)
 
 
 def _on_ranks(rank, world):

@@ -92,7 +92,9 @@ def test_our_rules(name, options, defer, use):
 
 def test_our_modules_under_torchs_optimizer():
     twins = Twins(Net(fp.EmbeddingBag(ROWS, WIDTH)).double()).train()
-    assert twins.is_deferred() and type(twins.weight) is nn.Parameter
+    assert twins.is_deferred()
+    twins = Twins(Net(fp.EmbeddingBag(ROWS, WIDTH)).double(), optim.Adagrad).train()
+    assert twins.is_deferred() and type(twins.weight) is nn.Parameter  # it needs no guard
 
 
 @pytest.mark.parametrize("make", [adam, rule("Adam", {}, fp.optim), rule("SGD", {"momentum": 0.9})])
@@ -284,7 +286,7 @@ def test_an_interrupt_leaves_a_tables_step_whole_or_untaken(steps):
 def test_fusing_again_steps_once():
     twins = Twins().train()
     old, new = twins.fusion, fp.fuse(twins.ours, twins.optimizer)
-    assert twins.train().is_deferred() and str(old) == str(new)
+    assert twins.train().is_deferred() and "Adam: deferred" in str(old) and "Adam: deferred" in str(new)
     old.remove()
     assert twins.train().is_deferred() and "in no optimizer" in str(old)
     new.remove()

@@ -57,13 +57,19 @@ class Twins:
     def weight(self):
         return self.ours.table.weight
 
-    def train(self, steps=3, step=plain_step, **tolerance):
-        """Train both, and check that they agree after each step."""
+    def train(self, steps=3, step=plain_step, looks=True, **tolerance):
+        """Train both. After each step it compares their losses and, if it ``looks``, all else."""
         for _ in range(steps):
             self.steps += 1
             ids = ids_at(self.steps, self.ours.layer.weight.device)
             torch.testing.assert_close(*(step(*side, ids) for side in self.sides), **tolerance)
-            self.check(**tolerance)
+            if looks:
+                self.check(**tolerance)
+        return self
+
+    def lag(self, steps=4, step=plain_step):
+        """Train both, so that our table's idle rows end up behind."""
+        assert is_behind(self.train(steps, step, looks=False).weight), self.fusion
         return self
 
     def check(self, **tolerance):
@@ -75,6 +81,10 @@ class Twins:
 
     def is_deferred(self):
         return unmultiplied(self.weight.grad) is not None
+
+
+def is_behind(weight):
+    return bool((guard := guard_of(weight)) and guard.catch_up)
 
 
 def leave_behind(weight):

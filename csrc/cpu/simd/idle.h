@@ -18,6 +18,13 @@ FP_INLINE V sum_series(const Line<T>& line, V root) {
   return (q * near + (line.terms[0] - far)) * inverse;
 }
 
+// A mean loses a share of itself, as in torch: a rounded scale near 1 would always err one way.
+template <int kState, bool kIsMean, class T, class V>
+FP_INLINE V scaled(const Line<T>& line, V x) {
+  if (kIsMean && line.loss < T{0.5}) return x - line.loss * x;
+  return line.scales[kState] * x;
+}
+
 template <class T, bool kIsSeries>
 void catch_up_runs(const Lag& task, const Run* runs, int64_t count) {
   constexpr int kAhead = 24;
@@ -40,7 +47,7 @@ void catch_up_runs(const Lag& task, const Run* runs, int64_t count) {
     const auto columns = [&]<int L>(int64_t at, Lanes<L>) __attribute__((always_inline)) {
       const auto w = load<L>(weights + at);
       const auto m = kIsSeries || states[0] ? load<L>(states[0] + at) : Vec<T, L>{};
-      auto moved = line.keep * w, shrunk = line.scales[0] * m;
+      auto moved = line.keep * w, shrunk = scaled<0, kIsSeries>(line, m);
       if constexpr (kIsSeries) {
         moved -= m * sum_series(line, square_root(load<L>(states[1] + at)));
       } else {
@@ -49,9 +56,8 @@ void catch_up_runs(const Lag& task, const Run* runs, int64_t count) {
       }
       store<L>(weights + at, moved);
       if (states[0]) store<L>(states[0] + at, shrunk);
-      for (int s = 1; s < 3; ++s) {
-        if (states[s]) store<L>(states[s] + at, line.scales[s] * load<L>(states[s] + at));
-      }
+      if (states[1]) store<L>(states[1] + at, scaled<1, false>(line, load<L>(states[1] + at)));
+      if (states[2]) store<L>(states[2] + at, scaled<2, !kIsSeries>(line, load<L>(states[2] + at)));
     };
     for_columns<kLanes<T>>(runs[i].first + runs[i].count, columns, runs[i].first);
   }

@@ -16,13 +16,9 @@ from ..idle import Lag
 from . import launch
 from .launch import Variant, address, divide, integers, kernel, pointer, root, whole
 
-_KEEP, _PUSH, _PULL, _SCALE0, _CENTRE, _SERIES, _TERMS, _WIDTH, _MASK = map(
-    tl.constexpr,
-    (
-        *(idle.KEEP, idle.PUSH, idle.PULL, idle.SCALE0, idle.CENTRE, idle.SERIES),
-        *(idle.TERMS, idle.WIDTH, idle.STAMP_MASK),
-    ),
-)
+_KEEP, _PUSH, _PULL, _SCALE0 = map(tl.constexpr, (idle.KEEP, idle.PUSH, idle.PULL, idle.SCALE0))
+_LOSS, _CENTRE, _SERIES = map(tl.constexpr, (idle.LOSS, idle.CENTRE, idle.SERIES))
+_TERMS, _WIDTH, _MASK = map(tl.constexpr, (idle.TERMS, idle.WIDTH, idle.STAMP_MASK))
 _BUSY = tl.constexpr(idle.STAMP_MASK + 1)  # a stamp's spare bit
 
 
@@ -48,6 +44,18 @@ def _sum_series(line: tl.tensor, used: tl.tensor, r: tl.tensor) -> tl.tensor:
     for p in tl.static_range(_TERMS - 1, 0, -1):
         near, far = 2 * q * near + (tl.load(line + _SERIES + p, used, 0) - far), near
     return (q * near + (tl.load(line + _SERIES, used, 0) - far)) * inverse
+
+
+@triton.jit
+def _scaled(
+    line: tl.tensor, used: tl.tensor, x: tl.tensor, STATE: tl.constexpr, IS_MEAN: tl.constexpr
+) -> tl.tensor:
+    """A mean loses a share of itself, as in torch: a rounded scale near 1 would always err one way."""
+    result = tl.load(line + _SCALE0 + STATE, used, 0) * x
+    if IS_MEAN:
+        loss = tl.load(line + _LOSS, used, 0)
+        result = tl.where(loss < 0.5, x - loss * x, result)
+    return result
 
 
 @kernel
@@ -85,7 +93,7 @@ def _catch_up(
         w, m = tl.load(weights, mask, 0), tl.load(means, mask & (state0 != 0), 0)
         v = tl.load(pointer(state1, SUM, LANES) + at, mask & (state1 != 0), 0)
         moved = tl.load(line + _KEEP, used, 0) * w
-        shrunk = tl.load(line + _SCALE0, used, 0) * m
+        shrunk = _scaled(line, used, m, 0, IS_SERIES)
         if IS_SERIES:
             moved -= m * _sum_series(line, used, root(v))
         else:
@@ -94,10 +102,10 @@ def _catch_up(
             shrunk += tl.where(pull != 0, pull * w, 0)  # an infinite weight must not spread
         tl.store(weights, moved, mask)
         tl.store(means, shrunk, mask & (state0 != 0))
-        v *= tl.load(line + _SCALE0 + 1, used, 0)
+        v = _scaled(line, used, v, 1, False)
         tl.store(pointer(state1, SUM, LANES) + at, v, mask & (state1 != 0))
         third, has_third = pointer(state2, SUM, LANES) + at, mask & (state2 != 0)
-        x = tl.load(third, has_third, 0) * tl.load(line + _SCALE0 + 2, used, 0)
+        x = _scaled(line, used, tl.load(third, has_third, 0), 2, not IS_SERIES)
         tl.store(third, x, has_third)
         done += COLUMNS
 
