@@ -112,6 +112,7 @@ leaves = _find("utils._pytree.tree_leaves")
 without_keys = _find("_C._ExcludeDispatchKeyGuard")
 _keys_of = _find("_C._dispatch_keys")
 TENSOR_FACTS = [x for x in ("_version", "_backward_hooks") if hasattr(Tensor, x)]
+is_view = _find("Tensor._is_view")
 sparse_values = _find("Tensor._values")
 unscale = _find("_amp_foreach_non_finite_check_and_unscale_")
 UNSCALE = "aten::_amp_foreach_non_finite_check_and_unscale_"  # how GradScaler finds an overflow
@@ -188,12 +189,13 @@ def is_watched(optimizer: torch.optim.Optimizer) -> bool:
 
 def is_compiler_running() -> bool:
     """Whether this is real code that torch.compile has called, as it does to inspect a tensor."""
-    return _compile_context() is not None
+    return _compile_context() is not None and not torch.compiler.is_exporting()
 
 
-def is_scripting(frame: Any) -> bool:
-    """Whether a frame is one of those in which `torch.jit.script` gathers a module's parameters."""
-    return frame.f_globals.get("__name__") == "torch.jit._recursive"
+def is_asked_for_export() -> bool:
+    """Whether `torch.export` is at work, or `torch.jit.script` has called this one's caller."""
+    module = sys._getframe(2).f_globals.get("__name__")
+    return module == "torch.jit._recursive" or torch.compiler.is_exporting()
 
 
 def called_while_tracing(function: _F) -> _F:

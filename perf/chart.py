@@ -1,53 +1,65 @@
-"""The README's chart, as SVG, from the committed results."""
+"""The README's chart of step time against table size, as SVG, from the committed results."""
 
 import json
 import math
-from html import escape
 from pathlib import Path
 
-from . import report
-from .suites import SUITES
+from .sizes import ONE_LINE
+from .workloads import TOWER_SIZES
 
 RESULTS = Path(__file__).with_name("results")
-_COLOURS = {1: "#9ecae1", 2: "#2171b5"}  # by the number of threads
-_LEFT, _TOP, _ROW, _DOUBLING = 350, 44, 36, 70  # pixels
+THREADS = 2
+# Each line's label and colour, and its benchmark and contender.
+_LINES = [
+    ("torch", "#969696", "adamw, torch", "torch"),
+    ("torch, fused=True", "#e6550d", "adamw, torch fused", "torch fused"),
+    ("the one line", "#2171b5", "adamw, torch fused", ONE_LINE),
+]
+_LEFT, _BOTTOM, _TENFOLD_ROWS, _TENFOLD_TIME = 90, 330, 170, 72  # pixels
+_TIMES = 1, 10, 100, 1_000, 10_000  # ms
 
 
-def _text(x: float, y: float, words: str, anchor: str = "start") -> str:
-    return f'<text x="{x:.0f}" y="{y}" text-anchor="{anchor}">{escape(words)}</text>'
+def _text(x: float, y: float, words: str, anchor: str = "middle", colour: str = "black") -> str:
+    return f'<text x="{x:.0f}" y="{y:.0f}" text-anchor="{anchor}" fill="{colour}">{words}</text>'
 
 
-def _bar(start: float, end: float, y: float, threads: int, label: str) -> str:
-    place = f'x="{min(start, end):.1f}" y="{y}" width="{abs(end - start):.1f}" height="13"'
-    return f'<rect {place} fill="{_COLOURS[threads]}"/>' + _text(max(start, end) + 5, y + 11, label)
+def _x(rows: int) -> float:
+    return _LEFT + _TENFOLD_ROWS * math.log10(rows / TOWER_SIZES[0].rows)
 
 
-def _x(speed_up: float) -> float:
-    return _LEFT + _DOUBLING * math.log2(speed_up)
+def _y(ms: float) -> float:
+    return _BOTTOM - _TENFOLD_TIME * math.log10(ms)
+
+
+def _line(label: str, colour: str, times: list[float]) -> list[str]:
+    points = [(_x(size.rows), _y(ms)) for size, ms in zip(TOWER_SIZES, times, strict=True)]
+    path, (right, height) = " ".join(f"{x:.0f},{y:.1f}" for x, y in points), points[-1]
+    figure = f"{times[-1]:,.{int(times[-1] < 100)}f} ms"
+    return [
+        f'<polyline points="{path}" fill="none" stroke="{colour}" stroke-width="2.5"/>',
+        *(f'<circle cx="{x:.0f}" cy="{y:.1f}" r="3.5" fill="{colour}"/>' for x, y in points),
+        _text(right + 10, height + 4, f"{label}: {figure}", "start", colour),
+    ]
 
 
 def draw() -> str:
-    shapes = [_bar(110 * n + 240, 110 * n + 253, 12, n, report.plural(n)) for n in _COLOURS]
-    y = _TOP
-    for name in ("training", "operator", "serving"):
-        results = json.loads((RESULTS / f"{name}.json").read_text())
-        for target in SUITES[name].targets:
-            if target.headline:
-                shapes.append(_text(_LEFT - 24, y + 18, target.headline, "end"))
-                for n in _COLOURS:
-                    ratio = report.speed_up(target, results, n)
-                    shapes.append(_bar(_LEFT, _x(ratio), y + 14 * (n - 1), n, f"{ratio:.1f}×"))
-                y += _ROW
-    ticks = [2**i for i in range(6)]
-    lines = "".join(f"M{_x(tick):.0f} {_TOP - 6}V{y}" for tick in ticks)
+    records = json.loads((RESULTS / "sizes.json").read_text())["times"]
+    us = {(x["benchmark"], x["workload"]): x["us"] for x in records if x["threads"] == THREADS}
+    shapes, right = [], _x(TOWER_SIZES[-1].rows)
+    for label, colour, benchmark, who in _LINES:
+        times = [us[benchmark, size.name][who]["p50"] / 1000 for size in TOWER_SIZES]
+        shapes += _line(label, colour, times)
+    grid = "".join(f"M{_LEFT} {_y(ms):.0f}H{right:.0f}" for ms in _TIMES)
     return "\n".join(
         [
-            f'<svg xmlns="http://www.w3.org/2000/svg" width="760" height="{y + 44}" '
+            f'<svg xmlns="http://www.w3.org/2000/svg" width="800" height="{_BOTTOM + 48}" '
             'font-family="sans-serif" font-size="12">',
-            f'<rect width="100%" height="100%" fill="white"/><path d="{lines}" stroke="#ddd"/>',
+            f'<rect width="100%" height="100%" fill="white"/><path d="{grid}" stroke="#ddd"/>',
+            _text(_LEFT, 22, "A whole training step with AdamW, on logarithmic scales", "start"),
             *shapes,
-            *(_text(_x(tick), y + 15, f"{tick}×", "middle") for tick in ticks),
-            _text(_x(2**2.5), y + 34, "speed-up, on a logarithmic scale", "middle"),
+            *(_text(_LEFT - 12, _y(ms) + 4, f"{ms:,} ms", "end") for ms in _TIMES),
+            *(_text(_x(size.rows), _BOTTOM + 18, f"{size.rows:,}") for size in TOWER_SIZES),
+            _text((_LEFT + right) / 2, _BOTTOM + 38, "rows in the table"),
             "</svg>\n",
         ]
     )

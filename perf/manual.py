@@ -9,15 +9,24 @@ from .suites import SUITES
 
 FOLDER = Path(__file__).parent.parent / "docs"
 
-_LARGE_MODEL = "the one line, in a model with 1M rows"
 # The first table's rows by suite: a target's title, what it measures, and its peer.
 _OVERVIEW = {
-    "models": [
-        ("one line, against torch's default Adam", _LARGE_MODEL, "torch's default Adam"),
-        ("one line, against `fused=True`", _LARGE_MODEL, "torch's fused Adam"),
+    "sizes": [
         (
-            "one line, those and an L2 term",
-            f"{_LARGE_MODEL} and an L2 term",
+            f"one line, {rows} rows, against {peer}",
+            f"the one line, in a model with {rows} rows",
+            name,
+        )
+        for rows in ("1M", "10M")
+        for peer, name in (
+            ("torch's default AdamW", "torch's default AdamW"),
+            ("`fused=True`", "torch's fused AdamW"),
+        )
+    ],
+    "models": [
+        (
+            "one line, `weight[ids]` and an L2 term",
+            "the one line, with 1M rows and an L2 term",
             "torch's default Adam",
         ),
         ("one line, `softmax`", "the one line, with a full softmax", "torch's default Adam"),

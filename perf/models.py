@@ -105,17 +105,18 @@ class DLRM(nn.Module):
         return F.binary_cross_entropy_with_logits(scores[:, 0], clicks)
 
 
-def _ids(workload: Workload, *shape: int, seed: int = 0) -> list[Tensor]:
-    """Sixteen batches of ids in this shape."""
+def _ids(workload: Workload, *shape: int, seed: int = 0, count: int = 16) -> list[Tensor]:
+    """So many batches of ids in this shape."""
     flat = replace(workload, bags=torch.Size(shape).numel(), longest=1)
-    return [x.ids.view(shape) for i in (0, 1) for x in flat.batches(2 * seed + i)[:8]]
+    seeds = range(seed * count // 8, (seed + 1) * count // 8)
+    return [x.ids.view(shape) for own in seeds for x in flat.batches(own)[:8]]
 
 
 def _clicks(workload: Workload) -> Tensor:
     return (torch.rand(workload.bags) < 0.25).float()
 
 
-def _step(model: nn.Module, optimizer: torch.optim.Optimizer, batch: Any) -> Tensor:
+def step(model: nn.Module, optimizer: torch.optim.Optimizer, batch: Any) -> Tensor:
     optimizer.zero_grad()
     loss = model(*batch)
     loss.backward()
@@ -123,49 +124,63 @@ def _step(model: nn.Module, optimizer: torch.optim.Optimizer, batch: Any) -> Ten
     return loss.detach()
 
 
-def _checked(
-    name: str, model: nn.Module, makers: dict[str, Callable[[Any], Any]], batches: list[Any]
+def checked(
+    name: str,
+    model: nn.Module,
+    makers: dict[str, Callable[[Any], Any]],
+    batches: list[Any],
+    more_steps: dict[str, int] | None = None,
 ) -> Benchmark:
-    """Each maker gives its copy of the model an optimizer. All must follow the first's loss."""
+    """Each maker gives its copy of the model an optimizer. All must follow the first's loss.
+
+    After that, some take ``more_steps`` before they are timed.
+    """
     calls: dict[str, Call] = {}
     curves = {}
     for who, make in makers.items():
         own = copy.deepcopy(model)
-        calls[who] = functools.partial(_step, own, make(own))
+        calls[who] = functools.partial(step, own, make(own))
         losses = torch.stack([calls[who](batch) for batch in batches[:2] * 3]).double()
         curves[who] = (losses - losses[0])[None] / (losses[4] - losses[0]).abs() * 0.1
         check(f"{who}'s loss in {name}", curves[who], next(iter(curves.values())))
+        for batch in batches[: (more_steps or {}).get(who, 0)]:
+            calls[who](batch)
     return Benchmark(name, calls, batches)
 
 
-def _one_line(make: Callable[[Any], Any], model: nn.Module) -> torch.optim.Optimizer:
+def one_line(make: Callable[[Any], Any], model: nn.Module) -> torch.optim.Optimizer:
     fp.fuse(model, optimizer := make(model))
     return optimizer
 
 
-def with_adam(model: nn.Module, batches: list[Any], name: str = "adam") -> Benchmark:
+def with_adam(model: nn.Module, batches: list[Any], name: str = "adam", **shared: Any) -> Benchmark:
     def ours(own: nn.Module, **options: Any) -> torch.optim.Optimizer:
-        return fp.optim.Adam(fp.convert(own, embeddings=True).parameters(), lr=1e-3, **options)
+        return fp.optim.Adam(fp.convert(own, embeddings=True).parameters(), **shared, **options)
 
     makers: dict[str, Callable[[Any], Any]] = {
-        "torch": lambda own: torch.optim.Adam(own.parameters(), lr=1e-3),
-        "torch fused": lambda own: torch.optim.Adam(own.parameters(), lr=1e-3, fused=True),
+        "torch": lambda own: torch.optim.Adam(own.parameters(), **shared),
+        "torch fused": lambda own: torch.optim.Adam(own.parameters(), **shared, fused=True),
         "deferred": functools.partial(ours, defer=True),
     }
-    makers["one line"] = functools.partial(_one_line, makers["torch"])
+    makers["one line"] = functools.partial(one_line, makers["torch"])
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".* has lost its speed-up")
-        return _checked(name, model, makers, batches)
+        return checked(name, model, makers, batches)
 
 
-def towers_and_batches(workload: Workload, kind: type = TwoTowers) -> tuple[nn.Module, list[Any]]:
+def towers_and_batches(
+    workload: Workload, kind: type = TwoTowers, count: int = 16
+) -> tuple[nn.Module, list[Any]]:
     torch.manual_seed(0)
     size, longest = workload.bags, workload.longest
     histories = [
         ids * (torch.arange(longest) < torch.randint(1, longest + 1, (size, 1)))
-        for ids in _ids(workload, size, longest)
+        for ids in _ids(workload, size, longest, count=count)
     ]
-    items = _ids(workload, size, seed=1), _ids(workload, NEGATIVES, seed=2)
+    items = (
+        _ids(workload, size, seed=1, count=count),
+        _ids(workload, NEGATIVES, seed=2, count=count),
+    )
     return kind(workload.rows, workload.dim), list(zip(histories, *items, strict=True))
 
 
@@ -182,10 +197,19 @@ def softmax(workload: Workload) -> Iterator[Benchmark]:
     yield with_adam(*towers_and_batches(workload, SoftmaxTowers))
 
 
-def factorisation(workload: Workload) -> Iterator[Benchmark]:
+def fm_and_batches(workload: Workload, count: int = 16) -> tuple[nn.Module, list[Any]]:
     torch.manual_seed(0)
-    batches = [(ids, _clicks(workload)) for ids in _ids(workload, workload.bags, FIELDS)]
-    yield with_adam(DeepFM(workload.rows, workload.dim), batches)
+    all_ids = _ids(workload, workload.bags, FIELDS, count=count)
+    batches = [(ids, _clicks(workload)) for ids in all_ids]
+    return DeepFM(workload.rows, workload.dim), batches
+
+
+def factorisation(workload: Workload) -> Iterator[Benchmark]:
+    yield with_adam(*fm_and_batches(workload))
+
+
+def coupled_decay(workload: Workload) -> Iterator[Benchmark]:
+    yield with_adam(*towers_and_batches(workload), "coupled", weight_decay=1e-6)
 
 
 def dlrm(workload: Workload) -> Iterator[Benchmark]:
@@ -204,11 +228,11 @@ def dlrm(workload: Workload) -> Iterator[Benchmark]:
         "converted": lambda own: torch.optim.SGD(converted(own), lr=0.1),
         "deferred": lambda own: fp.optim.SGD(converted(own), lr=0.1, defer=True),
     }
-    makers["one line"] = functools.partial(_one_line, makers["torch"])
+    makers["one line"] = functools.partial(one_line, makers["torch"])
     for name, (kind, offsets) in kinds.items():
         model = DLRM([kind(*shape, sparse=True) for _ in range(workload.tables)], workload.dim)
         batches = [
             (torch.rand(size, COUNTS), [(field, *offsets) for field in ids], _clicks(workload))
             for ids in _ids(workload, workload.tables, size)
         ]
-        yield _checked(f"sgd, {name}", model, makers, batches)
+        yield checked(f"sgd, {name}", model, makers, batches)

@@ -21,7 +21,6 @@ class Target:
     floor: Bound = None  # for every benchmark and workload
     peers: tuple[str, ...] = ("torch",)
     ours: str = "fused_pool"
-    headline: str = ""  # its label in the README's chart
 
 
 @dataclass

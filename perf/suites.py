@@ -14,6 +14,7 @@ from . import (
     models,
     pooling,
     serving,
+    sizes,
     sweep,
     sync,
     training,
@@ -29,6 +30,7 @@ from .workloads import (
     GPU_WIDE,
     HISTORY,
     LARGE,
+    LARGE_TOWERS,
     MANY,
     ONLINE,
     RAW,
@@ -37,6 +39,7 @@ from .workloads import (
     SOFTMAX,
     TABLES,
     TINY_TOWERS,
+    TOWER_SIZES,
     TOWERS,
     USUAL,
     Workload,
@@ -60,32 +63,13 @@ def _deferred(
 
 def _step_targets() -> list[Target]:
     return [
-        _deferred(
-            "SGD, against FBGEMM",
-            "sgd",
-            LARGE,
-            FBGEMM,
-            mean={1: 1.9, 2: 3.3},
-            headline="deferred SGD step, against FBGEMM",
-        ),
+        _deferred("SGD, against FBGEMM", "sgd", LARGE, FBGEMM, mean={1: 1.9, 2: 3.3}),
         Target("the same without `defer`", ["sgd"], LARGE, {1: 1.9, 2: 2.8}, None, FBGEMM),
         _deferred(
-            "row-wise Adagrad, against FBGEMM",
-            "rowwise",
-            LARGE,
-            FBGEMM,
-            mean={1: 1.5, 2: 2.5},
-            headline="deferred row-wise Adagrad step, against FBGEMM",
+            "row-wise Adagrad, against FBGEMM", "rowwise", LARGE, FBGEMM, mean={1: 1.5, 2: 2.5}
         ),
         Target("the same without `defer`", ["rowwise"], LARGE, {1: 4.3, 2: 6.3}, None, FBGEMM),
-        _deferred(
-            "Adam, against torch's `SparseAdam`",
-            "adam",
-            LARGE,
-            ("torch",),
-            mean=10,
-            headline="deferred Adam step, against torch's SparseAdam",
-        ),
+        _deferred("Adam, against torch's `SparseAdam`", "adam", LARGE, ("torch",), mean=10),
         Target("`tables` forward, against FBGEMM", ["forward"], [TABLES], None, 2, FBGEMM),
         _deferred(
             "`tables` row-wise Adagrad, against FBGEMM", "rowwise", [TABLES], FBGEMM, floor=4
@@ -112,12 +96,7 @@ def _dense_targets() -> list[Target]:
     usual, default, fused = [USUAL], ("torch",), ("torch fused",)
     return [
         _deferred(
-            "dense Adam, against torch's default",
-            "dense adam",
-            usual,
-            default,
-            floor={2: 12},
-            headline="deferred dense Adam step, against torch's default",
+            "dense Adam, against torch's default", "dense adam", usual, default, floor={2: 12}
         ),
         _deferred("the same against `fused=True`", "dense adam", usual, fused, floor={2: 4}),
         Target(
@@ -160,7 +139,9 @@ def _model_targets() -> list[Target]:
         _one_line("against `fused=True`", ["adam"], both, peers=fused, mean={2: 4}),
         _one_line("against the two lines", ["adam"], both, peers=("deferred",)),
         _one_line("`weight[ids]` and `F.embedding`", ["indexed"], [TOWERS], floor={2: 10}),
-        _one_line("those and an L2 term", ["l2"], [TOWERS], floor={2: 6}),
+        _one_line("coupled `weight_decay`", ["coupled"], [TOWERS]),
+        _one_line("that against `fused=True`", ["coupled"], [TOWERS], peers=fused),
+        _one_line("`weight[ids]` and an L2 term", ["l2"], [TOWERS], floor={2: 6}),
         _one_line("the same against `fused=True`", ["l2"], [TOWERS], peers=fused),
         *(
             _one_line(f"`{x.name}`", ["adam"], [x], floor={2: 0.95})
@@ -178,6 +159,25 @@ def _model_targets() -> list[Target]:
                 ("both lines", 1.0 if kind == "embeddings" else None, "deferred"),
             )
         ),
+    ]
+
+
+def _size_targets() -> list[Target]:
+    def against(peer: str, what: str, own: list[Workload], **bounds: Any) -> Target:
+        return _one_line(what, [f"adamw, {peer}"], own, peers=(peer,), **bounds)
+
+    def flat(title: str, name: str, peer: str, ours: str) -> Target:
+        return Target(title, [name], [TOWERS], None, {2: 1 / 1.3}, (peer,), ours)
+
+    both = [TOWERS, DEEP_FM]
+    return [
+        against("torch", "1M rows, against torch's default AdamW", both, mean={2: 22}),
+        against("torch fused", "1M rows, against `fused=True`", both, mean={2: 8}),
+        against("torch", "10M rows, against torch's default AdamW", [LARGE_TOWERS]),
+        against("torch fused", "10M rows, against `fused=True`", [LARGE_TOWERS], floor={2: 80}),
+        against("lazy", "1M rows, against our lazy AdamW", both, mean={2: 1 / 1.4}),
+        flat("10× the rows, against 1×", "rows", "1×", "10×"),
+        flat("step 10,000, against step 100", "steps", "early", "late"),
     ]
 
 
@@ -240,12 +240,24 @@ SUITES = {
         benchmarks=[
             (models.towers, [TOWERS, SMALL_TOWERS, TINY_TOWERS]),
             (models.indexed_towers, [TOWERS]),
+            (models.coupled_decay, [TOWERS]),
             (models.softmax, [SOFTMAX]),
             (models.factorisation, [DEEP_FM]),
             (models.dlrm, [DLRM]),
         ],
         memory=[],
         targets=_model_targets(),
+        pace=5,
+    ),
+    "sizes": Suite(
+        benchmarks=[
+            (sizes.adamw, [*TOWER_SIZES, DEEP_FM]),
+            (sizes.lazy_adamw, [TOWERS, DEEP_FM]),
+            (sizes.ten_times_the_rows, [TOWERS]),
+            (sizes.ten_thousand_steps, [TOWERS]),
+        ],
+        memory=[],
+        targets=_size_targets(),
         pace=5,
     ),
     "columns": Suite(
@@ -265,35 +277,15 @@ SUITES = {
         ],
         memory=[(memory.backward_peaks, HISTORY)],
         targets=[
-            Target(
-                "forward sum, same tensor",
-                ["sum"],
-                _UNEVEN,
-                1.2,
-                1.0,
-                headline="forward sum, against torch",
-            ),
-            Target(
-                "forward mean, same tensor",
-                ["mean"],
-                _UNEVEN,
-                1.2,
-                1.0,
-                headline="forward mean, against torch",
-            ),
+            Target("forward sum, same tensor", ["sum"], _UNEVEN, 1.2, 1.0),
+            Target("forward mean, same tensor", ["mean"], _UNEVEN, 1.2, 1.0),
             Target("forward sum and mean, half types", _HALVES, _UNEVEN, floor=1.0),
             Target("forward sum, `fp.EmbeddingBag`'s own storage", ["module"], LARGE, 1.35),
             Target(
                 "forward sum, converted `wide` and `history`", ["converted"], LARGE[:2], floor=1.2
             ),
-            Target(
-                "forward sum with `padding_idx`",
-                ["padding"],
-                LARGE,
-                10,
-                headline="forward sum with padding_idx, against torch",
-            ),
-            Target("forward max", ["max"], LARGE, 10, headline="forward max, against torch"),
+            Target("forward sum with `padding_idx`", ["padding"], LARGE, 10),
+            Target("forward max", ["max"], LARGE, 10),
             Target("forward and sparse backward", ["sparse backward"], LARGE, 8),
             Target("forward and dense backward", ["dense backward"], LARGE, 2),
             *(
@@ -387,15 +379,7 @@ SUITES = {
         benchmarks=[(serving.forward, [*LARGE, ONLINE])],
         memory=[(serving.call_latency, ONLINE), (serving.mapped_table, ONLINE)],
         targets=[
-            Target(
-                "8-bit, against the faster peer",
-                ["8-bit"],
-                LARGE,
-                1.2,
-                None,
-                _QUANTISED,
-                headline="8-bit forward sum, against the faster of the two",
-            ),
+            Target("8-bit, against the faster peer", ["8-bit"], LARGE, 1.2, None, _QUANTISED),
             Target("4-bit, against the faster peer", ["4-bit"], LARGE, 1.5, None, _QUANTISED),
             Target("`online`, against torch's operator", ["8-bit", "4-bit"], [ONLINE]),
             Target(

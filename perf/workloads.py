@@ -103,6 +103,13 @@ DEEP_FM = Workload("fm", 1_000_000, 16, 1024, 1, zipf=True, sparse=False)
 DLRM = Workload("dlrm", 100_000, 16, 128, 1, zipf=True, tables=26)
 SMALL_TOWERS = replace(TOWERS, name="small towers", rows=10_000)
 TINY_TOWERS = replace(TOWERS, name="tiny towers", rows=1_000, bags=64)
+LARGE_TOWERS = replace(TOWERS, name="towers, 10M", rows=10_000_000)
+TOWER_SIZES = [
+    SMALL_TOWERS,
+    replace(TOWERS, name="towers, 100k", rows=100_000),
+    TOWERS,
+    LARGE_TOWERS,
+]
 SOFTMAX = replace(TOWERS, name="softmax", rows=100_000, bags=128)
 GPU_WIDE, GPU_HISTORY = (replace(workload, bags=65_536) for workload in LARGE[:2])
 GPU_TOWERS = replace(TOWERS, name="large towers", rows=10_000_000, dim=64)

@@ -40,6 +40,18 @@ def first_difference(ours, torchs, tolerance):
     return None
 
 
+def difference_from_torch(ours, run_torchs, place, tolerance):
+    """`first_difference` from torch on the CPU, unless torch on the GPU does as we do there.
+
+    It refuses other things there, such as ``max_norm`` without ids.
+    """
+    found = first_difference(ours, run_torchs(), tolerance)
+    if not (found and HAS_GPU and place is on_triton):
+        return found
+    with place():
+        return first_difference(ours, run_torchs(), tolerance) and found
+
+
 def shrunk(program, difference):
     """The program without the steps that its difference does not need, and that difference."""
     if found := difference(program):

@@ -192,8 +192,10 @@ int main() {
         const bool ok = products_agree(dtype, dim, Mode::kSum, false) &&
                         products_agree(dtype, dim, Mode::kSum, true) &&
                         products_agree(dtype, dim, Mode::kMean, false) &&
-                        products_agree(dtype, dim, Mode::kMax, false) && update_agrees(dtype, dim) &&
-(dtype != Dtype::kFloat32 || catching_up_agrees<float>(dtype, dim)) && (dtype != Dtype::kFloat64 || catching_up_agrees<double>(dtype, dim));
+                        products_agree(dtype, dim, Mode::kMax, false) &&
+                        update_agrees(dtype, dim) &&
+                        (dtype != Dtype::kFloat32 || catching_up_agrees<float>(dtype, dim)) &&
+                        (dtype != Dtype::kFloat64 || catching_up_agrees<double>(dtype, dim));
         if (!ok) std::printf("  wrong for dtype %d, dim %d\n", static_cast<int>(dtype), dim);
         ++(ok ? passed : failed);
       }

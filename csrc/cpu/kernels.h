@@ -92,7 +92,7 @@ constexpr int64_t kLineWidth = sizeof(Line<float>) / sizeof(float);
 // A contiguous table whose rows may be behind. A row's age is `now` less its stamp.
 struct Lag {
   Matrix weight;
-  void* states[3] = {};         // like the table; any may be null, but for the first two of a series
+  void* states[3] = {};  // like the table; any may be null, but for the first two of a series
   const void* lines = nullptr;  // one for each age, in the table's type
   int64_t ages = 0;
   uint16_t* stamps = nullptr;

@@ -26,8 +26,8 @@ struct Sums {
 constexpr int64_t kSumsWidth = sizeof(Sums) / sizeof(double);
 constexpr Sums kNoSteps = {{1, 0, 0, {1, 1, 1}, 0, 0, {}}, 0};
 
-// From the sums of `count` ages, writes those of one age more, one step later, and their lines in the
-// table's type T. Returns false if a series' error could then exceed T's epsilon of its value.
+// From the sums of `count` ages, writes those of one age more, one step later, and their lines in
+// the table's type T. Returns false if a series' error could then exceed T's epsilon of its value.
 template <class T>
 bool advance_lines(const Sums* old, int64_t count, const Drift& drift, Sums* sums, Line<T>* lines);
 

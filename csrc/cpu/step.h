@@ -16,7 +16,7 @@ struct Step {
   bool sweeps = false;       // the rows that a deferred gradient does not list take a zero one
   bool flushes = false;      // denormal numbers may count as zero
   uint8_t* marks = nullptr;  // if set, each row that a gradient lists gets a 1 once it is written
-  std::optional<Lag> lag;  // the rows may be behind, and those that are not listed stay so
+  std::optional<Lag> lag;    // the rows may be behind, and those that are not listed stay so
 };
 
 // No two may share memory. `unread` are those of their parts that have yet to be read. If it

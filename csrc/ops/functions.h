@@ -15,10 +15,10 @@ Owned check_bounds(Arguments);
 Owned accumulate(Arguments);  // accumulate.cpp
 Owned keep(Arguments);        // keep.cpp
 Owned step(Arguments);        // step.cpp
-Owned advance(Arguments);  // idle.cpp
+Owned advance(Arguments);     // idle.cpp
 Owned catch_up(Arguments);
-Owned request(Arguments);     // requests.cpp
-Owned reply(Arguments);       // replies.cpp
+Owned request(Arguments);  // requests.cpp
+Owned reply(Arguments);    // replies.cpp
 Owned collect(Arguments);
 Owned combine(Arguments);  // combine.cpp
 Owned spread(Arguments);

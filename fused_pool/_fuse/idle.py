@@ -96,7 +96,9 @@ class Laggard:
         update = Update(weight, sweep.grad, sweep.rule, self.states, flushes=sweep.flushes, lag=lag)
         if not weight.is_cpu:
             lines = lines.pin_memory().to(weight.device, non_blocking=True)
-        later = Lag(weight, states, stamps, (steps + 1) & idle.STAMP_MASK, lines, is_series, sweep.flushes)
+        later = Lag(
+            weight, states, stamps, (steps + 1) & idle.STAMP_MASK, lines, is_series, sweep.flushes
+        )
         return LazyStep(update, self, _Moment(steps + 1, sums, later))
 
 

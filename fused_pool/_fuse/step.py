@@ -1,7 +1,7 @@
 """One step of an optimizer's tables, in our kernels.
 
-One of our own optimizers steps its tables itself, unless their idle rows can stay behind. All of this
-runs with subclasses turned off, since each fact about a guarded weight would cost a call in Python.
+One of our own optimizers steps its tables itself, unless their idle rows can stay behind. All of
+this runs with subclasses turned off, or each fact about a guarded weight would cost a Python call.
 """
 
 from typing import Any, NamedTuple
@@ -103,7 +103,9 @@ def _planned(optimizer: Optimizer, group: Group, table: Table) -> Job | None:
     elif table.guard:
         table.guard.release()
     # torch's fused steps leave the version alone, so a graph that saved the weight stays usable.
-    rows = update.parameter.data if group.get("fused") and not is_ours else update.parameter.detach()
+    rows = (
+        update.parameter.data if group.get("fused") and not is_ours else update.parameter.detach()
+    )
     return Job(table, update._replace(parameter=rows), state, step, _torch.version(rows), lazy)
 
 

@@ -140,7 +140,9 @@ class Table:
 
     def why_never_lazy(self, optimizer: Optimizer, group: Group) -> Cause | None:
         """Why no step leaves behind the idle rows that its rule would move."""
-        is_on_device = (optimizer.defaults | group).get("capturable") and default(self.weight).is_queued
+        is_on_device = (optimizer.defaults | group).get("capturable") and default(
+            self.weight
+        ).is_queued
         return idle.why_never(_any_rule(optimizer, group), self.weight, bool(is_on_device))
 
     def note_way(self, swept_by: Cause | None) -> None:

@@ -39,11 +39,19 @@ CatchUp = Callable[[Tensor | None], Tensor]
 _C = TypeVar("_C", bound=CatchUp)
 
 _ALIASING = Tensor.detach, Tensor.data.__get__  # type: ignore[attr-defined]
+# torch.compile must see a weight as its graph will find it, or it compiles again at every step.
+_INSPECTIONS = _torch.is_view, Tensor.storage_offset, Tensor.untyped_storage
 _READ = Cause("all of it or its state is used between steps")
 _COMPILED = Cause("a graph from torch.compile reads it or its state")
 _CAPTURED = Cause("a CUDA graph reads it or its state")
-_set_class = vars(object)["__class__"].__set__
 _lagging: "weakref.WeakSet[Guard]" = weakref.WeakSet()
+
+
+def _class_of(weight: Tensor) -> type:
+    """TorchScript and strict export ask nothing but this before they read a weight's memory."""
+    if _torch.is_asked_for_export() and (own := guard_of(weight)):
+        own.open()
+    return type(weight)
 
 
 class GuardedWeight(nn.Parameter):
@@ -52,14 +60,7 @@ class GuardedWeight(nn.Parameter):
     def __new__(cls, data: Tensor | None = None, requires_grad: bool = True) -> Any:
         return nn.Parameter(data, requires_grad)  # type: ignore[arg-type]
 
-    @property  # type: ignore[misc]
-    def __class__(self) -> type:  # type: ignore[override]
-        """This is all that `torch.jit.script` asks, and saving its result reads bare memory."""
-        if _torch.is_scripting(sys._getframe(1)) and (own := guard_of(self)):
-            own.open()
-        return type(self)
-
-    __class__ = __class__.setter(_set_class)  # type: ignore
+    __class__: Any = property(_class_of, vars(object)["__class__"].__set__)
 
     def __repr__(self) -> str:  # type: ignore[override]
         return repr(nn.Parameter(self.data, self.requires_grad))
@@ -122,7 +123,7 @@ class Guard:
         if snapshot := self._snapshot():
             snapshot.keep()
         if type(self.weight) is GuardedWeight:
-            self.weight.__class__ = nn.Parameter  # type: ignore[assignment]
+            self.weight.__class__ = nn.Parameter
 
     def release(self) -> None:
         """Get ready for a step that writes every row."""
@@ -201,7 +202,7 @@ class Guard:
                 self.pinned_by = _CAPTURED
             if self._states is not None and is_use:
                 self.opened_by = _READ.here()
-                if _torch.is_compiler_running() and not _torch.is_exporting():
+                if _torch.is_compiler_running():
                     self.pinned_by = _COMPILED  # or it would compile again whenever rows lag
             self._states = None
             if self.catch_up:
@@ -259,8 +260,8 @@ def _serve(func: Any, types: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     guards = {}  # each with what keeps its rows current until the call ends
     for weight in weights:
         if (own := guard_of(weight)) is None:  # it was made from a guarded one, or swapped with it
-            weight.__class__ = nn.Parameter  # type: ignore[assignment]
-        elif not _torch.is_compiler_running():  # which asks about a weight as it will find it
+            weight.__class__ = nn.Parameter
+        elif not (func in _INSPECTIONS and _torch.is_compiler_running()):
             guards[own] = own.open()
     if func is Tensor.detach and _is_for_a_parameter():
         with _torch.without_subclasses():

@@ -15,11 +15,11 @@ from .hidden import Opener
 
 _ATTRIBUTES = """
     shape ndim dtype device layout itemsize nbytes is_cpu is_cuda is_meta is_sparse is_nested
-    requires_grad is_leaf grad_fn grad grad_dtype
+    is_mkldnn is_quantized requires_grad is_leaf grad_fn grad grad_dtype
 """
 _METHODS = """
     size dim numel nelement __len__ stride element_size get_device is_contiguous is_complex
-    is_floating_point is_inference requires_grad_
+    is_floating_point is_inference is_conj is_neg requires_grad_
 """
 _DESCRIPTORS = [getattr(Tensor, x) for x in (*_ATTRIBUTES.split(), *_torch.TENSOR_FACTS)]
 # What has nothing to do with a tensor's values.

@@ -9,7 +9,7 @@ from comparing import (
     ODD_BUT_VALID,
     ON_TRITON,
     UNSHRUNK,
-    first_difference,
+    difference_from_torch,
     on_triton,
     seeded,
     shrunk,
@@ -51,7 +51,9 @@ def check(how, tables, program, name, options, place=nullcontext):
     def difference(steps):
         with place():
             ours = FusedRun(tables, how, make_optimizer).run(steps)
-        return first_difference(ours, FusedRun(tables, "plain", make_optimizer).run(steps), 1e-9)
+        return difference_from_torch(
+            ours, lambda: FusedRun(tables, "plain", make_optimizer).run(steps), place, 1e-9
+        )
 
     program, found = shrunk(program, difference)
     assert not found, f"check({how!r}, {tables}, {program}, {name!r}, {options})\n{found}"
@@ -65,7 +67,8 @@ def test_programs(how, random):
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("how", ["fused", "behind"])
 @ON_TRITON
 @seeded
-def test_programs_on_triton(random):
-    check("behind", *draw(random), on_triton)
+def test_programs_on_triton(how, random):
+    check(how, *draw(random), on_triton)

@@ -137,7 +137,9 @@ def test_what_is_exported(is_early):
         twins.train(3 * is_early, looks=False)
         home.save(made, file := io.BytesIO())
         loaded = home.load(io.BytesIO(file.getvalue()))
-        assert_close((loaded.module() if home is torch.export else loaded)(ids), twins.torchs.table(ids))
+        assert_close(
+            (loaded.module() if home is torch.export else loaded)(ids), twins.torchs.table(ids)
+        )
         del made
         gc.collect()
 
@@ -259,7 +261,9 @@ def test_a_compiled_model_keeps_its_gain_through_evaluation(backend):
             twins.lag()
             with torch.no_grad():
                 assert_close(*on_both(twins, lambda model, _: model(ids_at(0))))
-                assert_close(scores(twins.ours), twins.torchs.table.weight @ twins.torchs.layer.weight.T)
+                assert_close(
+                    scores(twins.ours), twins.torchs.table.weight @ twins.torchs.layer.weight.T
+                )
     twins.lag().check()
 
 
@@ -288,8 +292,10 @@ def test_reading_it_all_at_every_step_costs_one_pass_and_names_the_line():
 
     line = step.__code__.co_firstlineno + 2
     for place in PLACES:  # noqa: B007
-        way = str(Twins().train(5, step, looks=False).fusion)
-        assert way.endswith(f"40 rows, because all of it or its state is used between steps ({__file__}:{line})")
+        twins = Twins().train(5, step, looks=False)
+        assert str(twins.fusion).endswith(
+            f"40 rows, because all of it or its state is used between steps ({__file__}:{line})"
+        )
 
 
 @pytest.mark.parametrize(
@@ -317,7 +323,8 @@ def test_on_triton_it_adds_no_wait(home, triton):
     (model := Net().to(DEVICE)).layer.requires_grad_(False)
     fp.fuse(model, optimizer := home.AdamW(model.parameters()))
     batches = [ids_at(step, DEVICE) for step in range(5)]
-    plain_step(model, optimizer, batches.pop())
+    for _ in range(2):  # the watcher keeps aliases, so the rows must already be behind
+        plain_step(model, optimizer, batches.pop())
     with watching(optimizer if home is fp.optim else None) as seen:
         for ids in batches:
             plain_step(model, optimizer, ids)

@@ -13,7 +13,7 @@ from formulas import OWN_RULES, TORCH_RULES
 from helpers import T, same_bits
 from torch import nn, optim
 from torch.testing import assert_close
-from twins import ROWS, WIDTH, Net, Twins, adam, ids_at, plain_step
+from twins import ROWS, WIDTH, Net, Twins, adam, ids_at, is_behind, plain_step
 
 import fused_pool as fp
 
@@ -74,11 +74,12 @@ def test_a_step_on_triton_reads_nothing_from_the_device(fused, triton):
     if DEVICE == "cuda":
         torch.cuda.set_sync_debug_mode("error")
     try:
-        plain_step(twins.ours, twins.optimizer, ids)
+        for _ in range(3):
+            plain_step(twins.ours, twins.optimizer, ids)
     finally:
         if DEVICE == "cuda":
             torch.cuda.set_sync_debug_mode("default")
-    assert twins.is_deferred() and twins.optimizer.state[twins.weight]["step"] == 3
+    assert is_behind(twins.weight) and twins.optimizer.state[twins.weight]["step"] == 5
 
 
 @pytest.mark.parametrize("use", [None, with_l2])
@@ -286,7 +287,11 @@ def test_an_interrupt_leaves_a_tables_step_whole_or_untaken(steps):
 def test_fusing_again_steps_once():
     twins = Twins().train()
     old, new = twins.fusion, fp.fuse(twins.ours, twins.optimizer)
-    assert twins.train().is_deferred() and "Adam: deferred" in str(old) and "Adam: deferred" in str(new)
+    assert (
+        twins.train().is_deferred()
+        and "Adam: deferred" in str(old)
+        and "Adam: deferred" in str(new)
+    )
     old.remove()
     assert twins.train().is_deferred() and "in no optimizer" in str(old)
     new.remove()

@@ -173,7 +173,8 @@ def test_each_table_has_a_line():
     with pytest.warns(match="other.weight .* we lack NAdam's rule"):
         fusion = fp.fuse(model, optimizers := [adam, sgd, optim.NAdam(model.other.parameters())])
     assert str(fusion).splitlines() == [
-        "items.weight [140,000 × 16], Adam: deferred; a step costs only the rows that are looked up",
+        "items.weight [140,000 × 16], Adam: deferred; a step costs only the rows that are "
+        "looked up",
         "tags.weight [5 × 16], Adam: left to its optimizer: it is small, and would gain nothing",
         "sparse.weight [140,000 × 16], SGD: left to its optimizer: SGD on its sparse gradient "
         "costs only the rows that are looked up",

@@ -69,7 +69,10 @@ class Twins:
 
     def lag(self, steps=4, step=plain_step):
         """Train both, so that our table's idle rows end up behind."""
-        assert is_behind(self.train(steps, step, looks=False).weight), self.fusion
+        self.train(steps, step, looks=False)
+        if not is_behind(self.weight):  # in float64, Adam's series is restarted in its first steps
+            assert "error bound" in str(self.fusion), self.fusion
+            assert is_behind(self.train(1, step, looks=False).weight), self.fusion
         return self
 
     def check(self, **tolerance):

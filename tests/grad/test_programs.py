@@ -9,7 +9,7 @@ from comparing import (
     ODD_BUT_VALID,
     ON_TRITON,
     UNSHRUNK,
-    first_difference,
+    difference_from_torch,
     on_triton,
     seeded,
     shrunk,
@@ -41,7 +41,9 @@ def check(tables, program, make_optimizer, place=nullcontext):
         with place():
             ours = Run(tables, True, make_optimizer).run(steps)
         # Clipping and means with padding round.
-        return first_difference(ours, Run(tables, False, torch.optim.SGD).run(steps), 1e-12)
+        return difference_from_torch(
+            ours, lambda: Run(tables, False, torch.optim.SGD).run(steps), place, 1e-12
+        )
 
     program, found = shrunk(program, difference)
     assert not found, f"check({tables}, {program}, ...)\n{found}"

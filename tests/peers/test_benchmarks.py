@@ -19,7 +19,7 @@ def run_quickly(suite, folder, *options):
 
 
 @pytest.mark.parametrize(
-    "suite", ["models", "columns", "operator", "mkl", "sweep", *BESIDE_TORCHREC]
+    "suite", ["models", "sizes", "columns", "operator", "mkl", "sweep", *BESIDE_TORCHREC]
 )
 def test_benchmarks_run(tmp_path, suite):
     results, _ = run_quickly(suite, tmp_path, "--threads", 1)

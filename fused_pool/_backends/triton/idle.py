@@ -14,7 +14,7 @@ from torch import Tensor
 from .. import idle
 from ..idle import Lag
 from . import launch
-from .launch import Variant, address, divide, integers, kernel, pointer, root, whole
+from .launch import Variant, address, divide, integers, kernel, own_vector, pointer, root, whole
 
 _KEEP, _PUSH, _PULL, _SCALE0 = map(tl.constexpr, (idle.KEEP, idle.PUSH, idle.PULL, idle.SCALE0))
 _LOSS, _CENTRE, _SERIES = map(tl.constexpr, (idle.LOSS, idle.CENTRE, idle.SERIES))
@@ -28,7 +28,7 @@ def _claim(stamps: tl.tensor, row: tl.tensor, used: tl.tensor, now: tl.tensor) -
     # Atomics take whole words. Whoever sets the spare bit has the row until it clears that.
     word, shift = pointer(stamps, tl.uint32, 1) + (row >> 1), (row & 1).to(tl.uint32) * 16
     used &= tl.load(word, used, 0) >> shift & _MASK != now
-    old = tl.atomic_or(word, _BUSY << shift, used, sem="relaxed") >> shift
+    old = tl.atomic_or(word, tl.full((), _BUSY, tl.uint32) << shift, used, sem="relaxed") >> shift
     used &= old & _BUSY == 0
     tl.atomic_xor(word, (((old & _MASK) ^ now) | _BUSY) << shift, used, sem="relaxed")
     return tl.where(used, (now - old) & _MASK, 0).to(tl.int32)
@@ -50,7 +50,7 @@ def _sum_series(line: tl.tensor, used: tl.tensor, r: tl.tensor) -> tl.tensor:
 def _scaled(
     line: tl.tensor, used: tl.tensor, x: tl.tensor, STATE: tl.constexpr, IS_MEAN: tl.constexpr
 ) -> tl.tensor:
-    """A mean loses a share of itself, as in torch: a rounded scale near 1 would always err one way."""
+    """A mean loses a share of itself, as in torch: a rounded scale near 1 errs one way."""
     result = tl.load(line + _SCALE0 + STATE, used, 0) * x
     if IS_MEAN:
         loss = tl.load(line + _LOSS, used, 0)
@@ -77,21 +77,24 @@ def _catch_up(
     IS_SERIES: tl.constexpr,
     SUM: tl.constexpr,
     LANES: tl.constexpr,
-    ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr,
+    ROWS: tl.constexpr,  # and as many threads
 ) -> None:
-    place = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
-    row = tl.where(ids != 0, integers(ids, is_64, place, (place < count) & (ids != 0)), first + place)
-    age = _claim(stamps, row, (place < count) & (row >= 0) & (row < rows), now.to(tl.uint32))
-    row, age, dim = row[:, None], age[:, None], whole(dim, LANES)
-    line, used = pointer(lines, SUM, 1) + age * _WIDTH, (age > 0) & (age < ages)
-    done, end = tl.zeros((), tl.int64), tl.where(tl.max(age) > 0, dim, 0)
-    while done < end:
-        column = whole(done, COLUMNS) + tl.arange(0, COLUMNS)[None, :]
-        at, mask = row * dim + column, used & (column < dim)
+    own = tl.arange(0, ROWS)
+    place = tl.program_id(0).to(tl.int64) * ROWS + own
+    is_given = place < count
+    row = tl.where(ids != 0, integers(ids, is_64, place, is_given & (ids != 0)), first + place)
+    age = _claim(stamps, row, is_given & (row >= 0) & (row < rows), now.to(tl.uint32))
+    # Those rows make a matrix, which the threads go through a tile at a time.
+    tile, tiles = tl.zeros((), tl.int64), tl.where(tl.max(age) > 0, dim // LANES, 0)
+    while tile < tiles:
+        whose, column = own_vector(tile, dim, LANES, ROWS)
+        whose = whose.to(tl.int32).reshape(ROWS)
+        its_row, its_age = tl.gather(row, whose, 0)[:, None], tl.gather(age, whose, 0)[:, None]
+        line, used = pointer(lines, SUM, 1) + its_age * _WIDTH, (its_age > 0) & (its_age < ages)
+        at = its_row * whole(dim, LANES) + column + tl.arange(0, LANES)[None, :]
         weights, means = pointer(table, SUM, LANES) + at, pointer(state0, SUM, LANES) + at
-        w, m = tl.load(weights, mask, 0), tl.load(means, mask & (state0 != 0), 0)
-        v = tl.load(pointer(state1, SUM, LANES) + at, mask & (state1 != 0), 0)
+        w, m = tl.load(weights, used, 0), tl.load(means, used & (state0 != 0), 0)
+        v = tl.load(pointer(state1, SUM, LANES) + at, used & (state1 != 0), 0)
         moved = tl.load(line + _KEEP, used, 0) * w
         shrunk = _scaled(line, used, m, 0, IS_SERIES)
         if IS_SERIES:
@@ -100,14 +103,14 @@ def _catch_up(
             pull = tl.load(line + _PULL, used, 0)
             moved += tl.load(line + _PUSH, used, 0) * m
             shrunk += tl.where(pull != 0, pull * w, 0)  # an infinite weight must not spread
-        tl.store(weights, moved, mask)
-        tl.store(means, shrunk, mask & (state0 != 0))
+        tl.store(weights, moved, used)
+        tl.store(means, shrunk, used & (state0 != 0))
         v = _scaled(line, used, v, 1, False)
-        tl.store(pointer(state1, SUM, LANES) + at, v, mask & (state1 != 0))
-        third, has_third = pointer(state2, SUM, LANES) + at, mask & (state2 != 0)
+        tl.store(pointer(state1, SUM, LANES) + at, v, used & (state1 != 0))
+        third, has_third = pointer(state2, SUM, LANES) + at, used & (state2 != 0)
         x = _scaled(line, used, tl.load(third, has_third, 0), 2, not IS_SERIES)
         tl.store(third, x, has_third)
-        done += COLUMNS
+        tile += 1
 
 
 _VARIANTS = {
@@ -116,8 +119,7 @@ _VARIANTS = {
         IS_SERIES=is_series,
         SUM=launch.STORED[dtype],
         LANES=lanes,
-        ROWS=32,  # a thread for each, so that none shares an atomic's result
-        COLUMNS=min(4 * lanes, 32 // dtype.itemsize),
+        ROWS=32,
         num_warps=1,
     )
     for is_series, (dtype, lanes) in product((False, True), launch.TYPES)
