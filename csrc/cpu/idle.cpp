@@ -13,7 +13,8 @@ namespace {
 
 constexpr int64_t kTaskRows = 2048, kTaskBytes = int64_t{256} << 10;
 
-// The number of steps that a row with this stamp has missed, or 0 if there is no line for it.
+// The number of steps that a row with this stamp has missed. There is no line for one that has
+// taken a step which is yet to be counted: that gives 0, and must keep its stamp.
 int64_t age_of(const Lag& lag, uint16_t stamp) {
   const int64_t age = (lag.now - stamp) & kStampMask;
   return age < lag.ages ? age : 0;
@@ -53,9 +54,9 @@ class Job {
       for (next = row + 1; next < end && lag_.stamps[next] == lag_.stamps[row];) ++next;
       if (const int64_t age = age_of(lag_, lag_.stamps[row])) {
         runs[found++] = {row * lag_.weight.dim, (next - row) * lag_.weight.dim, age};
+        std::fill(lag_.stamps + row, lag_.stamps + next, lag_.now);
       }
     }
-    std::fill_n(lag_.stamps + first, count, lag_.now);
     return found;
   }
 
@@ -72,7 +73,8 @@ class Job {
       seen[i] = row < rows ? __atomic_load_n(stamps + row, __ATOMIC_RELAXED) : now;
     }
     int64_t suspects = 0, found = 0;
-    for (int64_t i = 0; i < count; ++i) behind[suspects] = i, suspects += seen[i] != now;
+    for (int64_t i = 0; i < count; ++i)
+      behind[suspects] = i, suspects += age_of(lag_, seen[i]) != 0;
     for (int64_t i = 0; i < suspects; ++i) {
       const uint64_t row = static_cast<int64_t>(ids[behind[i]]);
       if (row >= rows) continue;  // another thread has changed the ids

@@ -43,6 +43,7 @@ void* flat_in_place(PyObject* tensor, ScalarType type, int64_t size) {
 }
 
 Lag read_lag(PyObject* record) {
+  require(class_name(record) == "Lag", "expected a Lag");
   Lag lag;
   const Matrix& w = lag.weight = rows_in_place(field<"weight">(record));
   require(w.dtype == Dtype::kFloat32 || w.dtype == Dtype::kFloat64, "expected float32 or float64");

@@ -26,6 +26,7 @@ _STRIDED = Cause("its state is not contiguous")
 _INEXACT = Cause("the series for its idle rows would not have met its error bound")
 
 _MOST_AGE = 1 << 14  # which stamps can still tell apart
+_ROW_WORK = 64  # what a row costs to catch up, beside its bytes
 _GPU_HASTE = 64  # about how much faster a GPU catches rows up than the host advances lines
 _NO_ROWS = range(0)
 
@@ -37,7 +38,8 @@ def oldest_age(table: Tensor) -> int:
     two, and keeps the lines within 2 bytes a row, beside the stamps' 2.
     """
     line = 8 * (idle.WIDTH + 1) + table.itemsize * idle.WIDTH  # with its sums
-    balance = math.isqrt(3 * table.nbytes // (line * (_GPU_HASTE if table.is_cuda else 1)))
+    work = 3 * table.nbytes + _ROW_WORK * len(table)  # in bytes, with two states
+    balance = math.isqrt(work // (line * (_GPU_HASTE if table.is_cuda else 1)))
     return max(min(balance, 2 * len(table) // line - 1, _MOST_AGE), 2)
 
 
@@ -118,8 +120,11 @@ class LazyStep(NamedTuple):
     laggard: Laggard
     moment: _Moment
 
-    def commit(self) -> None:
+    def commit(self, guard: Guard | None) -> None:
+        """Count the step, which the listed rows have taken. It is safe to repeat."""
         self.laggard.moment = self.moment
+        if guard is None or guard.catch_up is not self.laggard:
+            self.laggard(None)  # a signal handler has opened the table in the middle of the step
 
 
 def lazy_step(guard: Guard, sweep: Update, may_skip: bool) -> LazyStep | Cause:
@@ -145,5 +150,5 @@ def lazy_step(guard: Guard, sweep: Update, may_skip: bool) -> LazyStep | Cause:
     old, oldest = (laggard.moment.sums, laggard.oldest) if laggard else (None, 1)
     if (lines := accepted(kernels.advance(old, drift, oldest, weight.dtype))) is None:
         return _INEXACT
-    laggard = laggard or guard.fall_behind(partial(Laggard, sweep.rule, drift))
+    laggard = laggard or guard.fall_behind(states, partial(Laggard, sweep.rule, drift))
     return laggard.planned(sweep, *lines)

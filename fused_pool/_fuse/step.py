@@ -167,7 +167,7 @@ def _record(optimizer: Optimizer, jobs: list[Job], is_skipped: bool) -> None:
     for table, update, state, step, version, lazy in jobs:
         has_stepped = _torch.version(update.parameter) != version
         if has_stepped and lazy:
-            lazy.commit()
+            lazy.commit(table.guard)
         if has_stepped and "step" in state:
             _set_count(table, state, step)
         if state and (has_stepped or (is_skipped and "step" in state)):

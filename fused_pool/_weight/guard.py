@@ -147,7 +147,7 @@ class Guard:
         with LOCK, _torch.without_subclasses():
             if ids is None or faults.is_capturing(self.weight.device):
                 self._show(is_use=True)
-            return self.catch_up(ids) if self.catch_up else self.weight.detach()
+            return catch_up(ids) if (catch_up := self.catch_up) else self.weight.detach()
 
     def snapshot(self) -> Snapshot:
         """The rows as they are now, for as long as it is held."""
@@ -176,24 +176,27 @@ class Guard:
         """What could read its memory or that of the watched states without the guard."""
         return self.pinned_by or hidden.why_exposed([self.weight, *self._watched])
 
-    def fall_behind(self, make: Callable[[list[Tensor]], _C]) -> _C:
+    def fall_behind(self, states: Sequence[Tensor], make: Callable[[list[Tensor]], _C]) -> _C:
         """Hide what is watched, once `why_exposed` has given None under the same lock.
 
         ``make`` takes the memory of the weight and then of each state, which may be out of date
         until the function that it returns has had it.
         """
-        tensors = [self.weight, *self._watched]
+        tensors = [self.weight, *states, *self._watched[len(states) :]]
         with _torch.without_functions():
             memory = [x.detach() for x in tensors]
-        catch_up = make(memory[: 1 + len(self._states or ())])
+        catch_up = make(memory[: 1 + len(states)])
         _lagging.add(self)
         complete(partial(self._hide, list(zip(tensors, memory, strict=True)), catch_up))
         return catch_up
 
     def _hide(self, pairs: list[tuple[Tensor, Tensor]], catch_up: CatchUp) -> None:
-        self._hidden, self.catch_up = pairs, catch_up
         for tensor, memory in pairs:
             hidden.hide(tensor, memory, weakref.WeakMethod(self.open))
+        self._hidden, self.catch_up = pairs, catch_up
+        # A signal handler may have used it meanwhile.
+        if self._states is None or hidden.why_exposed([memory for _, memory in pairs]):
+            self._show()
 
     def _show(self, is_use: bool = False) -> None:
         """Bring every row up to date, and leave all but the weight plain. It is safe to repeat."""
@@ -205,8 +208,8 @@ class Guard:
                 if _torch.is_compiler_running():
                     self.pinned_by = _COMPILED  # or it would compile again whenever rows lag
             self._states = None
-            if self.catch_up:
-                self.catch_up(None)
+            if catch_up := self.catch_up:
+                catch_up(None)
                 for tensor, memory in self._hidden:
                     hidden.show(tensor, memory)
                 self._hidden, self.catch_up = [], None
@@ -277,7 +280,7 @@ def _serve(func: Any, types: Any, args: Any, kwargs: dict[str, Any]) -> Any:
             result = func(*args, **kwargs)
     for own in guards:
         gain.blame_use(own.record, func, result)
-        if func in _ALIASING:
+        if func in _ALIASING and result.is_cpu:  # on a GPU, a graph could capture one unseen
             own.aliases[id(result)] = result
     return result
 

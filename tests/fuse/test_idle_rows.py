@@ -11,7 +11,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from devices import DEVICE
-from faults import cut_short
+from faults import at_each_place, cut_short
 from helpers import T, same_bits
 from torch import nn, optim
 from torch.testing import assert_close
@@ -208,6 +208,13 @@ def with_evaluation(model, optimizer, ids):
     return seen + optimizer.step(partial(plain_closure, model, optimizer, ids))
 
 
+def step_in_inference_mode(model, optimizer, ids):
+    loss = plain_closure(model, optimizer, ids)
+    with torch.inference_mode():
+        optimizer.step()
+    return loss
+
+
 def plain_closure(model, optimizer, ids):
     optimizer.zero_grad()
     (loss := model(ids)).backward()
@@ -215,7 +222,15 @@ def plain_closure(model, optimizer, ids):
 
 
 @pytest.mark.parametrize(
-    "step", [kept_gradient, late_backward, micro_batches, sometimes_unused, with_evaluation]
+    "step",
+    [
+        kept_gradient,
+        late_backward,
+        micro_batches,
+        sometimes_unused,
+        with_evaluation,
+        step_in_inference_mode,
+    ],
 )
 def test_loops(step, device, parts):
     twins = Twins(Net().double().to(device), rule("AdamW", {"eps": 1e-3})).lag(10, step)
@@ -333,6 +348,16 @@ def test_defer_without_fuse_sweeps():
     assert {type(x) for x in optimizer.state[model.weight].values()} == {torch.Tensor}
 
 
+def before_a_step(steps, home):
+    torch.manual_seed(0)
+    model = Net().double()
+    model.layer.requires_grad_(False)
+    twins = Twins(model, rule("AdamW", {"eps": 1e-3}, home)).train(steps, looks=False)
+    for own, optimizer in twins.sides:
+        plain_closure(own, optimizer, ids_at(0))
+    return twins
+
+
 def _step(twins):
     twins.optimizer.step()
 
@@ -348,23 +373,27 @@ def _step(twins):
     ],
 )
 def test_an_interrupt_leaves_no_row_half_caught_up(steps, action, home):
-    def made():
-        torch.manual_seed(0)
-        model = Net().double()
-        model.layer.requires_grad_(False)
-        twins = Twins(model, rule("AdamW", {"eps": 1e-3}, home)).train(steps, looks=False)
-        for own, optimizer in twins.sides:
-            plain_closure(own, optimizer, ids_at(0))
-        return twins
-
     outcomes = set()
-    for twins in cut_short(made, action, KeyboardInterrupt):
+    for twins in cut_short(partial(before_a_step, steps, home), action, KeyboardInterrupt):
         outcomes.add(int(twins.optimizer.state.get(twins.weight, {}).get("step", 0)) - steps)
         if twins.optimizer.state.get(twins.weight, {}).get("step", 0) > steps:
             twins.twin_optimizer.step()
         gc.collect(1)  # the frames that were cut short may hold an alias
         twins.lag(3).check()
     assert outcomes == ({0, 1} if action is _step else {0})
+
+
+@pytest.mark.parametrize("steps", [1, 4])
+@pytest.mark.parametrize("looks_up", [False, True])
+def test_a_signal_handler_may_read_at_any_place_in_a_step(looks_up, steps):
+    def read(twins):
+        twins.kept = twins.ours.table(torch.arange(ROWS)) if looks_up else twins.weight.detach()[:]
+
+    for twins in at_each_place(partial(before_a_step, steps, optim), _step, read):
+        twins.twin_optimizer.step()
+        if not looks_up:
+            assert_close(twins.kept, twins.torchs.table.weight.detach())
+        twins.train(2, looks=False).check()
 
 
 def test_two_optimizers_may_step_one_table():

@@ -94,19 +94,21 @@ def leave_behind(weight):
     """Turn a guarded weight's rows to NaN until they are caught up. Returns whether it could."""
 
     def spoil(memory):
-        truth, rows = memory[0].clone(), memory[0].data.fill_(torch.nan)
+        truth, rows = memory[0].clone(), memory[0]
+        rows.data.fill_(torch.nan)
         stale = torch.ones(len(rows), dtype=torch.bool, device=rows.device)
 
         def catch_up(ids):
             wanted = stale.clone()
             if ids is not None:
                 wanted &= torch.isin(torch.arange(len(rows), device=rows.device), ids)
-            rows[wanted], stale[wanted] = truth[wanted], False
-            return memory[0]
+            rows.data[wanted], stale[wanted] = truth[wanted], False
+            return rows
 
         return catch_up
 
     if (guard := guard_of(weight)) is None:
         return False
     guard.open()
-    return not guard.why_exposed() and bool(guard.fall_behind(spoil))
+    guard.watch([])
+    return not guard.why_exposed() and bool(guard.fall_behind([], spoil))

@@ -34,7 +34,6 @@ void catch_up_runs(const Lag& task, const Run* runs, int64_t count) {
   const auto* const lines = static_cast<const Line<T>*>(task.lines);
   const auto fetch = [&](const Run& run) __attribute__((always_inline)) {
     const int64_t bytes = run.count * sizeof(T) < 512 ? run.count * sizeof(T) : 512;
-    prefetch_outer(lines + run.age, sizeof(Line<T>));
     prefetch_outer(weights + run.first, bytes);
     for (T* state : states) {
       if (state) prefetch_outer(state + run.first, bytes);

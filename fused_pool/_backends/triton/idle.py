@@ -23,11 +23,14 @@ _BUSY = tl.constexpr(idle.STAMP_MASK + 1)  # a stamp's spare bit
 
 
 @triton.jit
-def _claim(stamps: tl.tensor, row: tl.tensor, used: tl.tensor, now: tl.tensor) -> tl.tensor:
+def _claim(
+    stamps: tl.tensor, row: tl.tensor, used: tl.tensor, now: tl.tensor, ages: tl.tensor
+) -> tl.tensor:
     """Stamp the rows, and return their ages. Of several that name one row, all but one get 0."""
     # Atomics take whole words. Whoever sets the spare bit has the row until it clears that.
     word, shift = pointer(stamps, tl.uint32, 1) + (row >> 1), (row & 1).to(tl.uint32) * 16
-    used &= tl.load(word, used, 0) >> shift & _MASK != now
+    age = (now - (tl.load(word, used, 0) >> shift)) & _MASK
+    used &= (age > 0) & (age < ages)  # one that has taken a step which is yet to be counted is not
     old = tl.atomic_or(word, tl.full((), _BUSY, tl.uint32) << shift, used, sem="relaxed") >> shift
     used &= old & _BUSY == 0
     tl.atomic_xor(word, (((old & _MASK) ^ now) | _BUSY) << shift, used, sem="relaxed")
@@ -83,14 +86,14 @@ def _catch_up(
     place = tl.program_id(0).to(tl.int64) * ROWS + own
     is_given = place < count
     row = tl.where(ids != 0, integers(ids, is_64, place, is_given & (ids != 0)), first + place)
-    age = _claim(stamps, row, is_given & (row >= 0) & (row < rows), now.to(tl.uint32))
+    age = _claim(stamps, row, is_given & (row >= 0) & (row < rows), now.to(tl.uint32), ages)
     # Those rows make a matrix, which the threads go through a tile at a time.
     tile, tiles = tl.zeros((), tl.int64), tl.where(tl.max(age) > 0, dim // LANES, 0)
     while tile < tiles:
         whose, column = own_vector(tile, dim, LANES, ROWS)
         whose = whose.to(tl.int32).reshape(ROWS)
         its_row, its_age = tl.gather(row, whose, 0)[:, None], tl.gather(age, whose, 0)[:, None]
-        line, used = pointer(lines, SUM, 1) + its_age * _WIDTH, (its_age > 0) & (its_age < ages)
+        line, used = pointer(lines, SUM, 1) + its_age * _WIDTH, its_age > 0
         at = its_row * whole(dim, LANES) + column + tl.arange(0, LANES)[None, :]
         weights, means = pointer(table, SUM, LANES) + at, pointer(state0, SUM, LANES) + at
         w, m = tl.load(weights, used, 0), tl.load(means, used & (state0 != 0), 0)
