@@ -14,8 +14,9 @@ from .._backends.idle import Lag
 from .._backends.rules import Drift, Rule, Update
 from .._core.bags import HALF_DTYPES
 from .._extension import accepted, kernels, use_huge_pages
+from .._weight.behind import Behind
 from .._weight.gain import Cause
-from .._weight.guard import Guard
+from .._weight.guard import GuardedWeight
 
 STARTING = Cause("it is the first step, or its state is new")
 _COUPLED = Cause("with weight decay in its gradient, an idle row's steps have no closed form")
@@ -52,7 +53,7 @@ class _Moment(NamedTuple):
 
 
 class Laggard:
-    """The memory of a table whose rows are behind, and the `CatchUp` that its guard calls."""
+    """The memory of a table whose rows are behind, and the `CatchUp` that its `Behind` calls."""
 
     def __init__(self, rule: Rule, drift: Drift, memory: list[Tensor]) -> None:
         weight, kept = memory[0], iter(memory[1:])
@@ -86,8 +87,8 @@ class Laggard:
         if is_live:
             callers.wait_stream(own)
 
-    def planned(self, sweep: Update, sums: Tensor, lines: Tensor) -> "LazyStep":
-        """A sweep's step for its listed rows alone, after which the lines are these.
+    def planned(self, sweep: Update, sums: Tensor, lines: Tensor) -> tuple[Update, _Moment]:
+        """A sweep's step for its listed rows alone, and the moment after it, which has these lines.
 
         It catches up this step's share of the table, which is harmless if the step is not taken.
         """
@@ -101,7 +102,7 @@ class Laggard:
         later = Lag(
             weight, states, stamps, (steps + 1) & idle.STAMP_MASK, lines, is_series, sweep.flushes
         )
-        return LazyStep(update, self, _Moment(steps + 1, sums, later))
+        return update, _Moment(steps + 1, sums, later)
 
 
 def why_never(rule: Rule, table: Tensor, is_capturable: bool = False) -> Cause | None:
@@ -117,32 +118,33 @@ class LazyStep(NamedTuple):
     """A step of the listed rows, after which the others are one more step behind."""
 
     update: Update
+    behind: Behind
     laggard: Laggard
     moment: _Moment
 
-    def commit(self, guard: Guard | None) -> None:
+    def commit(self) -> None:
         """Count the step, which the listed rows have taken. It is safe to repeat."""
         self.laggard.moment = self.moment
-        if guard is None or guard.catch_up is not self.laggard:
+        if self.behind.catch_up is not self.laggard:
             self.laggard(None)  # a signal handler has opened the table in the middle of the step
 
 
-def lazy_step(guard: Guard, sweep: Update, may_skip: bool) -> LazyStep | Cause:
+def lazy_step(behind: Behind, sweep: Update, may_skip: bool) -> LazyStep | Cause:
     """What takes the place of a sweep whose rule has a closed form, or why nothing can.
 
     The caller holds the lock until it has committed. With ``may_skip``, the optimizer is one whose
     steps the device skips after bad input.
     """
-    weight, states = guard.weight, [x for x in sweep.states if x is not None]
-    if guard.pinned_by:
-        return guard.pinned_by
+    weight, states = behind.weight, [x for x in sweep.states if x is not None]
+    if behind.pinned_by:
+        return behind.pinned_by
     if may_skip and default(weight).is_queued and faults.watch().is_unsettled():
         return _ON_DEVICE
-    if not (guard.is_watching(states) and _torch.is_eager()):
-        return guard.opened_by or STARTING
-    laggard: Any = guard.catch_up
+    if not (type(weight) is GuardedWeight and behind.is_watching(states) and _torch.is_eager()):
+        return behind.used_by or STARTING
+    laggard: Any = behind.catch_up
     if laggard is None:
-        if cause := guard.why_exposed():
+        if cause := behind.why_exposed():
             return cause
         if not all(x.is_contiguous() for x in states):
             return _STRIDED
@@ -150,5 +152,6 @@ def lazy_step(guard: Guard, sweep: Update, may_skip: bool) -> LazyStep | Cause:
     old, oldest = (laggard.moment.sums, laggard.oldest) if laggard else (None, 1)
     if (lines := accepted(kernels.advance(old, drift, oldest, weight.dtype))) is None:
         return _INEXACT
-    laggard = laggard or guard.fall_behind(states, partial(Laggard, sweep.rule, drift))
-    return laggard.planned(sweep, *lines)
+    laggard = laggard or behind.begin(states, partial(Laggard, sweep.rule, drift))
+    update, moment = laggard.planned(sweep, *lines)
+    return LazyStep(update, behind, laggard, moment)

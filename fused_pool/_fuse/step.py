@@ -101,7 +101,7 @@ def _planned(optimizer: Optimizer, group: Group, table: Table) -> Job | None:
     if lazy:
         update = lazy.update
     elif table.guard:
-        table.guard.release()
+        table.guard.open()
     # torch's fused steps leave the version alone, so a graph that saved the weight stays usable.
     rows = (
         update.parameter.data if group.get("fused") and not is_ours else update.parameter.detach()
@@ -113,7 +113,7 @@ def _lazily(optimizer: Optimizer, table: Table, sweep: Update) -> LazyStep | Non
     """What can take a sweep's place, if anything. The table is told why not."""
     if table.guard is None or table.has_decay or idle.why_never(sweep.rule, table.weight):
         return None
-    found = idle.lazy_step(table.guard, sweep, isinstance(optimizer, RowOptimizer))
+    found = idle.lazy_step(table.guard.behind, sweep, isinstance(optimizer, RowOptimizer))
     lazy = found if isinstance(found, LazyStep) else None
     table.note_way(None if isinstance(found, LazyStep) else found)
     return lazy
@@ -155,9 +155,9 @@ def run(optimizer: Optimizer, jobs: list[Job]) -> None:
 
 def _update_alone(job: Job) -> None:
     """Step a table in whatever way its back end can. Only the kernels leave rows behind."""
-    update, guard = job.update, job.table.guard
-    if guard and job.lazy:
-        guard.release()
+    update = job.update
+    if job.lazy:
+        job.lazy.behind.end()
         update = update._replace(sweeps=True, lag=None)
     default(update.parameter).update(update)
 
@@ -167,7 +167,7 @@ def _record(optimizer: Optimizer, jobs: list[Job], is_skipped: bool) -> None:
     for table, update, state, step, version, lazy in jobs:
         has_stepped = _torch.version(update.parameter) != version
         if has_stepped and lazy:
-            lazy.commit(table.guard)
+            lazy.commit()
         if has_stepped and "step" in state:
             _set_count(table, state, step)
         if state and (has_stepped or (is_skipped and "step" in state)):

@@ -158,7 +158,7 @@ class Table:
         self.is_due, state = False, optimizer.state.get(self.weight, {})
         states = rules.states_for(_any_rule(optimizer, group), state, self.weight)
         if self.guard and states is not None:
-            self.guard.watch([x for x in states if x is not None])
+            self.guard.behind.watch([x for x in states if x is not None])
 
     def way(self, optimizer: Optimizer, group: Group) -> str:
         """How it is stepped, and what that costs."""

@@ -5,17 +5,14 @@ a module, an optimizer, a graph or DDP. Its ``__torch_function__`` gives lookups
 to `HANDLERS`. Any other use first *opens* the weight, and then runs as it does in torch.
 
 Native code does not ask a subclass, as in ``torch.tensor(w)`` or a script module. That is harmless
-while the rows are current. While they are not, `hidden` keeps the memory from it.
+while the rows are current. While they are not, `behind` keeps the memory from it.
 """
 
 import inspect
-import os
 import sys
 import weakref
-from collections.abc import Callable, Sequence
-from functools import partial
-from operator import is_
-from typing import Any, TypeVar
+from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -23,9 +20,8 @@ from torch.compiler import is_dynamo_compiling
 
 from .. import _torch
 from .._backends import faults
-from .._core.changes import complete
-from . import gain, hidden, record, watched
-from .gain import Cause
+from . import gain, record
+from .behind import COMPILED, Behind
 from .hidden import LOCK
 from .record import nobody
 from .snapshot import Snapshot
@@ -34,17 +30,9 @@ from .watched import FACTS
 # By torch's function. A handler takes that function and its arguments, and gives NotImplemented,
 # with nothing changed, for a call that is to run as in torch.
 HANDLERS: dict[Any, Callable[..., Any]] = {}
-# Brings up to date the rows that some unchecked ids name, or else all, and gives the table's rows.
-CatchUp = Callable[[Tensor | None], Tensor]
-_C = TypeVar("_C", bound=CatchUp)
-
 _ALIASING = Tensor.detach, Tensor.data.__get__  # type: ignore[attr-defined]
 # torch.compile must see a weight as its graph will find it, or it compiles again at every step.
 _INSPECTIONS = _torch.is_view, Tensor.storage_offset, Tensor.untyped_storage
-_READ = Cause("all of it or its state is used between steps")
-_COMPILED = Cause("a graph from torch.compile reads it or its state")
-_CAPTURED = Cause("a CUDA graph reads it or its state")
-_lagging: "weakref.WeakSet[Guard]" = weakref.WeakSet()
 
 
 def _class_of(weight: Tensor) -> type:
@@ -84,25 +72,13 @@ _torch.only_inline(GuardedWeight.__torch_function__)
 
 
 class Guard:
-    """Keeps a weight guarded, and its gradient deferred, for as long as anyone holds it.
-
-    Rows fall behind in two moves, a step apart: `watch` puts the states and the known aliases under
-    guard too, and if nobody has then used any of them, `fall_behind` hides them all.
-    """
+    """Keeps a weight guarded, and its gradient deferred, for as long as anyone holds it."""
 
     is_table = False  # it is known to be one. Until then only its lookups are ours
-    pinned_by: Cause | None = None  # what reads its memory for good, unseen
-    opened_by: Cause | None = None  # the first use of all its rows since `watch`
-    catch_up: CatchUp | None = None  # while rows are behind
 
     def __init__(self, weight: Tensor) -> None:
-        self.weight, self.record = weight, record.hold(weight)
+        self.weight, self.record, self.behind = weight, record.hold(weight), Behind(weight)
         self._snapshot: Callable[[], Snapshot | None] = nobody
-        # What `detach()` and `.data` have given, as for a state dict, by id().
-        self.aliases: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
-        self._states: Sequence[Tensor] | None = None  # from `watch` until it is opened
-        self._watched: list[Tensor] = []  # those, and the aliases
-        self._hidden: list[tuple[Tensor, Tensor]] = []  # each with its memory
         self.record.guard = weakref.ref(self)
 
     def __del__(self, is_ending: Callable[[], bool] = sys.is_finalizing) -> None:
@@ -119,113 +95,35 @@ class Guard:
 
     def lower(self) -> None:
         """Make it a plain Parameter with current rows, as an optimizer needs, until `lift`."""
-        self._show()
+        self.behind.end()
         if snapshot := self._snapshot():
             snapshot.keep()
         if type(self.weight) is GuardedWeight:
             self.weight.__class__ = nn.Parameter
-
-    def release(self) -> None:
-        """Get ready for a step that writes every row."""
-        self._show()
-        if snapshot := self._snapshot():
-            snapshot.expose()
 
     def open(self) -> Any:
         """Get ready for a use that may read or write any row, now or through an alias.
 
         No other thread leaves rows behind while the result is held.
         """
-        with LOCK:
-            self._show(is_use=True)
-            self.release()
-            with _torch.without_functions():
-                return self.weight.untyped_storage()
+        kept = self.behind.use()
+        if snapshot := self._snapshot():
+            snapshot.expose()
+        return kept
 
     def rows(self, ids: Tensor | None = None) -> Tensor:
         """The rows, to be read at once, as a plain tensor. With ids, only those are current."""
         with LOCK, _torch.without_subclasses():
             if ids is None or faults.is_capturing(self.weight.device):
-                self._show(is_use=True)
-            return catch_up(ids) if (catch_up := self.catch_up) else self.weight.detach()
+                self.behind.use()
+            return catch_up(ids) if (catch_up := self.behind.catch_up) else self.weight.detach()
 
     def snapshot(self) -> Snapshot:
         """The rows as they are now, for as long as it is held."""
-        with LOCK:
-            self._show(is_use=True)
-            if not ((snapshot := self._snapshot()) and snapshot.is_current_in(self.weight)):
-                self._snapshot = weakref.ref(snapshot := Snapshot(self.weight))
-            return snapshot
-
-    def watch(self, states: Sequence[Tensor]) -> None:
-        """Begin to note any use of these states too. Every row must be current."""
-        with LOCK:
-            self._show()
-            aliases = [x for x in self.aliases.values() if type(x) is Tensor]
-            self._watched = [*states, *aliases]
-            watched.watch(self._watched, weakref.WeakMethod(self.open))
-            self.opened_by, self._states = None, states
-
-    def is_watching(self, states: Sequence[Tensor]) -> bool:
-        """Whether it has had these very states under guard, and nobody has used them or it."""
-        own = self._states
-        is_guarded = type(self.weight) is GuardedWeight and own is not None
-        return is_guarded and len(own or ()) == len(states) and all(map(is_, own or (), states))
-
-    def why_exposed(self) -> Cause | None:
-        """What could read its memory or that of the watched states without the guard."""
-        return self.pinned_by or hidden.why_exposed([self.weight, *self._watched])
-
-    def fall_behind(self, states: Sequence[Tensor], make: Callable[[list[Tensor]], _C]) -> _C:
-        """Hide what is watched, once `why_exposed` has given None under the same lock.
-
-        ``make`` takes the memory of the weight and then of each state, which may be out of date
-        until the function that it returns has had it.
-        """
-        tensors = [self.weight, *states, *self._watched[len(states) :]]
-        with _torch.without_functions():
-            memory = [x.detach() for x in tensors]
-        catch_up = make(memory[: 1 + len(states)])
-        _lagging.add(self)
-        complete(partial(self._hide, list(zip(tensors, memory, strict=True)), catch_up))
-        return catch_up
-
-    def _hide(self, pairs: list[tuple[Tensor, Tensor]], catch_up: CatchUp) -> None:
-        for tensor, memory in pairs:
-            hidden.hide(tensor, memory, weakref.WeakMethod(self.open))
-        self._hidden, self.catch_up = pairs, catch_up
-        # A signal handler may have used it meanwhile.
-        if self._states is None or hidden.why_exposed([memory for _, memory in pairs]):
-            self._show()
-
-    def _show(self, is_use: bool = False) -> None:
-        """Bring every row up to date, and leave all but the weight plain. It is safe to repeat."""
-        with LOCK, _torch.without_functions():
-            if faults.is_capturing(self.weight.device):
-                self.pinned_by = _CAPTURED
-            if self._states is not None and is_use:
-                self.opened_by = _READ.here()
-                if _torch.is_compiler_running():
-                    self.pinned_by = _COMPILED  # or it would compile again whenever rows lag
-            self._states = None
-            if catch_up := self.catch_up:
-                catch_up(None)
-                for tensor, memory in self._hidden:
-                    hidden.show(tensor, memory)
-                self._hidden, self.catch_up = [], None
-            watched.release(self._watched)
-            self._watched = []
-
-
-def _before_fork() -> None:
-    """A child cannot use its parent's threads, and would copy the table to catch it up."""
-    for own in list(_lagging):
-        if own.catch_up and own.weight.is_cpu:
-            own.open()
-
-
-os.register_at_fork(before=_before_fork)
-os.register_at_fork(before=LOCK.acquire, after_in_parent=LOCK.release, after_in_child=LOCK.release)
+        _kept = self.behind.use()
+        if not ((snapshot := self._snapshot()) and snapshot.is_current_in(self.weight)):
+            self._snapshot = weakref.ref(snapshot := Snapshot(self.weight))
+        return snapshot
 
 
 def guard(weight: Tensor) -> Guard:
@@ -249,7 +147,7 @@ def _pin(weight: Tensor) -> bool:
     """Keep a weight's rows current from now on: a compiled kernel will read its memory."""
     if own := guard_of(weight):
         if not _torch.is_exporting():
-            own.pinned_by = _COMPILED
+            own.behind.pinned_by = COMPILED
         own.open()
     return True
 
@@ -281,7 +179,7 @@ def _serve(func: Any, types: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     for own in guards:
         gain.blame_use(own.record, func, result)
         if func in _ALIASING and result.is_cpu:  # on a GPU, a graph could capture one unseen
-            own.aliases[id(result)] = result
+            own.behind.aliases[id(result)] = result
     return result
 
 

@@ -27,7 +27,7 @@ FACTS = {getattr(x, access) for x in _DESCRIPTORS for access in ("__get__", "__s
 FACTS |= {getattr(Tensor, name) for name in _METHODS.split()}
 FACTS |= {torch.numel, torch.is_complex, torch.is_floating_point}
 
-_openers: dict[int, Opener] = {}  # by the tensor's id(), which its guard keeps from being reused
+_openers: dict[int, Opener] = {}  # by the tensor's id(), which its `Behind` keeps from being reused
 
 
 class Watched(Tensor):

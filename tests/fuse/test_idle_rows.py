@@ -157,7 +157,7 @@ def test_a_row_costs_at_most_four_bytes(shape, monkeypatch):
 
 def test_nothing_grows_and_stamps_may_wrap():
     twins = Twins(wide(1, torch.float64), rule("AdamW", {"eps": 1e-3})).lag(20)
-    laggard = guard_of(twins.weight).catch_up
+    laggard = guard_of(twins.weight).behind.catch_up
     steps, sums, lag = laggard.moment
     assert (sums.nbytes, lag.lines.nbytes, lag.stamps.nbytes) == (8 * 200, 8 * 192, 2 * ROWS)
     skipped = (2**15 - 30) // 7 * 7  # as if the run were that much longer

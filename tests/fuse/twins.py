@@ -87,7 +87,7 @@ class Twins:
 
 
 def is_behind(weight):
-    return bool((guard := guard_of(weight)) and guard.catch_up)
+    return bool((guard := guard_of(weight)) and guard.behind.catch_up)
 
 
 def leave_behind(weight):
@@ -110,5 +110,5 @@ def leave_behind(weight):
     if (guard := guard_of(weight)) is None:
         return False
     guard.open()
-    guard.watch([])
-    return not guard.why_exposed() and bool(guard.fall_behind([], spoil))
+    guard.behind.watch([])
+    return not guard.behind.why_exposed() and bool(guard.behind.begin([], spoil))

@@ -1,0 +1,120 @@
+"""Lets a guarded weight's rows be out of date, and sees to it that nobody finds them so.
+
+Rows fall behind in two moves, a step apart. First the optimizer's states and the weight's known
+aliases are `watched`, as the weight itself is. If nobody has used any of them by the next step, and
+nothing else can reach their memory, they are all `hidden`. Any use ends both.
+"""
+
+import os
+import weakref
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, TypeVar
+
+from torch import Tensor
+
+from .. import _torch
+from .._backends import faults
+from .._core.changes import complete
+from . import hidden, watched
+from .gain import Cause
+from .hidden import LOCK
+
+# Brings up to date the rows that some unchecked ids name, or else all, and gives the table's rows.
+CatchUp = Callable[[Tensor | None], Tensor]
+_C = TypeVar("_C", bound=CatchUp)
+
+COMPILED = Cause("a graph from torch.compile reads it or its state")
+_CAPTURED = Cause("a CUDA graph reads it or its state")
+_USED = Cause("all of it or its state is used between steps")
+_lagging: "weakref.WeakSet[Behind]" = weakref.WeakSet()
+
+
+class Behind:
+    """Whether one weight's rows are behind, and what falls behind with them."""
+
+    pinned_by: Cause | None = None  # what reads its memory for good, unseen
+    used_by: Cause | None = None  # the first use of all its rows since `watch`
+    catch_up: CatchUp | None = None  # while rows are behind
+
+    def __init__(self, weight: Tensor) -> None:
+        self.weight = weight
+        # What `detach()` and `.data` have given, as for a state dict, by id().
+        self.aliases: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
+        self._states: Sequence[Tensor] | None = None  # from `watch` until `end`
+        self._watched: list[Tensor] = []  # those, and the aliases
+        self._hidden: list[tuple[Tensor, Tensor]] = []  # each with its memory
+
+    def watch(self, states: Sequence[Tensor]) -> None:
+        """Begin to note any use of the weight, of its aliases or of these states."""
+        with LOCK:
+            self.end()
+            if not self.pinned_by:
+                self._watched = [*states, *(x for x in self.aliases.values() if type(x) is Tensor)]
+                watched.watch(self._watched, weakref.WeakMethod(self.use))
+                self.used_by, self._states = None, states
+
+    def is_watching(self, states: Sequence[Tensor]) -> bool:
+        """Whether it has been watching these very states, and has seen no use."""
+        return self._states is not None and [*map(id, self._states)] == [*map(id, states)]
+
+    def why_exposed(self) -> Cause | None:
+        """What could read the memory of the weight, or of what is watched, unseen."""
+        return self.pinned_by or hidden.why_exposed([self.weight, *self._watched])
+
+    def begin(self, states: Sequence[Tensor], make: Callable[[list[Tensor]], _C]) -> _C:
+        """Hide it all, once `why_exposed` has given None under the same lock.
+
+        ``make`` takes the memory of the weight and then of each state, which may be out of date
+        until the function that it returns has had it.
+        """
+        tensors = [self.weight, *states, *self._watched[len(states) :]]
+        with _torch.without_functions():
+            memory = [x.detach() for x in tensors]
+        catch_up = make(memory[: 1 + len(states)])
+        _lagging.add(self)
+        complete(partial(self._hide, list(zip(tensors, memory, strict=True)), catch_up))
+        return catch_up
+
+    def _hide(self, pairs: list[tuple[Tensor, Tensor]], catch_up: CatchUp) -> None:
+        for tensor, memory in pairs:
+            hidden.hide(tensor, memory, weakref.WeakMethod(self.use))
+        self._hidden, self.catch_up = pairs, catch_up
+        # A signal handler may have used it meanwhile.
+        if self._states is None or hidden.why_exposed([memory for _, memory in pairs]):
+            self.end()
+
+    def use(self) -> Any:
+        """`end`, for a use of all the rows. None falls behind again while the result is held."""
+        with LOCK, _torch.without_functions():
+            if self._states is not None:
+                self.used_by = _USED.here()
+                if _torch.is_compiler_running():
+                    self.pinned_by = COMPILED  # or it would compile again whenever rows lag
+            self.end()
+            return self.weight.untyped_storage()
+
+    def end(self) -> None:
+        """Bring every row up to date, and stop watching. It is safe to repeat."""
+        with LOCK, _torch.without_functions():
+            if faults.is_capturing(self.weight.device):
+                self.pinned_by = _CAPTURED
+            self._states = None
+            if catch_up := self.catch_up:
+                catch_up(None)
+                for tensor, memory in self._hidden:
+                    hidden.show(tensor, memory)
+                self._hidden, self.catch_up = [], None
+            watched.release(self._watched)
+            self._watched = []
+
+
+def _before_fork() -> None:
+    """A child cannot use its parent's threads, and would copy the table to catch it up."""
+    for own in list(_lagging):
+        if own.catch_up and own.weight.is_cpu:
+            own.use()
+
+
+os.register_at_fork(before=_before_fork)
+os.register_at_fork(before=LOCK.acquire, after_in_parent=LOCK.release, after_in_child=LOCK.release)
