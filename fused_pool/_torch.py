@@ -278,9 +278,19 @@ def is_held_natively(tensor: Tensor) -> bool:
     """Whether native code holds it, as a script module, a DLPack capsule or a live graph may."""
     if not tensor.requires_grad:
         return _users(tensor) > 1
-    with torch.inference_mode(False):
-        _edge = torch.autograd.graph.get_gradient_edge(tensor)  # so that it surely has its node
+    _node = accumulator(tensor)
     return is_held(tensor)
+
+
+def accumulator(leaf: Tensor) -> Any:
+    """The node that accumulates a leaf's gradient, which lives for as long as it is held.
+
+    Hold it around `Function.apply`. That takes the leaf's lock without releasing the GIL, which an
+    operator in another thread needs, under that lock, if it has to make the node.
+    """
+    unhidden = without_keys(ON_FIRST_USE) if ON_FIRST_USE else contextlib.nullcontext()
+    with without_functions(), torch.inference_mode(False), unhidden:
+        return leaf.view_as(leaf).grad_fn.next_functions[0][0]  # type: ignore[union-attr]
 
 
 def is_private(tensor: Tensor) -> bool:

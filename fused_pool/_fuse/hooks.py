@@ -37,6 +37,7 @@ class Stepper:
             optimizer.register_step_pre_hook(self._before),
             _torch.first_post_hook(optimizer, self._after),
             optimizer.register_state_dict_pre_hook(self._open, prepend=True),
+            optimizer.register_load_state_dict_post_hook(self._loaded),
         )
 
     def review(self, optimizer: Optimizer) -> None:
@@ -126,6 +127,10 @@ class Stepper:
         for table, _ in self.places:
             if table.guard:
                 table.guard.open()
+
+    def _loaded(self, optimizer: Optimizer) -> None:
+        for table, _ in self.places:
+            table.own_states(optimizer)
 
     def _in_torchs_order(self, states: dict[Tensor, Any]) -> dict[Tensor, Any]:
         """The states, with this step's new ones in the order of their parameters."""

@@ -18,11 +18,12 @@ from .._weight.behind import Behind
 from .._weight.gain import Cause
 from .._weight.guard import GuardedWeight
 
-STARTING = Cause("it is the first step, or its state is new")
+STARTING = Cause("its state is new, or the step before was not deferred or not its optimizer's")
 _COUPLED = Cause("with weight decay in its gradient, an idle row's steps have no closed form")
 _NO_FORM = Cause("with this rule and these settings, an idle row's steps have no closed form")
 _HALF = Cause("half precision is rounded at every step, which has no closed form")
 _ON_DEVICE = Cause("its steps are counted or checked on the GPU, where the host does not see them")
+_OTHER_STREAM = Cause("it is stepped on a stream that a CUDA graph could capture")
 _STRIDED = Cause("its state is not contiguous")
 _INEXACT = Cause("the series for its idle rows would not have met its error bound")
 
@@ -59,7 +60,7 @@ class Laggard:
         weight, kept = memory[0], iter(memory[1:])
         self.states = tuple(kind and next(kept) for kind in rule.kept())  # in the rule's order
         self.oldest = oldest_age(weight)
-        self._stream = torch.cuda.current_stream(weight.device) if weight.is_cuda else None
+        self._stream = torch.cuda.default_stream(weight.device) if weight.is_cuda else None
         use_huge_pages(stamps := weight.new_zeros((len(weight) + 1) // 2, dtype=torch.int32))
         states = (*(self.states[i] for i in drift.places), None, None, None)[:3]
         lines = weight.new_empty((0, idle.WIDTH))
@@ -74,7 +75,7 @@ class Laggard:
         return weight
 
     def _catch_up(self, ids: Sequence[Tensor], rows: range) -> None:
-        """Lookups on any stream come here, so the writes all go to the stream of the steps."""
+        """Lookups on any stream come here, so all writes go to the default one, as steps do."""
         lag, own = self.moment.lag, self._stream
         if own is None or (callers := torch.cuda.current_stream(own.device)) == own:
             return default(lag.weight).catch_up(lag, ids, rows)
@@ -138,6 +139,8 @@ def lazy_step(behind: Behind, sweep: Update, may_skip: bool) -> LazyStep | Cause
     weight, states = behind.weight, [x for x in sweep.states if x is not None]
     if behind.pinned_by:
         return behind.pinned_by
+    if weight.is_cuda and _torch.current_stream(weight.get_device()):  # the default is 0
+        return _OTHER_STREAM
     if may_skip and default(weight).is_queued and faults.watch().is_unsettled():
         return _ON_DEVICE
     if not (type(weight) is GuardedWeight and behind.is_watching(states) and _torch.is_eager()):

@@ -52,9 +52,10 @@ def _learns(weight: Tensor) -> bool:
 
 
 def _rows(guard: Guard, ids: Tensor, max_norm: float | None = None) -> Tensor:
-    if max_norm is not None:  # the call will write to them
-        guard.open()
-    return guard.rows(ids)
+    if max_norm is None:
+        return guard.rows(ids)
+    guard.before_write()
+    return guard.rows(ids.remainder(len(guard.weight)))  # torch rescales before it checks the ids
 
 
 def _recorded(out: Tensor, lookup: Lookup, argmax: Tensor | None = None) -> Tensor:
@@ -63,7 +64,7 @@ def _recorded(out: Tensor, lookup: Lookup, argmax: Tensor | None = None) -> Tens
         table: Any = lookup.table
         # With learnt per-id weights it is in the graph already, by the way that leads to those.
         own = torch.zeros_like(out) if out.requires_grad else out
-        own = eager.record(own, [argmax], [lookup], default(table))
+        own = eager.record_guarded(own, [argmax], lookup, default(table))
         return own if own is out else out + own
 
 

@@ -27,6 +27,11 @@ def _learning_guard(weight: Any) -> Guard | None:
     return guard if guard.is_table and weight.dtype not in HALF_DTYPES else None
 
 
+def _applied(function: Any, weight: Tensor, *arguments: Any) -> Any:
+    _node = weight.requires_grad and _torch.accumulator(weight)
+    return function.apply(weight, *arguments)
+
+
 class _Total(torch.autograd.Function):
     """Gives a weight's norm or its sum of squares, which the caller has computed, its gradient."""
 
@@ -97,7 +102,9 @@ class Squares(Tensor):
         if self._computed is None:
             with torch.inference_mode(False), torch.enable_grad(), _torch.without_subclasses():
                 is_current = self._snapshot.is_current_in(weight := self._weight)
-                squares = (weight if is_current else _Rewound.apply(weight, self._snapshot)) ** 2
+                squares = (
+                    weight if is_current else _applied(_Rewound, weight, self._snapshot)
+                ) ** 2
                 self._computed = squares if self._factor == 1 else squares * self._factor
         return self._computed
 
@@ -106,7 +113,7 @@ class Squares(Tensor):
         if guard is None or not self._snapshot.is_current_in(weight):
             return None
         if func in _SUMS and not rest:
-            total = _Total.apply(weight, [sum_of_squares(guard.rows())], False)
+            total = _applied(_Total, weight, [sum_of_squares(guard.rows())], False)
             return total * (self._factor / (weight.numel() if func.__name__ == "mean" else 1))
         if len(rest) == 1 and isinstance(rest[0], int | float):
             if func in _PRODUCTS:
@@ -148,7 +155,7 @@ class Squares(Tensor):
 
 
 def _squares(guard: Guard, factor: float = 1) -> Tensor:
-    squares = _Squaring.apply(guard.weight, factor)
+    squares = _applied(_Squaring, guard.weight, factor)
     squares._weight, squares._snapshot, squares._factor = guard.weight, guard.snapshot(), factor
     return squares
 
@@ -178,7 +185,7 @@ def _norm(func: Any, *args: Any, **kwargs: Any) -> Any:
     orders: list[Any] = [[], ["fro"]] if func is torch.linalg.norm else [[], ["fro"], [2]]
     if not (is_whole and order in orders and (guard := _learning_guard(args[0]))):
         return NotImplemented
-    return _Total.apply(args[0], [func(guard.rows(), *args[1:], **kwargs)], True)
+    return _applied(_Total, args[0], [func(guard.rows(), *args[1:], **kwargs)], True)
 
 
 _SUMS = Tensor.sum, torch.sum, Tensor.mean, torch.mean

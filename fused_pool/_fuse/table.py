@@ -39,7 +39,7 @@ class Table:
     is_repeated = False  # its group lists it twice
     has_decay = False  # the last deferred gradient had an L2 term
     # Of the steps that could have left its idle rows behind.
-    lazy_steps = sweeps = 0
+    lazy_steps = sweeps = 0  # the first is always a sweep, and is not counted
     swept_by: Cause | None = None  # why the last of them that did not was a sweep
     is_due = False  # this step is one, so its states are to be watched after it
     counted: tuple[Any, int, int] = None, 0, 0  # a count of steps on a GPU, its version and value
@@ -63,6 +63,7 @@ class Table:
             use_huge_pages(self.weight)
             self.claim = record.claim(self.record)
             self.claim.is_fused = True
+            self.record.is_looked_up |= bool(self.users)  # so that any dense step is a loss
         is_bare = any(isinstance(x, OurTable) for x in self.users) and (
             self.is_sparse
             or _any_rule(optimizer, group).idle() is Idle.STAYS
@@ -150,8 +151,9 @@ class Table:
         self.is_due = swept_by is not None
         if swept_by is None:
             self.lazy_steps += 1
-        elif swept_by is not idle.STARTING:
-            self.sweeps, self.swept_by = self.sweeps + 1, swept_by
+        else:
+            self.sweeps += swept_by is not idle.STARTING or self.swept_by is not None
+            self.swept_by = swept_by
 
     def watch(self, optimizer: Optimizer, group: Group) -> None:
         """After a sweep, begin to find out whether the next step need be one."""
@@ -159,6 +161,14 @@ class Table:
         states = rules.states_for(_any_rule(optimizer, group), state, self.weight)
         if self.guard and states is not None:
             self.guard.behind.watch([x for x in states if x is not None])
+
+    def own_states(self, optimizer: Optimizer) -> None:
+        """Copy loaded states out of a mapped file, where their rows could never stay behind."""
+        state = optimizer.state.get(self.weight, {}) if self.guard else {}
+        for name, x in state.items():
+            is_rows = type(x) is Tensor and x.is_cpu and x.layout is torch.strided and x.dim()
+            if is_rows and not (x.is_shared() or _torch.is_private(x)):
+                state[name] = x.clone()
 
     def way(self, optimizer: Optimizer, group: Group) -> str:
         """How it is stepped, and what that costs."""
@@ -174,11 +184,11 @@ class Table:
             pass
         elif cause := self.why_never_lazy(optimizer, group):
             cost = f"one pass over {rows}, because {cause}"
-        elif self.sweeps and not self.lazy_steps:
-            cost = f"one pass over {rows}, because {self.swept_by}"
-        elif self.sweeps:
+        elif self.sweeps and (cause := self.swept_by):
+            why = ". ".join(filter(None, (f"because {cause}", cause.remedy)))
             share = f"{self.sweeps:,} of {self.sweeps + self.lazy_steps:,} steps"
-            cost += f", but in {share} one pass over {rows}, last because {self.swept_by}"
+            some = f"{cost}, but in {share} one pass over {rows}, last {why}"
+            cost = some if self.lazy_steps else f"one pass over {rows}, {why}"
         if not own.losses:
             return f"deferred; a step costs {cost}"
         loss = f"several passes over {rows}: {own.last_cause}"

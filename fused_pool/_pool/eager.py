@@ -11,7 +11,7 @@ from .._backends import Backend, choose_many
 from .._core.bags import Bags, Lookup, new, stored
 from .._core.parts import Part, Product
 from .._grad.attach import attach
-from .._torch import PLAIN_TYPES, set_grad_mode, without_subclasses
+from .._torch import PLAIN_TYPES, accumulator, set_grad_mode, without_subclasses
 
 
 def is_plain(table: Any, ids: Any, weights: Any) -> bool:
@@ -33,7 +33,15 @@ def pool_guarded(lookup: Lookup, rows: Tensor) -> Tensor:
     with without_subclasses():
         learns = torch.is_grad_enabled() and lookup.table.requires_grad
         out, all_argmax = backend.pool([lookup._replace(table=rows)], learns)
-        return record(out, all_argmax, [lookup], backend) if learns else out
+        return record_guarded(out, all_argmax, lookup, backend) if learns else out
+
+
+def record_guarded(
+    out: Tensor, all_argmax: Sequence[Tensor | None], lookup: Lookup, backend: Backend
+) -> Tensor:
+    """`record` for a guarded weight, which other threads may use as they would a plain one."""
+    _node = accumulator(stored(lookup.table))
+    return record(out, all_argmax, [lookup], backend)
 
 
 def pool_on(backend: Backend, lookups: Sequence[Lookup], learns: bool) -> Tensor:

@@ -28,6 +28,8 @@ def is_eager(table: Tensor, ids: Tensor, weights: Tensor | None = None) -> bool:
 def why_untraced(table: Matrix, sparse: bool) -> str | None:
     """Why torch.compile must leave a lookup out of its graph, if it is tracing one."""
     is_traced = torch.compiler.is_dynamo_compiling() and not _torch.is_exporting()
+    if is_traced and type(table) is GuardedWeight and _torch.may_break_graph():
+        return DEFERRED  # also without a gradient, since its rows may be behind
     if not (is_traced and table.requires_grad and torch.is_grad_enabled()):
         return None
     if sparse:

@@ -16,7 +16,7 @@ from torch import Tensor
 from .. import _torch
 from .._backends import faults
 from .._core.changes import complete
-from . import hidden, watched
+from . import hidden, record, watched
 from .gain import Cause
 from .hidden import LOCK
 
@@ -33,12 +33,12 @@ _lagging: "weakref.WeakSet[Behind]" = weakref.WeakSet()
 class Behind:
     """Whether one weight's rows are behind, and what falls behind with them."""
 
-    pinned_by: Cause | None = None  # what reads its memory for good, unseen
     used_by: Cause | None = None  # the first use of all its rows since `watch`
     catch_up: CatchUp | None = None  # while rows are behind
 
     def __init__(self, weight: Tensor) -> None:
         self.weight = weight
+        self.pinned_by = _CAPTURED if record.read(weight).is_captured else None  # an unseen reader
         # What `detach()` and `.data` have given, as for a state dict, by id().
         self.aliases: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
         self._states: Sequence[Tensor] | None = None  # from `watch` until `end`
@@ -56,7 +56,8 @@ class Behind:
 
     def is_watching(self, states: Sequence[Tensor]) -> bool:
         """Whether it has been watching these very states, and has seen no use."""
-        return self._states is not None and [*map(id, self._states)] == [*map(id, states)]
+        own = [id(x) for x in states if type(x) is watched.Watched]  # which a swap may have ended
+        return self._states is not None and [*map(id, self._states)] == own
 
     def why_exposed(self) -> Cause | None:
         """What could read the memory of the weight, or of what is watched, unseen."""
@@ -98,7 +99,7 @@ class Behind:
         """Bring every row up to date, and stop watching. It is safe to repeat."""
         with LOCK, _torch.without_functions():
             if faults.is_capturing(self.weight.device):
-                self.pinned_by = _CAPTURED
+                self.pinned_by, record.for_life(self.weight).is_captured = _CAPTURED, True
             self._states = None
             if catch_up := self.catch_up:
                 catch_up(None)

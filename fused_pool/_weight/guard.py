@@ -107,9 +107,13 @@ class Guard:
         No other thread leaves rows behind while the result is held.
         """
         kept = self.behind.use()
+        self.before_write()
+        return kept
+
+    def before_write(self) -> None:
+        """Get ready for a write to rows that are current."""
         if snapshot := self._snapshot():
             snapshot.expose()
-        return kept
 
     def rows(self, ids: Tensor | None = None) -> Tensor:
         """The rows, to be read at once, as a plain tensor. With ids, only those are current."""

@@ -25,8 +25,13 @@ Opener = Callable[[], Callable[[], Any] | None]  # a weak reference to what show
 LOCK = threading.RLock()
 
 _UNSUPPORTED = Cause("this release of torch cannot hide a tensor's memory")
-_SHARED = Cause("it or its state is in shared or mapped memory, or in another library's")
-_ALIASED = Cause("a view, an array or the storage of it or its state is kept")
+_SHARED = Cause(
+    "it or its state is in shared or mapped memory, or in another library's",
+    "If nothing else needs that memory, set weight.data = weight.data.clone()",
+)
+_ALIASED = Cause(
+    "a view, an array or the storage of it or its state is kept", "Delete that, or keep a clone()"
+)
 _HELD = Cause("native code holds it or its state, as a script module or DDP does")
 
 

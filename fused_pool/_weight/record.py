@@ -38,6 +38,7 @@ class Record:
     journal: Callable[[], Any] = nobody
     guard: Callable[[], Any] = nobody
     is_replayed = False  # a CUDA graph steps it, which the host does not see
+    is_captured = False  # a CUDA graph reads it, or its state
     is_sparse_due = False  # a call has asked for a sparse gradient since the last step
     # Of its gain from deferral.
     is_looked_up = False  # by us, ever, while it was claimed

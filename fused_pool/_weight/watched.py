@@ -15,7 +15,8 @@ from .hidden import Opener
 
 _ATTRIBUTES = """
     shape ndim dtype device layout itemsize nbytes is_cpu is_cuda is_meta is_sparse is_nested
-    is_mkldnn is_quantized requires_grad is_leaf grad_fn grad grad_dtype
+    is_mps is_xla is_xpu is_mkldnn is_quantized
+    retains_grad requires_grad is_leaf grad_fn grad grad_dtype
 """
 _METHODS = """
     size dim numel nelement __len__ stride element_size get_device is_contiguous is_complex
@@ -30,8 +31,16 @@ FACTS |= {torch.numel, torch.is_complex, torch.is_floating_point}
 _openers: dict[int, Opener] = {}  # by the tensor's id(), which its `Behind` keeps from being reused
 
 
+def _class_of(tensor: Tensor) -> type:
+    """Whoever doubts its type, as compilers and exporters do, gets the plain tensor."""
+    _opened(tensor)
+    return type(tensor)
+
+
 class Watched(Tensor):
     """A tensor whose first use brings its table up to date, and makes it a plain one again."""
+
+    __class__: Any = property(_class_of, vars(object)["__class__"].__set__)
 
     @classmethod
     @_torch.untraced
@@ -63,5 +72,5 @@ def watch(tensors: Iterable[Tensor], opener: Opener) -> None:
 def release(tensors: Iterable[Tensor]) -> None:
     for x in tensors:
         if type(x) is Watched:
-            x.__class__ = Tensor  # type: ignore[assignment]
+            x.__class__ = Tensor
         _openers.pop(id(x), None)

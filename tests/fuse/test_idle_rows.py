@@ -2,7 +2,6 @@
 
 import copy
 import gc
-import io
 import itertools
 from functools import partial
 
@@ -238,6 +237,11 @@ def test_loops(step, device, parts):
     twins.check()
 
 
+@pytest.mark.parametrize("kind", [nn.Embedding, nn.EmbeddingBag])
+def test_max_norm_rescales_only_its_own_rows(kind, device):
+    Twins(Net(kind(ROWS, WIDTH, max_norm=0.8)).double().to(device)).lag(10).check()
+
+
 def test_overflow_skips_the_idle_rows_step_too():
     twins = Twins(Net(), rule("AdamW", {"fused": True, "eps": 1e-3}))
     scalers = {model: torch.amp.GradScaler("cpu", init_scale=64) for model, _ in twins.sides}
@@ -320,13 +324,13 @@ def test_many_programs_that_want_one_row_catch_it_up_once(triton):
 
 
 @pytest.mark.parametrize("home", [optim, fp.optim])
-@pytest.mark.parametrize("fuses_first", [False, True])
-def test_a_resumed_run_has_the_bits_of_the_one_that_saved(fuses_first, home):
+@pytest.mark.parametrize(("fuses_first", "maps"), [(False, False), (True, False), (True, True)])
+def test_a_resumed_run_has_the_bits_of_the_one_that_saved(fuses_first, maps, home, tmp_path):
     model, optimizer = fused_pair(home)
     run(model, optimizer, range(10))
     checkpoint = model.state_dict(), optimizer.state_dict()  # which both programs go on holding
-    torch.save(checkpoint, file := io.BytesIO())
-    loaded = torch.load(io.BytesIO(file.getvalue()))
+    torch.save(checkpoint, tmp_path / "saved")
+    loaded = torch.load(tmp_path / "saved", mmap=maps)
     other = nn.Embedding(*model.weight.shape)
     others = other, home.AdamW(other.parameters())
     if fuses_first:

@@ -14,6 +14,7 @@ import pytest
 import torch
 from devices import DEVICE, HAS_GPU
 from fused_programs import READS, WRITES
+from helpers import run_python
 from streams import busy_side_stream, capture, watching
 from torch import nn, optim
 from torch.distributed.checkpoint.state_dict import get_state_dict
@@ -106,6 +107,28 @@ def test_any_other_alias_means_sweeps_for_as_long_as_it_lives(kind, place):
         assert "but in 4 of 8 steps one pass" in str(twins.lag().fusion)
 
 
+@pytest.mark.parametrize("use", ["compile", "export", "trace", "assign"])
+def test_a_watched_alias_is_plain_to_whoever_asks(use):
+    torch.compiler.reset()
+    twins, user, x = Twins(), nn.Linear(WIDTH, ROWS, bias=False), torch.ones(1, WIDTH).double()
+    del user.weight
+    user.register_buffer("weight", twins.weight.detach())
+    twins.lag()
+    if use == "compile":
+        user = torch.compile(user, backend="aot_eager", fullgraph=True)
+    elif use == "export":
+        user = torch.export.export(user, (x,), strict=True).module()
+    elif use == "trace" and hasattr(torch.jit, "trace"):
+        user = torch.jit.trace(user, x)
+    else:
+        kept, user = {"weight": user.weight}, nn.Linear(WIDTH, ROWS, bias=False)
+        user.load_state_dict(kept, assign=True)
+        assert type(user.weight) is nn.Parameter
+    for _ in range(2):
+        assert_close(user(x), x @ twins.torchs.table.weight.T)
+        twins.train(3, looks=False)
+
+
 def test_memory_that_is_another_librarys_is_swept():
     array = torch.randn(ROWS, WIDTH).double().numpy().copy()
     twins = Twins(Net(nn.Embedding.from_pretrained(torch.from_numpy(array), freeze=False)).double())
@@ -160,7 +183,7 @@ def test_our_tools_and_torchs():
     assert_close(ours.table(ids_at(0)), torchs.table(ids_at(0)), rtol=0, atol=1e-3)
 
 
-@pytest.mark.parametrize("how", ["remove", "forget", "load", "clear", "cast", "swap"])
+@pytest.mark.parametrize("how", ["remove", "forget", "load", "clear", "cast", "swap", "swap state"])
 def test_what_ends_a_lag(how):
     twins = Twins().train(2)
     saved = copy.deepcopy(twins.twin_optimizer.state_dict())
@@ -177,6 +200,11 @@ def test_what_ends_a_lag(how):
         on_both(twins, lambda _, optimizer: optimizer.state.clear())
     elif how == "cast":
         on_both(twins, lambda model, _: model.float().double())
+    elif how == "swap state":
+        new = [torch.zeros(ROWS, WIDTH).double() for _ in states]
+        for pair in zip(states, new, strict=True):
+            torch.utils.swap_tensors(*pair)
+        states += new
     else:
         new = [nn.Parameter(torch.ones(ROWS, WIDTH).double()) for _ in twins.sides]
         on_both(twins, lambda _, optimizer: optimizer.zero_grad())
@@ -250,10 +278,11 @@ def test_other_threads_read_what_some_step_of_their_time_has_left():
         assert torch.isclose(candidates, rows, rtol=1e-7, atol=1e-7).any(0).all()
 
 
+@pytest.mark.parametrize("kind", [nn.Embedding, fp.Embedding])
 @pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
-def test_a_compiled_model_keeps_its_gain_through_evaluation(backend):
+def test_a_compiled_model_keeps_its_gain_through_evaluation(backend, kind):
     torch.compiler.reset()
-    twins = Twins()
+    twins = Twins(Net(kind(ROWS, WIDTH)).double())
     twins.ours.compile(backend=backend)
     scores = torch.compile(lambda model: model.table.weight @ model.layer.weight.T, backend=backend)
     for stance in "default", "default", "fail_on_recompile":
@@ -283,6 +312,35 @@ def test_a_graph_that_was_compiled_whole_means_sweeps():
             assert_close(look(ids), twins.torchs.table(ids))
         twins.train(3, looks=False)
     assert "torch.compile reads it" in str(twins.fusion)
+
+
+def test_a_state_that_is_new_at_every_step_is_told_of():
+    def step(model, optimizer, ids):
+        loss = plain_step(model, optimizer, ids)
+        optimizer.state[model.table.weight]["exp_avg"] = torch.zeros(ROWS, WIDTH).double()
+        return loss
+
+    twins = Twins().train(4, step, looks=False)
+    assert "costs one pass over all 40 rows, because its state is new" in str(twins.fusion)
+
+
+def test_an_operator_in_one_thread_and_a_lookup_in_another_do_not_deadlock():
+    code = """
+        import faulthandler, sys, threading, torch, fused_pool as fp
+        faulthandler.dump_traceback_later(100, exit=True)
+        model, ids, done = torch.nn.Embedding(2**19, 1), torch.tensor([1]), []
+        fp.fuse(model, optimizer := torch.optim.Adam(model.parameters()))
+        def read():
+            while not done:
+                model.weight[0]
+        sys.setswitchinterval(1e-5)
+        (thread := threading.Thread(target=read)).start()
+        for _ in range(10_000):
+            model(ids)
+        done.append(True)
+        thread.join()
+    """
+    run_python(code=code)
 
 
 def test_reading_it_all_at_every_step_costs_one_pass_and_names_the_line():
@@ -349,6 +407,9 @@ def test_a_captured_lookup_never_replays_stale_rows(ours, triton):
         assert_close(out, twins.torchs.table(ids))
         twins.train(3, looks=False)
     assert "a CUDA graph reads it" in str(twins.fusion)
+    twins.fusion.remove()
+    twins.fusion = fp.fuse(twins.ours, twins.optimizer)
+    assert not is_behind(twins.train(4, looks=False).weight)
 
 
 @pytest.mark.gpu
@@ -360,6 +421,9 @@ def test_lookups_on_another_stream(triton):
     if HAS_GPU:
         torch.cuda.synchronize()
     assert_close((first, second), (twins.torchs.table(ids),) * 2)
+    with busy_side_stream():  # which, unlike the default one, could be captured
+        assert is_behind(twins.train(3, looks=False).weight) != HAS_GPU
+        twins.check()
 
 
 @pytest.mark.gpu

@@ -110,5 +110,5 @@ def leave_behind(weight):
     if (guard := guard_of(weight)) is None:
         return False
     guard.open()
-    guard.behind.watch([])
-    return not guard.behind.why_exposed() and bool(guard.behind.begin([], spoil))
+    guard.behind.watch(states := [torch.ones(1)])  # which no optimizer has
+    return not guard.behind.why_exposed() and bool(guard.behind.begin(states, spoil))
