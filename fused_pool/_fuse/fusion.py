@@ -57,8 +57,9 @@ def fuse(model: nn.Module, optimizer: Optimizer | Iterable[Optimizer]) -> Fusion
 
     Modules and optimizers stay the objects that they are. Each large table's weight sees how it is
     used: backward keeps the gradient of a lookup or an L2 term as ids and a few numbers, and the
-    optimizer's ``step()`` applies it in one pass. Anything else runs as it does in torch. When
-    that costs a large table its gain, one warning says where and why.
+    optimizer's ``step()`` applies it to those rows. The others take their steps when they are next
+    read, so the cost hardly depends on the table's size. Anything else runs as it does in torch.
+    When that costs a large table its gain, one warning says where and why.
 
     Args:
         model: any module. Its tables are the weights of `torch.nn.Embedding` and
