@@ -283,14 +283,15 @@ def is_held_natively(tensor: Tensor) -> bool:
 
 
 def accumulator(leaf: Tensor) -> Any:
-    """The node that accumulates a leaf's gradient, which lives for as long as it is held.
+    """Something that keeps alive the node that accumulates a leaf's gradient.
 
-    Hold it around `Function.apply`. That takes the leaf's lock without releasing the GIL, which an
-    operator in another thread needs, under that lock, if it has to make the node.
+    Hold it around `Function.apply`, which takes the leaf's lock with the GIL held. Another
+    thread's operator needs the GIL under that lock if it makes the node, or on 2.16 if Python has
+    the node itself.
     """
     unhidden = without_keys(ON_FIRST_USE) if ON_FIRST_USE else contextlib.nullcontext()
     with without_functions(), torch.inference_mode(False), unhidden:
-        return leaf.view_as(leaf).grad_fn.next_functions[0][0]  # type: ignore[union-attr]
+        return leaf.view_as(leaf).grad_fn
 
 
 def is_private(tensor: Tensor) -> bool:
