@@ -325,17 +325,19 @@ def test_a_state_that_is_new_at_every_step_is_told_of():
 
 
 def test_an_operator_in_one_thread_and_a_lookup_in_another_do_not_deadlock():
+    """The operator is a long one: a loop of short ones would keep the GIL from the lookups."""
     code = """
-        import faulthandler, sys, threading, torch, fused_pool as fp
+        import faulthandler, sys, threading, time, torch, fused_pool as fp
         faulthandler.dump_traceback_later(100, exit=True)
         model, ids, done = torch.nn.Embedding(2**19, 1), torch.tensor([1]), []
         fp.fuse(model, optimizer := torch.optim.Adam(model.parameters()))
         def read():
             while not done:
-                model.weight[0]
+                model.weight.sum()
         sys.setswitchinterval(1e-5)
         (thread := threading.Thread(target=read)).start()
-        for _ in range(10_000):
+        end = time.monotonic() + 3
+        while time.monotonic() < end:
             model(ids)
         done.append(True)
         thread.join()
