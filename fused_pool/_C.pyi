@@ -12,6 +12,7 @@ from ._backends.idle import Lag
 from ._backends.rules import Drift, Update
 from ._core.bags import Bags, Lookup
 from ._core.parts import Gradient
+from ._index.map import Map
 
 _Pair = tuple[Tensor, Tensor]
 
@@ -37,6 +38,32 @@ def advance(sums: Tensor | None, drift: Drift, oldest: int, dtype: dtype, /) -> 
     """
 
 def catch_up(lag: Lag, ids: Sequence[Tensor], first: int, end: int, /) -> str | None: ...
+
+# A map of raw ids. A clock is a generation, less that at which the map was born.
+
+_Found = tuple[Tensor, int, int, int]
+
+def map_build(over: Map, clock: int, /) -> Any:
+    """The handle for the record's tensors. It is the record's own, if that has the very same ids."""
+
+def map_counts(own: Map, /) -> tuple[int, int]:
+    """The ids that have a row, and those that have lost one."""
+
+def map_is_current(own: Map, /) -> bool | str: ...
+def map_find(own: Map, ids: Tensor, padding: int | None, /) -> _Found | str: ...
+def map_plan(
+    own: Map, ids: Tensor, padding: int | None, kind: int, threshold: int, gone: Any, clock: int, /
+) -> tuple[_Found, int, Any] | str: ...
+def map_claim(own: Map, number: int, /) -> str | None:
+    """`RuntimeError` if the plan is out of date. One that moves ids must be claimed first."""
+
+def map_apply(own: Map, number: int, rows: Tensor, clock: int, /) -> str | None: ...
+def map_older_than(own: Map, batches: int, /) -> Tensor | str: ...
+def map_births(own: Map, rows: Tensor, /) -> Tensor | str: ...
+def map_departures(own: Map, /) -> Tensor: ...
+def ids_checksum(ids: Tensor, recency: Tensor, /) -> int | str: ...
+def add_candidates(candidates: Tensor, pairs: Tensor, /) -> str | None: ...
+def draw_rows(table: Tensor, rows: Tensor, ids: Tensor, seed: int, std: float, /) -> str | None: ...
 
 # The stages of a sharded call, whose records are in fused_pool/distributed.
 

@@ -76,10 +76,10 @@ def use_huge_pages(table: Tensor) -> None:
     """Move a table's written rows onto huge pages, in place, and ask for them under the rest."""
     is_plain = type(table) in _torch.PLAIN_TYPES and table.is_cpu and table.layout is torch.strided
     if is_plain and table.nbytes >= _HUGE_PAGE and table.is_contiguous() and _torch.is_eager():
-        storage = table.untyped_storage()
+        with _torch.without_subclasses():
+            storage, rows = table.untyped_storage(), table.detach()
         # Other memory may be a mapped file, of which every lookup would then read 2 MiB.
-        is_heap = storage.resizable() and not storage.is_shared()
-        ops._use_huge_pages(table.detach(), is_heap)
+        ops._use_huge_pages(rows, storage.resizable() and not storage.is_shared())
 
 
 def _apply_environment() -> None:

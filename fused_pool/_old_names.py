@@ -2,7 +2,9 @@
 
 import importlib
 import sys
+from collections import OrderedDict
 from types import ModuleType
+from typing import Any
 
 import torch
 
@@ -13,15 +15,28 @@ MOVED = {
         "_tables.convert": "convert",
         "_tables.driver": "_forward",
     },
-    "_hashed": {"_tables.hashed": "HashedEmbeddingBag", "_tables.recompute": "_Calls"},
-    "_gated": {"_core.changes": "Gate", "_core.seal": "Seal"},  # in a subclass's own state
-    "_id_map": {"_core.id_map": "IdMap"},
+    "_hashed": {"_tables.hashed": "HashedEmbeddingBag", "_old_names": "_Calls"},
+    "_gated": {"_core.changes": "Gate", "_old_names": "Seal"},  # in a subclass's own state
+    "_id_map": {"_old_names": "IdMap"},
     "_quantized": {"_tables.quantized": "QuantizedEmbeddingBag", "_tables.quantize": "quantize"},
     "_collection": {"_tables.collection": "EmbeddingBagCollection _forward"},
     "_owners": {"_grad.eviction": "track_evictions"},
     "_faults": {"_backends.faults": "deferred_checks"},
     "distributed._layout": {"_core.layout": "Place"},
 }
+
+
+class _Calls(OrderedDict[Any, Any]):
+    """A stored table's recent calls, which it drops."""
+
+
+def Seal(*_: Any) -> None:
+    """A stored table's marks on its rows, which it drops."""
+
+
+def IdMap(capacity: int, threshold: int, state: Any) -> Any:
+    """A stored table's map: the entries that become its buffers."""
+    return state
 
 
 def install(*packages: ModuleType) -> None:

@@ -22,10 +22,10 @@ from torch.autograd import forward_ad, profiler
 from torch.compiler import is_compiling
 
 _F = TypeVar("_F", bound=Callable[..., Any])
+_DDP = nn.parallel.DistributedDataParallel
 
-PLAIN_TYPES = (Tensor, nn.Parameter)  # of tensors that no subclass intercepts
+PLAIN_TYPES: list[type] = [Tensor, nn.Parameter]  # of tensors whose memory has their values
 
-hooks_for_others = set[int]()  # our global step hooks that our own optimizers can do without
 turned_off: dict[str, list[str]] = {}  # each shortcut that is off, and the names that it lacks
 
 
@@ -94,6 +94,11 @@ _users = _find("Tensor._use_count", _ALONE, lambda _: sys.maxsize)
 _lazy_clone = _find("_lazy_clone")
 _compile_context = _find("_guards.CompileContext.try_get", "idle rows when compiled", lambda: None)
 
+count_change = _find(
+    "_C._increment_version", "changes that no interrupt parts", torch.autograd.graph.increment_version
+)
+no_torch_function = _find("_C._disabled_torch_function_impl")
+VERSION, PARAMETERS, BUFFERS = "_version", "_parameters", "_buffers"  # names of attributes
 _modes = _find("utils._python_dispatch._get_current_dispatch_mode_stack")
 backward_pass = _find("_C._current_graph_task_id")  # the number of this thread's, or -1
 below_autograd = _find("_C._AutoDispatchBelowAutograd")
@@ -164,6 +169,27 @@ def may_be_recomputed() -> bool:
     return _saving_hooks(True) is not None
 
 
+def is_within_more() -> bool:
+    """Whether a backward pass, DDP's forward pass or activation checkpointing may be at work."""
+    if backward_pass() != -1 or _saving_hooks(True) is not None or _DDP._active_ddp_module:
+        return True
+    return not (_allows_tangents() or torch.is_inference_mode_enabled())
+
+
+def is_in_recorded_function() -> bool:
+    """Whether this is in the forward of a Function that will have a backward pass.
+
+    A reentrant checkpoint is one. torch has turned gradients off there, and keeps their earlier mode
+    nowhere but in the Function's context, which has edges only if they were on.
+    """
+    if _allows_tangents() or torch.is_inference_mode_enabled():
+        return False
+    frames = (x for x, _ in traceback.walk_stack(inspect.currentframe()))
+    values = (v for x in frames if x.f_code.co_name == "forward" for v in x.f_locals.values())
+    contexts = [x for x in values if issubclass(type(x), torch.autograd.function.FunctionCtx)]
+    return not contexts or any(x.next_functions for x in contexts)
+
+
 def is_profiling() -> bool:
     return not _SEES_PROFILER or profiler._is_profiler_enabled
 
@@ -181,7 +207,7 @@ def is_watched(optimizer: torch.optim.Optimizer) -> bool:
         return True
     if not _SEES_PROFILER or profiler._is_profiler_enabled:
         return True
-    if _PRE_HOOKS and (_PRE_HOOKS is True or not hooks_for_others.issuperset(_PRE_HOOKS)):
+    if _PRE_HOOKS:
         return True
     pre = getattr(optimizer, "_optimizer_step_pre_hooks", True)
     return bool(pre or getattr(optimizer, "_optimizer_step_post_hooks", True))
@@ -445,7 +471,7 @@ def timeout_of(group: Any, device: torch.device) -> Any:
 
 def active_ddp() -> Any:
     """The DistributedDataParallel whose forward pass is running, if any."""
-    return nn.parallel.DistributedDataParallel._active_ddp_module
+    return _DDP._active_ddp_module
 
 
 def is_replicated_by_ddp(parameter: Tensor) -> bool:

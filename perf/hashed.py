@@ -1,7 +1,10 @@
 """Raw ids: the map beside TorchRec's, and a whole step beside a plain table's."""
 
+import copy
 import functools
+import itertools
 from collections.abc import Iterator
+from contextlib import nullcontext
 from dataclasses import replace
 from typing import Any
 
@@ -18,11 +21,16 @@ from .workloads import Batch, Workload
 GROUP = 10  # batches in a timed call, so that occasional work counts too
 
 
+def rows_of(table: fp.HashedEmbeddingBag, ids: Tensor) -> Tensor:
+    """A training call's stage of mapping, which has no public name. It draws the new rows."""
+    return table._prepare_rows(ids)().rows
+
+
 def full_table(workload: Workload, dim: int) -> fp.HashedEmbeddingBag:
     """A full table, with a row for a quarter of the workload's ids."""
     capacity = workload.rows // 4
     table = fp.HashedEmbeddingBag(capacity, dim, mode="sum", include_last_offset=True)
-    table._rows(-1 - torch.arange(capacity))
+    rows_of(table, -1 - torch.arange(capacity))
     return table
 
 
@@ -61,8 +69,7 @@ def _torchrec(capacity: int, interval: int) -> Call:
 
 
 def _ours(table: fp.HashedEmbeddingBag) -> Call:
-    # The stage has no public name of its own. This includes drawing the new rows.
-    return lambda ids: table._rows(ids).rows
+    return functools.partial(rows_of, table)
 
 
 def _check_one_to_one(what: str, ids: Tensor, rows: Tensor) -> None:
@@ -107,12 +114,46 @@ def benchmarks(workload: Workload) -> Iterator[Benchmark]:
     yield Benchmark("patterns", calls, list(zip(*streams, strict=True)))
 
 
+def small_calls(workload: Workload) -> Iterator[Benchmark]:
+    """The forward call alone, on a batch so small that Python's share is most of it."""
+    options: Any = {"mode": "sum", "include_last_offset": True, "sparse": True}
+    batches, shape = workload.batches(), (workload.rows, workload.dim)
+    plain, known, full = (
+        kind(*shape, **options) for kind in (fp.EmbeddingBag, *[fp.HashedEmbeddingBag] * 2)
+    )
+    known.assign(torch.arange(workload.rows), plain.weight)
+    check("hashed", known(*batches[0]), plain(*batches[0]).double())
+
+    def beside_plain(name: str, ours: Any, theirs: Any, **more: Any) -> Benchmark:
+        calls = {"plain": lambda x: theirs(*x), "fused_pool": lambda x: ours(*x)}
+        return Benchmark(name, calls, batches, **more)
+
+    yield beside_plain("training call", known, plain)
+    served = copy.deepcopy(known).eval()
+    yield beside_plain("serving call", served, plain, beside=torch.no_grad)
+    yield beside_plain("quantised call", fp.quantize(known), fp.quantize(plain))
+
+    # A tenth of a batch's ids are new, and evict others.
+    rows_of(full, torch.arange(workload.rows))
+    stream, fresh = list[Batch](), itertools.count(workload.rows)
+    for batch in batches * (2 * workload.rows // len(batches) // (len(batches[0].ids) // 10 + 1) + 1):
+        stream.append(Batch(ids := batch.ids.clone(), batch.offsets))
+        ids[::10] = torch.tensor([next(fresh) for _ in ids[::10]])
+    optimizer = fp.optim.RowwiseAdagrad(full.parameters())
+    full(*batches[0]).sum().backward()
+    optimizer.step()
+    optimizer.zero_grad()
+    calls = {"plain": on_part(lambda x: plain(*x), 0), "fused_pool": on_part(lambda x: full(*x), 1)}
+    pairs = list(zip(itertools.cycle(batches), stream))
+    yield Benchmark("evicting call", calls, pairs, beside=lambda: nullcontext(optimizer))
+
+
 def eviction(workload: Workload) -> Iterator[Benchmark]:
     """Every id is new."""
 
     def evict(table: fp.HashedEmbeddingBag, _: None) -> None:
         for _step in range(GROUP):
-            table._rows(torch.arange(count) + table.counts()["insertions"])
+            rows_of(table, torch.arange(count) + table.counts()["insertions"])
 
     count = workload.rows // 400
     sizes = {"1×": workload, "10×": replace(workload, rows=10 * workload.rows)}
@@ -123,11 +164,11 @@ def eviction(workload: Workload) -> Iterator[Benchmark]:
 def _bytes_a_row(capacity: int, admit_after: int) -> float:
     parts = torch.arange(3 * capacity).repeat_interleave(admit_after).split(min(capacity, 1000))
     fp.HashedEmbeddingBag(1, 1)(parts[0][None, :1])  # so that the code is not counted
-    table = fp.HashedEmbeddingBag(capacity, 1, admit_after=admit_after)
     before = memory.status_mib("VmRSS")
+    table = fp.HashedEmbeddingBag(capacity, 1, admit_after=admit_after)
     for ids in parts:
         table(ids[None])
-    return round((memory.status_mib("VmRSS") - before) * 2**20 / capacity, 1)
+    return round((memory.status_mib("VmRSS") - before) * 2**20 / capacity - table.weight[0].nbytes, 1)
 
 
 def bytes_a_row(workload: Workload) -> dict[str, dict[str, float]]:

@@ -27,7 +27,7 @@ def _table(workload: Workload, kind: str, device: str = "cpu") -> Any:
         return table
     table.to_empty(device=device)
     if kind == "hashed":
-        table._rows(torch.arange(workload.rows))
+        hashed.rows_of(table, torch.arange(workload.rows))
     fill(table.weight)
     return table
 

@@ -8,11 +8,12 @@ import torch
 from torch.testing import assert_close
 
 import fused_pool as fp
+from fused_pool._weight.published import unseen
 
 
 def fresh_copy(model, bits=None):
-    """It reads no ``.data``, after which a publisher would stop relying on its marks."""
-    memo = {id(x): torch.nn.Parameter(x.detach().clone(), False) for x in model.parameters()}
+    """A publisher does not see it, and so goes on relying on its marks."""
+    memo = {id(x): torch.nn.Parameter(unseen(x).clone(), False) for x in model.parameters()}
     twin = copy.deepcopy(model, memo).eval()
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")

@@ -9,55 +9,59 @@
 
 namespace fp {
 
+// A view of a table's buffer of them.
 class Candidates {
  public:
   static constexpr int kWays = 7;
   static constexpr int kMostCount = 255;
 
-  explicit Candidates(int64_t room) : buckets_((room + kWays - 1) / kWays) {}
+  struct Bucket {
+    struct {
+      int64_t id, count;  // a count of 0 is an empty place
+    } places[kWays];      // the least recently seen first
+  };
+  // Buckets by their number, each to be exchanged with the buffer's.
+  using Changes = std::vector<std::pair<uint32_t, Bucket>>;
 
-  int64_t room() const { return static_cast<int64_t>(buckets_.size()) * kWays; }
-  void prefetch(int64_t id) const { __builtin_prefetch(&buckets_[index(id)]); }
+  Candidates(int64_t* pairs, int64_t room)
+      : buckets_(reinterpret_cast<Bucket*>(pairs)), count_(room / kWays) {}
 
-  // Adds sightings. If they then reach the threshold, it forgets the id and returns true.
-  bool add(int64_t id, int64_t count, int threshold) {
-    Bucket& b = buckets_[index(id)];
-    int at = static_cast<int>(std::find(b.ids, b.ids + b.size, id) - b.ids);
-    if (at < b.size) count += b.counts[at];
-    if (at == kWays && count < threshold) at = 0;
-    if (at < b.size) {
-      std::copy(b.ids + at + 1, b.ids + b.size, b.ids + at);
-      std::copy(b.counts + at + 1, b.counts + b.size, b.counts + at);
-      --b.size;
-    }
-    if (count >= threshold) return true;
-    b.ids[b.size] = id;
-    b.counts[b.size++] = static_cast<uint8_t>(count);
-    return false;
+  bool is_empty() const { return count_ == 0; }
+  void prefetch(int64_t id) const {
+    __builtin_prefetch(buckets_[index(id)].places);
+    __builtin_prefetch(buckets_[index(id)].places + kWays - 1);
   }
 
-  // Writes room() pairs of an id and its count, or of zeros. Adding them in order restores them.
-  void save(int64_t* pairs) const {
-    for (const Bucket& b : buckets_) {
-      for (int i = 0; i < kWays; ++i) {
-        *pairs++ = i < b.size ? b.ids[i] : 0;
-        *pairs++ = i < b.size ? b.counts[i] : 0;
-      }
+  // Adds sightings. If they then reach the threshold, it forgets the id and returns true.
+  bool add(int64_t id, int64_t count, int threshold, Changes* undo = nullptr) const {
+    if (undo) undo->emplace_back(index(id), buckets_[index(id)]);
+    auto* const places = buckets_[index(id)].places;
+    int size = 0, at = 0;
+    while (size < kWays && places[size].count) ++size;
+    while (at < size && places[at].id != id) ++at;
+    if (at < size) count += static_cast<uint8_t>(places[at].count);
+    if (at == kWays && count < threshold) at = 0;
+    if (at < size) {
+      std::copy(places + at + 1, places + size, places + at);
+      places[--size] = {};
+    }
+    if (count < threshold) places[size] = {id, count};
+    return count >= threshold;
+  }
+
+  // Takes back what `add` has listed, and leaves the list that makes those changes again.
+  void exchange(Changes& changes) const {
+    std::reverse(changes.begin(), changes.end());
+    for (auto& [at, bucket] : changes) {
+      if (at < count_) std::swap(buckets_[at], bucket);
     }
   }
 
  private:
-  struct alignas(64) Bucket {
-    int64_t ids[kWays] = {};  // the least recently seen first
-    uint8_t counts[kWays] = {};
-    uint8_t size = 0;
-  };
+  uint32_t index(int64_t id) const { return scale_to(static_cast<uint32_t>(mix64(id)), count_); }
 
-  size_t index(int64_t id) const {
-    return scale_to(static_cast<uint32_t>(mix64(id)), buckets_.size());
-  }
-
-  std::vector<Bucket> buckets_;
+  Bucket* buckets_;
+  uint32_t count_;
 };
 
 }  // namespace fp

@@ -12,47 +12,78 @@ namespace {
 
 constexpr int64_t kBlock = 2048;  // ids in a task
 constexpr int64_t kAhead = 32;    // of a prefetch
+constexpr int64_t kClaimed = -1;  // in place of the insertions
+constexpr char kOvertaken[] =
+    "a hashed table was changed by another process or a signal handler during this call";
 
-uint32_t checked_capacity(int64_t capacity) {
-  require(capacity >= 1 && capacity <= kMaxIds, "the capacity is out of range");
-  return static_cast<uint32_t>(capacity);
-}
+uint32_t term(int64_t id, int64_t row) { return mix64(mix64(row + 1) ^ id); }
 
 }  // namespace
 
-// The distinct ids that have no row, in the order of their first appearance.
-struct IdMap::Misses : Distinct {
-  using Distinct::Distinct;
-  std::vector<uint32_t> positions, numbers;  // of each appearance, and of its id in `ids`
-  int64_t hits = 0;
-};
-
-IdMap::IdMap(int64_t capacity, int64_t threshold)
-    : capacity_(checked_capacity(capacity)),
-      queue_length_(2 * capacity_),
-      slots_(capacity_),
-      owners_(capacity_ + 1),
-      queue_(queue_length_) {
-  set_threshold(threshold);
-  owners_[capacity_] = {0, kNone, 0};  // of absent ids, so that reading it needs no branch
+uint32_t checksum_of(const int64_t* ids, const int64_t* recency, int64_t rows) {
+  uint32_t sum = 0;
+  for (int64_t row = 0; row < rows; ++row) sum += recency[row] == -1 ? 0 : term(ids[row], row);
+  return sum;
 }
 
-void IdMap::set_threshold(int64_t threshold) {
-  require(threshold >= 1 && threshold <= Candidates::kMostCount, "the threshold is out of range");
-  if ((threshold > 1) != (threshold_ > 1)) {
-    candidates_ = Candidates(threshold > 1 ? std::max<int64_t>(capacity_, 4096) : 0);
+IdMap::IdMap(int64_t capacity, const Buffers& buffers, const IdMap* old, int64_t clock)
+    : capacity_(capacity), slots_(capacity), ids_(capacity + 1), births_(capacity) {
+  require(!old || old->capacity_ == capacity_, "the capacities differ");
+  std::copy_n(buffers.ids, capacity_, ids_.data());
+  ids_[capacity_] = 0;  // of absent ids, so that reading it needs no branch
+  for (uint32_t row = 0; row < capacity_; ++row) {
+    const bool has_id = buffers.recency[row] != -1;
+    const bool is_same =
+        old && old->is_taken(row) == has_id && (!has_id || old->ids_[row] == ids_[row]);
+    births_[row] = (is_same ? old->birth(row) : clock) | kTaken * has_id;
+    if (!has_id) continue;
+    if (capacity_ - row > kAhead) slots_.prefetch(mix64(ids_[row + kAhead]));
+    require(probe(ids_[row]) == capacity_, "an id has two rows");
+    slots_.insert(mix64(ids_[row]), row);
+    checksum_ += term(ids_[row], row);
+    for (; extent_ < row; ++extent_) free_.push_back(extent_);  // in order, and so a heap
+    ++extent_;
   }
-  threshold_ = static_cast<int>(threshold);
+  last_change_ = clock;
+  take_order(buffers);
+}
+
+bool IdMap::adopt(const Buffers& buffers) {
+  for (uint32_t row = 0; row < capacity_; ++row) {
+    const bool has_id = buffers.recency[row] != -1;
+    if (has_id != is_taken(row) || (has_id && buffers.ids[row] != ids_[row])) return false;
+  }
+  take_order(buffers);
+  return true;
+}
+
+void IdMap::take_order(const Buffers& buffers) {
+  const auto [hits, insertions, batches, checksum] = *buffers.counts;
+  require(checksum == checksum_, "its ids fail their checksum");
+  constexpr int64_t kMost = int64_t{1} << 62;
+  require(hits >= 0 && hits < kMost && insertions >= size() && insertions < kMost &&
+              batches < INT32_MAX,
+          "a count is out of range");
+  const auto [least, most] = std::minmax_element(buffers.recency, buffers.recency + capacity_);
+  require(*least >= -1 && *most >> 32 <= int64_t{batches},
+          "the recency is not an order of the rows");
+  insertions_ = insertions, next_stamp_ = *most + 1, ++plan_.number;
+  oldest_.forget();
+}
+
+bool IdMap::is_current(const Buffers::Counts& counts) const {
+  return __atomic_load_n(&counts.insertions, __ATOMIC_ACQUIRE) == insertions_ &&
+         counts.checksum == checksum_;
 }
 
 uint32_t IdMap::probe(int64_t id) const {
-  return slots_.find(mix64(id), capacity_, [&](uint32_t row) { return owner(row) == id; });
+  return slots_.find(mix64(id), capacity_, [&](uint32_t row) { return ids_[row] == id; });
 }
 
-// A lookup has two cache misses, the bucket and then the owner, so each gets a pass of its own.
+// A lookup has two cache misses, the bucket and then the id, so each gets a pass of its own.
 IdMap::Summary IdMap::find_block(Ids ids, int64_t first, Padding padding, int32_t* rows) const {
   const auto count = static_cast<int64_t>(ids.size());
-  const Owner* owners = owners_.data();
+  const int64_t* owners = ids_.data();
   const uint32_t capacity = capacity_;
   uint64_t hashes[kBlock + kAhead], fingerprint = 0;
   uint32_t guesses[kBlock];
@@ -72,7 +103,7 @@ IdMap::Summary IdMap::find_block(Ids ids, int64_t first, Padding padding, int32_
   for (int64_t i = 0; i < count; ++i) {
     const int64_t id = ids[i];
     uint32_t row = guesses[i];
-    const bool is_hit = (owners[row].id == id) & (row != capacity);
+    const bool is_hit = (owners[row] == id) & (row != capacity);
     row ^= (row ^ capacity) & (is_hit - 1u);
     if (__builtin_expect(is_hit + is_last[i] == 0, 0)) row = probe(id);
     if (padding == id) row = capacity, ++padded;
@@ -83,7 +114,6 @@ IdMap::Summary IdMap::find_block(Ids ids, int64_t first, Padding padding, int32_
 }
 
 IdMap::Summary IdMap::find(Ids ids, Padding padding, int32_t* rows) const {
-  require(ids.size() <= kMaxIds, "too many ids");
   std::atomic<int64_t> absent = 0, padded = 0;
   std::atomic<uint64_t> fingerprint = 0;
   for_each_block(ids.size(), kBlock, [&](int64_t first, int64_t count) {
@@ -95,223 +125,251 @@ IdMap::Summary IdMap::find(Ids ids, Padding padding, int32_t* rows) const {
   return {absent, padded, fingerprint};
 }
 
-IdMap::Misses IdMap::list_misses(Ids ids, Padding padding, const int32_t* rows) const {
-  const Array<uint32_t> absent(ids.size() + 1);
-  uint64_t count = 0;
-  for (uint32_t i = 0; i < ids.size(); ++i) {
-    absent[count] = i;
-    count += static_cast<uint32_t>(rows[i]) == capacity_;
-  }
-  Misses misses(count);
-  misses.hits = ids.size() - count;
-  for (const uint32_t position : std::span(absent.data(), count)) {
-    if (padding == ids[position]) continue;
-    misses.positions.push_back(position);
-    misses.numbers.push_back(misses.add(ids[position]));
-  }
-
-  if (misses.hits + misses.ids.size() <= capacity_) return misses;
-  std::vector<bool> is_hit(capacity_ + size_t{1});
-  for (size_t i = 0; i < ids.size(); ++i) is_hit[rows[i]] = true;
-  const size_t distinct = std::count(is_hit.begin(), is_hit.end() - 1, true) + misses.ids.size();
-  if (distinct <= capacity_) return misses;
-  throw ValueError("the batch has " + std::to_string(distinct) +
-                   " distinct ids, more than the table's capacity of " + std::to_string(capacity_));
+// Keeps a row from eviction, and says whether that is new. Absent ids share the last bit.
+bool IdMap::hold(uint32_t row) {
+  const uint64_t word = held_[row / 64], bit = uint64_t{1} << row % 64;
+  held_[row / 64] = word | bit;
+  return !(word & bit) & (row != capacity_);
 }
 
-void IdMap::check_room(Ids ids, Padding padding) const {
-  if (ids.size() <= capacity_) return;
-  const Array<int32_t> rows(ids.size());
-  find(ids, padding, rows.data());
-  list_misses(ids, padding, rows.data());
+const IdMap::Plan& IdMap::plan(const Buffers& buffers, const Request& request, Summary& summary,
+                               int32_t* rows, int64_t clock) {
+  const auto& [kind, ids, gone, padding, threshold] = request;
+  const int64_t count = ids.size();
+  const int64_t batch = std::max<int64_t>(buffers.counts->batches + (kind == Kind::kBatch), 1);
+  require(batch < INT32_MAX && clock < INT32_MAX, "the clock has run out");
+  const int64_t first_stamp = std::max(batch << 32, kind == Kind::kBatch ? 0 : next_stamp_);
+  require((first_stamp + 2 * count) >> 32 == batch, "the clock has run out");
+  require(threshold == 1 || !buffers.candidates.is_empty(), "there is no room for candidates");
+  Plan& p = plan_;
+  ++p.number;  // so that it cannot be applied if this throws
+  p.freed.clear(), p.taken.clear(), p.owners.clear(), p.candidates.clear();
+  p.kind = kind, p.first_stamp = first_stamp, p.reused = p.evicted = 0;
+  p.positions = kind == Kind::kFill ? 0 : count;
+  p.hits = kind == Kind::kBatch ? count - summary.absent : 0;
+  if (kind != Kind::kEdit && summary.absent == summary.padded) return p;
+
+  held_.resize(capacity_ / 64 + 1);
+  make_room(p.freed, gone.size());
+  struct Releaser {
+    ~Releaser() {
+      const bool is_many = rows.size() > held.size() / 8;
+      if (is_many) std::fill(held.begin(), held.end(), 0);
+      for (const int32_t row : rows.first(is_many ? 0 : rows.size())) held[row / 64] = 0;
+      for (const int64_t row : freed) held[row / 64] = 0;
+    }
+    std::vector<uint64_t>& held;
+    std::span<const int32_t> rows;
+    const std::vector<int64_t>& freed;
+  } releaser{held_, {rows, ids.size()}, p.freed};
+  const Array<int32_t> leaving(gone.size());
+  find(gone, {}, leaving.data());
+  for (const uint32_t row : std::span(leaving.data(), gone.size())) {
+    if (hold(row)) p.freed.push_back(row);
+  }
+  std::sort(p.freed.begin(), p.freed.end());
+
+  // An id that is removed and given again is a new one.
+  const Array<uint32_t> missing(count + 1);
+  int64_t kept = 0, misses = 0;
+  for (int64_t i = 0; i < count; ++i) {
+    const bool is_first = hold(rows[i]);
+    if (kind == Kind::kEdit && !is_first) rows[i] = capacity_;
+    kept += is_first;
+    missing[misses] = i;
+    misses += static_cast<uint32_t>(rows[i]) == capacity_;
+  }
+  Distinct fresh(misses);
+  std::vector<uint32_t> numbers(misses, UINT32_MAX);
+  for (int64_t i = 0; i < misses; ++i) {
+    if (padding != ids[missing[i]]) numbers[i] = fresh.add(ids[missing[i]]);
+  }
+  if (const size_t distinct = kept + fresh.ids.size(); distinct > capacity_ && p.positions) {
+    throw ValueError("the batch has " + std::to_string(distinct) + " distinct ids, more than " +
+                     "the table's capacity of " + std::to_string(capacity_));
+  }
+
+  const Candidates& candidates = buffers.candidates;
+  const size_t room = kind == Kind::kFill ? capacity_ - size() : capacity_;
+  std::vector<uint32_t> ranks(fresh.ids.size(), UINT32_MAX);  // among the admitted
+  make_room(p.owners, ranks.size());
+  if (threshold > 1) make_room(p.candidates, ranks.size() + gone.size());
+  for (size_t i = 0; threshold > 1 && i < gone.size(); ++i) {
+    candidates.add(gone[i], threshold, threshold, &p.candidates);
+  }
+  for (size_t i = 0; i < ranks.size() && p.owners.size() < room; ++i) {
+    if (threshold > 1) {
+      if (i + kAhead < ranks.size()) candidates.prefetch(fresh.ids[i + kAhead]);
+      const int64_t seen = kind == Kind::kEdit ? threshold : fresh.counts[i];
+      if (!candidates.add(fresh.ids[i], seen, threshold, &p.candidates)) continue;
+    }
+    ranks[i] = p.owners.size();
+    p.owners.push_back(fresh.ids[i]);
+  }
+  candidates.exchange(p.candidates);
+  choose_rows(buffers);
+  make_room(free_, p.freed.size());
+  if (departures_since_ >= 0) make_room(departures_, p.freed.size() + ids.size());
+
+  summary.absent = misses;
+  for (int64_t i = 0; i < misses; ++i) {
+    if (numbers[i] == UINT32_MAX || ranks[numbers[i]] == UINT32_MAX) continue;
+    rows[missing[i]] = static_cast<int32_t>(p.taken[ranks[numbers[i]]]);
+    --summary.absent;
+  }
+  return p;
 }
 
-IdMap::Summary IdMap::assign(Ids ids, Padding padding, int32_t* rows, std::vector<int64_t>& taken,
-                             const std::function<void(int64_t)>& claim) {
-  Summary summary = find(ids, padding, rows);
-  Misses misses = list_misses(ids, padding, rows);
-  const size_t count = misses.ids.size();
-  std::vector<uint32_t> ranks(count);  // among the admitted
-  taken.reserve(count);
-  reserve(count);
-  if (count) claim(count);
-
-  // Nothing allocates from here on.
-  ++clock_;
-  ages_.next_batch();
-  counts_.hits += misses.hits;
-  open_queue(misses.hits + count);
-  refresh(rows, ids.size());
-  uint32_t admitted = 0;
-  for (size_t i = 0; i < count; ++i) {
-    if (threshold_ > 1 && i + kAhead < count) candidates_.prefetch(misses.ids[i + kAhead]);
-    const bool is_in =
-        threshold_ == 1 || candidates_.add(misses.ids[i], misses.counts[i], threshold_);
-    ranks[i] = is_in ? admitted : kNone;
-    if (is_in) misses.ids[admitted++] = misses.ids[i];
-  }
-  take_rows(Ids(misses.ids.data(), admitted), taken);
-  for (size_t i = 0; i < misses.positions.size(); ++i) {
-    if (const uint32_t rank = ranks[misses.numbers[i]]; rank != kNone) {
-      rows[misses.positions[i]] = static_cast<int32_t>(taken[rank]);
-      --summary.absent;
+// The lowest free rows, and then the oldest that are not held.
+void IdMap::choose_rows(const Buffers& buffers) {
+  Plan& p = plan_;
+  const size_t count = p.owners.size();
+  make_room(p.taken, count);
+  auto end = free_.end();
+  for (auto freed = p.freed.begin(); p.taken.size() < count; ++p.reused) {
+    if (end != free_.begin() && (freed == p.freed.end() || free_[0] < *freed)) {
+      std::pop_heap(free_.begin(), end--, std::greater());
+      p.taken.push_back(*end);
+    } else if (freed != p.freed.end()) {
+      p.taken.push_back(*freed++);
+    } else {
+      break;
     }
   }
-  return summary;
-}
-
-void IdMap::insert(Ids ids) {
-  const Array<int32_t> rows(ids.size());
-  find(ids, {}, rows.data());
-  const Misses misses = list_misses(ids, {}, rows.data());
-  std::vector<int64_t> taken;
-  taken.reserve(misses.ids.size());
-  reserve(ids.size());
-
-  ++clock_;
-  open_queue(ids.size());
-  refresh(rows.data(), ids.size());
-  for (const uint32_t row : std::span(rows.data(), ids.size())) {
-    if (row != capacity_) depart(owners_[row]);
+  while (end != free_.end()) std::push_heap(free_.begin(), ++end, std::greater());
+  for (uint32_t row = extent_; row < capacity_ && p.taken.size() < count; ++row) {
+    p.taken.push_back(row);
   }
-  stop_waiting(misses.ids);
-  take_rows(misses.ids, taken);
+  const size_t free = p.taken.size();
+  const auto take = [&](uint32_t row) {
+    if (!(held_[row / 64] >> row % 64 & 1)) p.taken.push_back(row);
+    return p.taken.size() < count;
+  };
+  for (int attempt = 0; free < count; ++attempt) {
+    p.taken.resize(free);
+    if (oldest_.walk(buffers.recency, extent_, attempt, take)) break;
+  }
+  p.evicted = count - free;
+  // Only a write that nothing has seen can part the stamps from the map.
+  const auto is_its = [&](int64_t row) { return free_.empty() || is_taken(row); };
+  require(p.taken.size() == count && std::all_of(p.taken.begin() + free, p.taken.end(), is_its),
+          "the recency is not an order of the rows");
 }
 
-void IdMap::remove(Ids ids) {
-  const Array<int32_t> rows(ids.size());
-  const size_t most = ids.size() - find(ids, {}, rows.data()).absent;
-  make_room(free_, most);
-  reserve(most);
+void IdMap::claim(const Buffers& buffers, int64_t number) {
+  int64_t expected = insertions_;
+  if (number != plan_.number || !is_current(*buffers.counts) ||
+      !__atomic_compare_exchange_n(&buffers.counts->insertions, &expected, kClaimed, false,
+                                   __ATOMIC_SEQ_CST, __ATOMIC_SEQ_CST)) {
+    throw std::runtime_error(kOvertaken);
+  }
+  claimed_ = number;
+}
 
-  ++clock_;
-  stop_waiting(ids);
-  for (const uint32_t row : std::span(rows.data(), ids.size())) {
-    if (!is_taken(row)) continue;
-    Owner& owner = owners_[row];
-    slots_.erase(mix64(owner.id), row);
-    depart(owner);
-    queue_[std::exchange(owner.place, kNone)] = kNone;
+void IdMap::apply(const Buffers& buffers, int64_t number, std::span<const int32_t> rows,
+                  int64_t clock) {
+  Plan& p = plan_;
+  const bool is_claimed = claimed_ == number;
+  const bool moves_ids = !p.taken.empty() || !p.freed.empty() || p.kind == Kind::kEdit;
+  if (number != p.number || (!is_claimed && (moves_ids || !is_current(*buffers.counts)))) {
+    throw std::runtime_error(kOvertaken);
+  }
+  ++p.number;
+  rows = rows.first(std::min<size_t>(rows.size(), p.positions));
+  if (p.kind == Kind::kEdit) {
+    for (const uint32_t row : rows) {
+      if (row < capacity_ && is_taken(row)) depart(row, clock | kTaken);
+    }
+  }
+  if (moves_ids) last_change_ = clock;
+  // The two touch different memory. Dealing them out must not allocate.
+  const int threads = std::ssize(rows) > kBlock && moves_ids ? std::min(thread_count(), 2) : 1;
+  on_threads(threads, [&](int thread) {
+    if (thread == 0) stamp(buffers, rows);
+    if (thread == threads - 1) move_ids(buffers, clock);
+  });
+  buffers.candidates.exchange(p.candidates);
+  buffers.counts->hits += p.hits;
+  buffers.counts->batches = p.first_stamp >> 32;
+  if (!is_claimed) return;
+  buffers.counts->checksum = checksum_;
+  __atomic_store_n(&buffers.counts->insertions, insertions_, __ATOMIC_RELEASE);
+}
+
+// Stamps each row with its id's first place in the batch, and those of new ids after all of them.
+void IdMap::stamp(const Buffers& buffers, std::span<const int32_t> rows) {
+  const Plan& p = plan_;
+  int64_t *const stamps = buffers.recency, next = p.first_stamp, unused;
+  for (const int64_t row : p.freed) stamps[row] = -1;
+  const uint32_t capacity = capacity_;
+  for (int64_t i = std::ssize(rows); i-- > 0;) {
+    __builtin_prefetch(stamps + static_cast<uint32_t>(rows[std::max<int64_t>(i - 2 * kAhead, 0)]), 1);
+    const auto row = static_cast<uint32_t>(rows[i]);
+    *(row < capacity ? stamps + row : &unused) = next + i;
+  }
+  // The next stamp follows the last that is in use, as it would after a load.
+  int64_t last = std::ssize(rows);
+  const auto is_first = [&](int64_t i) {
+    return static_cast<uint32_t>(rows[i]) < capacity && stamps[rows[i]] == next + i;
+  };
+  while (last > 0 && !is_first(last - 1)) --last;
+  next += last;
+  for (const int64_t row : p.taken) stamps[row] = next++;
+  next_stamp_ = next;
+}
+
+void IdMap::move_ids(const Buffers& buffers, uint32_t clock) {
+  const Plan& p = plan_;
+  const auto erase = [&](uint32_t row) {
+    slots_.erase(mix64(ids_[row]), row);
+    checksum_ -= term(ids_[row], row);
+    depart(row, clock);
+  };
+  for (const int64_t row : p.freed) {
+    erase(row);
+    buffers.ids[row] = 0;
     free_.push_back(row);
     std::push_heap(free_.begin(), free_.end(), std::greater());
-    ++counts_.evictions;
   }
-  while (head_ < tail_ && queue_[head_] == kNone) ++head_;  // so that expiry scans a hole once
-}
-
-std::vector<int64_t> IdMap::older_than(int64_t batches) const {
-  std::vector<int64_t> ids;
-  for (uint32_t at = head_, end = ages_.first_younger(batches, tail_); at < end; ++at) {
-    if (queue_[at] != kNone) ids.push_back(owner(queue_[at]));
+  for (int64_t i = 0; i < p.reused; ++i) {
+    std::pop_heap(free_.begin(), free_.end(), std::greater());
+    free_.pop_back();
   }
-  return ids;
-}
-
-// Every change begins here.
-void IdMap::reserve(size_t departures) {
-  require(clock_ != INT32_MAX, "the clock has run out");
-  ages_.reserve();
-  if (departures_since_ >= 0) make_room(departures_, departures);
+  const size_t count = p.taken.size();
+  for (size_t i = 0; i < count; ++i) {
+    if (i + kAhead < count) {
+      const int64_t later = p.taken[i + kAhead], soon = p.taken[i + kAhead / 2];
+      __builtin_prefetch(&ids_[later], 1);
+      __builtin_prefetch(&births_[later], 1);
+      __builtin_prefetch(&buffers.ids[later], 1);
+      slots_.prefetch(mix64(p.owners[i + kAhead / 2]));
+      slots_.prefetch(mix64(ids_[soon]));
+    }
+    const int64_t row = p.taken[i], id = p.owners[i];
+    if (is_taken(row)) erase(row);
+    slots_.insert(mix64(id), row);
+    checksum_ += term(buffers.ids[row] = ids_[row] = id, row);
+    births_[row] = clock | kTaken;
+  }
+  extent_ += count - p.reused - p.evicted;
+  insertions_ += count;
 }
 
 // Each row is listed once at most, so the list is bounded however long nobody reads it.
-void IdMap::depart(Owner& owner) {
-  if (std::exchange(owner.birth, clock_) <= departures_since_) departures_.push_back(owner.id);
+void IdMap::depart(uint32_t row, uint32_t new_birth) {
+  if (birth(row) <= departures_since_) departures_.push_back(ids_[row]);
+  births_[row] = new_birth;
 }
 
-void IdMap::stop_waiting(Ids ids) {
-  for (size_t i = 0; threshold_ > 1 && i < ids.size(); ++i) {
-    candidates_.add(ids[i], threshold_, threshold_);
-  }
-}
-
-// Makes room to append so many rows, which will be of age 0.
-void IdMap::open_queue(uint64_t rows) {
-  const bool is_full = std::min<uint64_t>(rows, capacity_) > queue_length_ - tail_;
-  if (is_full || ages_.stamps() > capacity_ + capacity_ / 8) close_holes();
-  ages_.stamp(tail_);
-}
-
-// Moves each row to the back of the queue, at its first appearance.
-void IdMap::refresh(const int32_t* rows, int64_t count) {
-  Owner* owners = owners_.data();
-  uint32_t* queue = queue_.data();
-  const uint32_t start = tail_;
-  uint32_t tail = tail_;
-  // Whether a row appears for the first time is a coin toss, so a first pass without that branch
-  // lists those that had not appeared before their block.
-  constexpr int64_t kSome = 256;
-  for (int64_t first = 0; first < count; first += kSome) {
-    uint32_t listed[kSome];
-    int64_t n = 0;
-    for (int64_t i = first; i < std::min(first + kSome, count); ++i) {
-      __builtin_prefetch(owners + rows[std::min(i + 2 * kAhead, count - 1)]);
-      const auto row = static_cast<uint32_t>(rows[i]);
-      listed[n] = row;
-      n += owners[row].place < start;
-    }
-    for (int64_t i = 0; i < n; ++i) __builtin_prefetch(queue + owners[listed[i]].place, 1);
-    for (int64_t i = 0; i < n; ++i) {
-      uint32_t& place = owners[listed[i]].place;
-      if (place >= start) continue;
-      queue[place] = kNone;
-      queue[place = tail++] = listed[i];
-    }
-  }
-  tail_ = tail;
-}
-
-// It takes O(capacity), but only after as many rows have been appended.
-void IdMap::close_holes() {
-  uint32_t* queue = queue_.data();
-  uint32_t kept = 0;
-  ages_.close_up(head_, tail_, [&](uint32_t first, uint32_t end) {
-    uint32_t to = kept;
-    for (uint32_t at = first; at < end; ++at) {
-      const uint32_t row = queue[to] = queue[at];
-      to += row != kNone;
-    }
-    return to - std::exchange(kept, to);
-  });
-  for (uint32_t at = 0; at < kept; ++at) {
-    if (kept - at > kAhead) __builtin_prefetch(&owners_[queue[at + kAhead]], 1);
-    owners_[queue[at]].place = at;
-  }
-  head_ = 0;
-  tail_ = kept;
-}
-
-void IdMap::take_rows(Ids ids, std::vector<int64_t>& taken) {
-  const size_t count = ids.size(), free = std::min<size_t>(count, capacity_ - size());
-  taken.resize(count);
-  const size_t reused = std::min(count, free_.size());
-  for (size_t i = 0; i < reused; ++i) {
-    std::pop_heap(free_.begin(), free_.end(), std::greater());
-    taken[i] = free_.back();
-    free_.pop_back();
-  }
-  for (size_t i = reused; i < free; ++i) taken[i] = extent_++;
-  for (size_t i = free; i < count; ++head_) {
-    taken[i] = queue_[head_];
-    i += queue_[head_] != kNone;
-  }
-  for (size_t i = 0; i < count; ++i) {
-    if (i + 2 * kAhead < count) __builtin_prefetch(&owners_[taken[i + 2 * kAhead]], 1);
-    if (const size_t soon = i + kAhead; soon < count) {
-      slots_.prefetch(mix64(ids[soon]));
-      if (soon >= free) slots_.prefetch(mix64(owner(taken[soon])));
-    }
-    const auto row = static_cast<uint32_t>(taken[i]);
-    if (i >= free) {
-      slots_.erase(mix64(owner(row)), row);
-      depart(owners_[row]);
-    }
-    slots_.insert(mix64(ids[i]), row);
-    owners_[row] = {ids[i], tail_, clock_};
-    queue_[tail_++] = row;
-  }
-  counts_.insertions += count;
-  counts_.evictions += count - free;
+std::vector<int64_t> IdMap::older_than(const Buffers& buffers, int64_t batches) {
+  std::vector<int64_t> rows;
+  const auto take = [&](uint32_t row) {
+    const bool is_old = buffers.counts->batches - (buffers.recency[row] >> 32) >= batches;
+    if (is_old) rows.push_back(row);
+    return is_old;
+  };
+  for (int i = 0; size() && !oldest_.walk(buffers.recency, extent_, i, take); ++i) rows.clear();
+  return rows;
 }
 
 }  // namespace fp

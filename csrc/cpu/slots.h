@@ -16,8 +16,8 @@ namespace fp {
 
 class Slots {
  public:
-  // Half full at most.
-  explicit Slots(int64_t rows) : count_(rows / (kWays / 2) + 1), buckets_(count_) {
+  // Seven of a bucket's twelve slots are taken on average, at most.
+  explicit Slots(int64_t rows) : count_(rows / 7 + 1), buckets_(count_) {
     std::fill_n(buckets_.data(), count_, Bucket{});
   }
 

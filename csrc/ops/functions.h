@@ -22,5 +22,18 @@ Owned reply(Arguments);    // replies.cpp
 Owned collect(Arguments);
 Owned combine(Arguments);  // combine.cpp
 Owned spread(Arguments);
+Owned map_build(Arguments);  // id_map.cpp
+Owned map_counts(Arguments);
+Owned map_is_current(Arguments);
+Owned map_find(Arguments);
+Owned map_plan(Arguments);
+Owned map_claim(Arguments);
+Owned map_apply(Arguments);
+Owned map_older_than(Arguments);
+Owned map_births(Arguments);
+Owned map_departures(Arguments);
+Owned ids_checksum(Arguments);
+Owned add_candidates(Arguments);
+Owned draw_rows(Arguments);
 
 }  // namespace fp::functions

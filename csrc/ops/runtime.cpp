@@ -71,6 +71,19 @@ PyObject* make_module() {
                                   method<collect, 4>("collect"),
                                   method<combine, 4>("combine"),
                                   method<spread, 4>("spread"),
+method<map_build, 2>("map_build"),
+method<map_counts, 1>("map_counts"),
+method<map_is_current, 1>("map_is_current"),
+method<map_find, 3>("map_find"),
+method<map_plan, 7>("map_plan"),
+method<map_claim, 2>("map_claim"),
+method<map_apply, 4>("map_apply"),
+method<map_older_than, 2>("map_older_than"),
+method<map_births, 2>("map_births"),
+method<map_departures, 1>("map_departures"),
+method<ids_checksum, 2>("ids_checksum"),
+method<add_candidates, 2>("add_candidates"),
+method<draw_rows, 5>("draw_rows"),
                                   {}};
   static PyModuleDef module = {PyModuleDef_HEAD_INIT, "_C", nullptr, -1, methods};
   try {

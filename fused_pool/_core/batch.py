@@ -14,6 +14,7 @@ class Batch:
 
     def __init__(self, lookups: list[Lookup]) -> None:
         self.lookups = lookups
+        self.prepared: Any = None  # what the table's check has left for its commit
         self._ids: Tensor | None = None
 
     def ids(self) -> Tensor:

@@ -15,8 +15,11 @@ class Tally:
             self._proposed[get_ident()] = count
 
     def confirm(self) -> None:
-        if self._proposed and (count := self._proposed.pop(thread := get_ident(), 0)):
-            self._sums[thread] = self._sums.get(thread, 0) + count
+        if self._proposed:
+            self.add(self._proposed.pop(get_ident(), 0))
+
+    def add(self, count: int) -> None:
+        self._sums[thread] = self._sums.get(thread := get_ident(), 0) + count
 
     def total(self) -> int:
         return sum(self._sums.copy().values())

@@ -7,6 +7,7 @@ from typing import Any
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from .._grad.eviction import wrapped
 from .hooks import Stepper
 from .table import candidates
 
@@ -81,23 +82,10 @@ def fuse(model: nn.Module, optimizer: Optimizer | Iterable[Optimizer]) -> Fusion
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")
     given = optimizer if isinstance(optimizer, Iterable) else [optimizer]
-    optimizers = list(dict.fromkeys(map(_innermost, given)))
+    optimizers = list(dict.fromkeys(wrapped(x)[-1] for x in given))
     own = set(map(id, model.parameters()))
     if not any(id(p) in own for x in optimizers for g in x.param_groups for p in g["params"]):
         raise ValueError(
             "the optimizer has none of the model's parameters; give fuse the model that it trains"
         )
     return Fusion(model, optimizers)
-
-
-def _innermost(optimizer: Any) -> Optimizer:
-    """The optimizer that takes the steps, which Lightning and accelerate wrap."""
-    while isinstance(inner := getattr(optimizer, "optimizer", None), Optimizer):
-        if not isinstance(optimizer, Optimizer) or inner is optimizer:  # a scheduler has one too
-            break
-        optimizer = inner
-    if not isinstance(optimizer, Optimizer):
-        raise TypeError(
-            f"expected a torch.optim.Optimizer or a list of them, not {type(optimizer).__name__}"
-        )
-    return optimizer

@@ -13,8 +13,9 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from .. import _torch
-from .._core.changes import complete
+from .._core.changes import commit
 from .._core.closures import followed_by
+from .._grad.eviction import track_evictions
 from .._weight.hidden import LOCK
 from . import step
 from .table import Table, candidates
@@ -50,6 +51,9 @@ class Stepper:
         if (ids := [list(map(id, group["params"])) for group in groups]) != self._ids:
             self._held, self._ids = [p for group in groups for p in group["params"]], ids
             self._find_tables()
+            is_hashed = any(table.record.is_hashed for table, _ in self.places)
+            if is_hashed and not isinstance(optimizer, torch.optim.LBFGS):
+                track_evictions(optimizer)
         with _torch.without_subclasses():
             for table, number in self.places:
                 table.review(optimizer, groups[number])
@@ -116,7 +120,8 @@ class Stepper:
         for weight, grad in taken:
             weight.grad = grad
         if taken and len(optimizer.state) > self._states:
-            complete(partial(_refill, optimizer.state, self._in_torchs_order(optimizer.state)))
+            refill = partial(optimizer.state.update, self._in_torchs_order(optimizer.state))
+            commit([optimizer.state.clear, refill])
         self._lift()
         for table, number in self.places:
             if table.is_due:
@@ -136,8 +141,3 @@ class Stepper:
         """The states, with this step's new ones in the order of their parameters."""
         order = [*list(states)[: self._states], *self._held, *states]
         return {p: states[p] for p in order if p in states}
-
-
-def _refill(states: dict[Tensor, Any], items: dict[Tensor, Any]) -> None:
-    states.clear()
-    states.update(items)

@@ -17,6 +17,7 @@ from .._core.parts import Gradient
 from .._grad.deferred import real, unmultiplied
 from .._weight import gain
 from .._weight.guard import GuardedWeight
+from .._weight.journal import expose
 from ..optim import _device
 from ..optim._base import RowOptimizer
 from ..optim._plan import Group, facts_of
@@ -98,6 +99,7 @@ def _planned(optimizer: Optimizer, group: Group, table: Table) -> Job | None:
     lazy = _lazily(optimizer, table, update) if sweeps else None
     if is_ours and (lazy is None or step == EXACT_STEPS):  # where its count changes dtype
         return None
+    expose(weight)  # these steps mark no rows
     if lazy:
         update = lazy.update
     elif table.guard:

@@ -16,6 +16,7 @@ from .._grad.deferred import real, unmultiplied
 from .._tables.protocol import Table as OurTable
 from .._weight import gain, guard, record
 from .._weight.gain import Cause
+from .._weight.published import PublishedWeight
 from ..optim._base import RowOptimizer
 from ..optim._plan import Group
 from . import idle, rules
@@ -94,7 +95,7 @@ class Table:
             return _SMALL
         if self.record.is_hashed or self.record.is_shard:
             return _OWN_ROWS
-        if type(weight) not in (nn.Parameter, guard.GuardedWeight):
+        if type(weight) not in (nn.Parameter, guard.GuardedWeight, PublishedWeight):
             return Cause(
                 f"its weight is a {type(weight).__name__}",
                 "On several ranks, use fused_pool.distributed.shard_tables",

@@ -17,7 +17,7 @@ from torch.compiler import is_dynamo_compiling
 from .. import _torch
 from .._backends import Backend, default
 from .._core.bags import HALF_DTYPES, new, row_sparse, sum_dtype
-from .._core.changes import complete
+from .._core.changes import commit, setting
 from .._core.parts import Gradient, Part, Product
 from .._weight.record import nobody, records
 from . import eviction
@@ -40,13 +40,7 @@ def widen_gradient(table: Any) -> None:
     wanted = torch.float64 if table.dtype is torch.float64 else torch.float32
     if table.is_leaf and table.grad_dtype is not wanted and table.is_floating_point():
         grad = None if table.grad is None else table.grad.to(wanted)
-
-        def widen() -> None:
-            table.grad = None
-            table.grad_dtype = wanted
-            table.grad = grad
-
-        complete(widen)
+        commit(setting(table, grad=None, grad_dtype=wanted) + setting(table, grad=grad))
         for optimizer in list(eviction.optimizers):
             getattr(optimizer, "_allocate_if_widened", tuple)()
 
@@ -61,14 +55,14 @@ class Edge:
         if self.dtype in HALF_DTYPES:
             self.dtype = gradient_dtype(table)
         self.claimed: Tensor | None = None  # the table, if an optimizer wants its gradient deferred
-        self.guard: Any = None  # a hashed table's map, and its clock now
+        self.guard: Any = None  # a hashed table's index, its generation now, and whether it is idle
         self.record: Any = records.get(id(table), nobody)()
         if record := self.record:
             record.is_sparse_due |= sparse
             if record.claim():
                 self.claimed = table
-            if (id_map := record.id_map()) is not None:
-                self.guard = id_map, id_map.clock
+            if (index := record.index()) is not None:
+                self.guard = index, index.generation, index.is_idle
 
     def defers(self) -> bool:
         """Whether a plain backward pass is to keep the gradient as parts."""
@@ -83,7 +77,7 @@ class Edge:
             return False
         if self.sparse and _has_process_group() and (self.record.is_shard or _torch.is_held(table)):
             return False
-        if self.guard and (self.guard[0].is_retired or self.guard[0].last_change > self.guard[1]):
+        if self.guard and self.guard[0].generation != self.guard[1]:
             return False
         return bool(_torch.make_wrapper and ((grad := table.grad) is None or unmultiplied(grad)))
 
@@ -127,6 +121,8 @@ class FusedLookup(_torch.Function):
         for number, parts in enumerate(ctx.parts_of(ctx.saved_tensors, *grads)):
             if (edge := edges[number]).claimed is not None:
                 edge.record.is_looked_up = True
+            if edge.guard:
+                eviction.note_gradient(edge.guard[0], edge.guard[2])
             gradients.append(new(Gradient, (parts, edge.shape, edge.dtype, edge.sparse)))
         if not backend.deterministic:
             backend.alert_if_nondeterministic()
@@ -142,7 +138,7 @@ class FusedLookup(_torch.Function):
         for edge, is_deferred in zip(edges, defers, strict=True):
             grad = stand_in(Pending(next(kept), edge.record)) if is_deferred else next(written)
             is_guarded = edge.guard and not is_deferred
-            sent.append(eviction.without_evicted(grad, *edge.guard) if is_guarded else grad)
+            sent.append(eviction.without_evicted(grad, *edge.guard[:2]) if is_guarded else grad)
         return None, *sent
 
 

@@ -3,6 +3,7 @@
 import weakref
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from threading import RLock
 from typing import Any, TypeVar
 
@@ -12,6 +13,7 @@ from torch import Tensor
 from .._backends import Backend, default, faults
 from .._backends.rules import Rule, Sgd, Update
 from .._core.bags import sum_dtype
+from .._core.changes import Steps, setting
 from .._core.parts import Erasure, Gradient, PaddedRows, Part, Product, Rows
 from .._extension import ops
 from .._torch import backward_pass, coo_parts, is_eager
@@ -177,6 +179,20 @@ class Pending:
             elif len(own) >= _MOST_PARTS or ids > max(_MOST_IDS, 2 * rows):
                 self.listed()
             return True
+
+    def erasing(self, rows: Tensor) -> Steps | None:
+        """The steps that take rows away from the parts so far, unless it is a tensor."""
+        self.check_graph()
+        with self.lock:
+            if isinstance(value := self.tensor() if self.lent() else self.value, Tensor):
+                return None
+            if type(value) is _RunningSum:
+                own = rows.to(self.device)
+                return [partial(x.index_fill_, 0, own, 0) for x in (value.sums, value.marks)]
+            if len(value.parts) >= _MOST_PARTS:
+                self.listed()
+            joined = self.value._replace(parts=(*self.value.parts, Erasure(rows)))
+            return setting(self, size=None, summed=None, value=joined)
 
     def rows(self) -> Rows | None:
         """The whole gradient as `listed` rows, unless it has a decay, which reaches all."""

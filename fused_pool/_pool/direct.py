@@ -22,6 +22,7 @@ from .._torch import PLAIN_TYPES
 from . import direct_gpu, eager
 
 _BOUNDS = Tensor, type(None)
+GAPS = object()  # in place of padding_idx: the number of rows stands for an id that is left out
 
 
 def _is_for_mkl(table: Tensor, options: Options) -> bool:
@@ -72,6 +73,8 @@ def pool(calls: Iterable[tuple[Any, ...]], is_alone: bool = True) -> Tensor | No
                 weights = weights.float()
         if padding is None:
             padding = NO_PADDING
+        elif padding is GAPS:
+            padding = data.shape[0]
         elif not (type(padding) is int and data.dim() == 2 and 0 <= padding < data.shape[0]):
             return None
         bags = new(Bags, (ids, offsets, lengths, open_end, padding))
@@ -79,7 +82,8 @@ def pool(calls: Iterable[tuple[Any, ...]], is_alone: bool = True) -> Tensor | No
         learns = learns or data.requires_grad
     learns = learns and torch.is_grad_enabled()
     if backend.is_queued:
-        return direct_gpu.pool(lookups, learns, backend)
+        with _torch.without_subclasses():  # a published weight would take a kernel for a writer
+            return direct_gpu.pool(lookups, learns, backend)
     if isinstance(result := kernels.pool(lookups, learns, use_mkl, True), str):
         return None
     name = "mkl" if use_mkl else "native"

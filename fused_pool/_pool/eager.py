@@ -24,7 +24,8 @@ def pool(lookups: Sequence[Lookup]) -> Tensor:
     """The results side by side. A quantised table's lookup must be the only one."""
     backend = choose_many([x.options for x in lookups], stored(lookups[0].table))
     learns = torch.is_grad_enabled() and any(x.table.requires_grad for x in lookups)
-    return pool_on(backend, lookups, learns)
+    with without_subclasses():  # a published weight would take a back end for a writer
+        return pool_on(backend, lookups, learns)
 
 
 def pool_guarded(lookup: Lookup, rows: Tensor) -> Tensor:

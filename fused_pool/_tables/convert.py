@@ -10,13 +10,14 @@ from torch import nn
 from .._backends import BACKENDS, check_name
 from .._core.bags import TABLE_DTYPES
 from .._weight.guard import GuardedWeight
+from .._weight.published import PublishedWeight, unseen
 from .packed_table import PackedTable
 from .plain import Embedding, EmbeddingBag
 from .protocol import Table, Trainable
 
 _Model = TypeVar("_Model", bound=nn.Module)
 OURS = {nn.EmbeddingBag: EmbeddingBag, nn.Embedding: Embedding}
-_PARAMETERS = nn.Parameter, GuardedWeight
+_PARAMETERS = nn.Parameter, GuardedWeight, PublishedWeight
 Tie = dict[str, Any]  # the modules that share a parameter, by its name in each
 
 
@@ -91,7 +92,7 @@ def ties(model: nn.Module) -> list[Tie]:
     for path, module in model.named_modules():
         for name, parameter in module.named_parameters(path, recurse=False):
             is_plain = type(parameter) in _PARAMETERS and parameter.layout is torch.strided
-            users[(is_plain and parameter.data_ptr()) or id(parameter)][name] = module
+            users[(is_plain and unseen(parameter).data_ptr()) or id(parameter)][name] = module
     return [tie for tie in users.values() if len(tie) > 1]
 
 

@@ -34,11 +34,16 @@ def _forward(
     is_pooled, gate = table._is_pooled, table._table_gate
     open_end = is_pooled and not table.include_last_offset
     if (options := table._shortcut_options()) is not None:
-        rows, version = table._pooled_rows(weight), gate and gate.version
+        rows, before = table._pooled_rows(weight), gate and gate.generation
         direct_call = rows, ids, offsets, lengths, weights, open_end, table.padding_idx, options
         out = direct.pool([direct_call])
-        if out is not None and (gate is None or (version is not None and version is gate.version)):
+        if out is not None and (gate is None or (before == gate.generation and not before & 1)):
             return out
+    elif gate and type(ids) is Tensor and _torch.is_eager(True):
+        if lengths is None or ids.dim() == 1:
+            out = table._call_directly(weight, ids, (offsets, lengths, weights, open_end))
+            if out is not None:
+                return out
     call = ids, drop_in_offsets(ids, offsets), lengths, weights, open_end
     if is_compiling() and (why := why_untraced(table, weight)):
         return _untraced_runs[why](table, weight, *call)
@@ -88,17 +93,25 @@ def through_gates(tables: Sequence["Table"], call: Callable[[], _T]) -> _T:
     if _torch.is_observed() and any(table._has_raw_ids() for table in gated):
         with _torch.without_modes():  # an id map takes only eager calls
             return through_gates(tables, call)
-    how: Any = holding if any(table._calls_change_it() for table in tables) else reading
-    out = how([table._table_gate for table in gated], partial(_confirmed, gated, call))
+    gates: Any = [table._table_gate for table in gated]
+    if any(table._calls_change_it() for table in tables):
+        out = holding(gates, call)
+    else:
+        out = reading(gates, partial(_confirmed, gated, call))
     for table in gated:
         table._end_call()
     return out
 
 
-def _confirmed(tables: Sequence["Table"], call: Callable[[], _T]) -> _T:
-    out = call()
+def _confirmed(tables: Sequence[Any], call: Callable[[], _T]) -> _T:
+    """Make a call that changes nothing, and raise if another process has changed a table meanwhile."""
     for table in tables:
         table._confirm_rows()
+    out, before = call(), [table._table_gate.generation for table in tables]
+    for table, generation in zip(tables, before, strict=True):
+        table._confirm_rows()
+        if table._table_gate.generation != generation:
+            raise RuntimeError("another process changed a table's raw ids during this call")
     return out
 
 

@@ -1,8 +1,9 @@
 """A table for raw ids, which gives each a row of its own and evicts the least recently used."""
 
 import math
-import warnings
+from collections.abc import Callable
 from functools import partial
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -10,35 +11,53 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from .. import _torch
-from .._core.bags import NO_PADDING, Bags, Lookup, Matrix, stored
+from .._core.bags import NO_PADDING, Bags, Lookup, Matrix, new
+from .._core.bags import stored as tensor_of
 from .._core.batch import Batch, with_sorted_ids
-from .._core.changes import holding, reading
+from .._core.changes import commit, holding, reading
 from .._core.checks import MAX_IDS, check_bounds
 from .._core.forms import Call, check_dtype, read_call
-from .._core.id_map import COUNTS, Mapped, draw_rows
 from .._core.layout import Place
 from .._core.modes import UNPOOLED, mode_named
 from .._core.raw_ids import INT64, asked_id, integer
+from .._extension import kernels, use_huge_pages
 from .._grad import eviction
-from .._pool import eager, route
-from .._weight import record
-from .._weight.journal import write_rows
-from .._weight.writable import is_read_only
+from .._index import stored
+from .._index.map import BATCH, FILL, Found, Moves, Plan
+from .._pool import direct, eager, route
+from .._weight.published import unseen
+from .._weight.record import nobody, records
 from . import wrappers
-from .attributes import Scalar, shaped
 from .driver import RAW_IDS
 from .hashed_edits import HashedEdits
-from .hashed_format import resharded
 from .protocol import Trainable, Unpooled
-from .recompute import is_recomputing
 
 _SETTINGS = "padding_idx", "sparse", "admit_after", "init_std", "shrink_on_load"
+_BOUNDS = Tensor, type(None)
+
+
+class _CallableBuffer:
+    """A method that has a buffer's name. It gives that buffer, as a tensor that can be called."""
+
+    class Bound(Tensor):
+        __torch_function__ = _torch.no_torch_function
+        __call__: Any = property(attrgetter("method"))
+
+    def __init__(self, method: Callable[[Any], Any]) -> None:
+        self._method = method
+
+    def __get__(self, table: Any, _: Any = None) -> Any:
+        if table is None:
+            return self._method
+        own: Any = _torch.buffers(table)[self._method.__name__].as_subclass(self.Bound)
+        own.method = partial(self._method, table)
+        return own
 
 
 class _Hashed(HashedEdits, is_base=True):
     """All of a hashed table but whether it pools."""
 
-    _has_warned_of_eviction = False
+    seed: Any
 
     def __init__(
         self,
@@ -61,44 +80,42 @@ class _Hashed(HashedEdits, is_base=True):
         check_dtype(torch.float32 if dtype is None else dtype)
         self.capacity = integer("capacity", capacity, 1, MAX_IDS)
         self.embedding_dim = integer("embedding_dim", embedding_dim, 1, MAX_IDS)
-        self.admit_after = integer("admit_after", admit_after, 1, 255)
-        self.padding_idx = padding_idx
-        if padding_idx is not None:
-            self.padding_idx = integer("padding_idx", padding_idx, *INT64)
+        self.admit_after, self.padding_idx, self.sparse = admit_after, padding_idx, sparse
         if seed is None:
             with _torch.without_modes():  # such as FakeTensorMode
                 seed = int(torch.randint(2**62, (), device="cpu"))
-        self.seed = integer("seed", seed, *INT64)
-        self.sparse = sparse
+        self._table_gate = self._id_index = self._new_index()
+        _torch.buffers(self).update(stored.empty(0, 0))
+        self.seed = seed
         shape = self.capacity, self.embedding_dim
         self.weight = nn.Parameter(torch.empty(shape, device=device, dtype=dtype))
-        self._adopt(None)
+        use_huge_pages(self.weight)
         self.reset_parameters()
-        if self.weight.is_meta:
-            self._arrived, self.seed = {}, Scalar(self.seed)
 
     def resident(self) -> tuple[Tensor, Tensor]:
         """The ids that have a row, ``[n]``, and a copy of their vectors, ``[n, embedding_dim]``."""
 
         def read() -> tuple[Tensor, Tensor]:
-            (rows, ids), vectors = self._map().owners(), self.weight.detach()
-            result = ids.to(vectors.device), vectors.index_select(0, rows.to(vectors.device))
             self._confirm_rows()
-            return result
+            (rows, ids), vectors = self._id_index.current().owners(), unseen(self.weight)
+            return ids.to(vectors.device), vectors.index_select(0, rows.to(vectors.device))
 
-        return holding([self._table_gate], read)
+        return holding([self._id_index], read)
 
-    @shaped(len(COUNTS))
+    @_CallableBuffer
     def counts(self) -> dict[str, int]:
         """The ``hits``, ``insertions`` and ``evictions`` in training. Each repeat is a hit."""
-        return dict(zip(COUNTS, self._map().counts(), strict=True))
+        with self._id_index.lock:
+            size, (hits, insertions, _) = len(self), _torch.buffers(self)["counts"].tolist()
+        return {"hits": hits, "insertions": insertions, "evictions": insertions - size}
 
     def __len__(self) -> int:
-        return reading([self._table_gate], lambda: len(self._id_map or ()))
+        index = self._id_index
+        return reading([index], lambda: index.current().size()) if self._has_values() else 0
 
     def __contains__(self, raw_id: Any) -> bool:
-        ids = asked_id(raw_id)
-        return self._map().find(ids, None).absent < len(ids)
+        ids, index = asked_id(raw_id), self._id_index
+        return bool(len(self)) and reading([index], lambda: index.current().find(ids).absent) < len(ids)
 
     def extra_repr(self) -> str:
         mode = f", mode={self.mode!r}" if self._is_pooled else ""
@@ -108,8 +125,13 @@ class _Hashed(HashedEdits, is_base=True):
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "admit_after":
             value = integer(name, value, 1, 255)
-            if (id_map := vars(self).get("_id_map")) is not None:
-                id_map.set_threshold(value)
+            if index := vars(self).get("_id_index"):
+                index.make_room(stored.room_for(index.capacity, value))
+        elif name == "padding_idx" and value is not None:
+            value = integer(name, value, *INT64)
+        elif name == "seed" and not isinstance(value, Tensor):
+            self._id_index.seed = integer(name, value, *INT64)
+            value = torch.full((), self._id_index.seed, device="cpu")
         elif name == "init_std":
             if not 0 <= value < math.inf:
                 raise ValueError(f"init_std = {value}; expected a finite number of at least 0")
@@ -124,111 +146,130 @@ class _Hashed(HashedEdits, is_base=True):
     def _why_untraced(self, weight: Tensor) -> str | None:
         return RAW_IDS
 
+    def _call_directly(self, weight: Tensor, ids: Tensor, rest: Any) -> Tensor | None:
+        index, options = self._id_index, self._call_options(self.sparse)
+        if not (index.is_settled and records.get(id(weight), nobody)() is index.record):
+            return None
+        if _torch.is_within_more() or not weight.shape[0] == self.capacity == index.capacity:
+            return None
+        if not self.training or self._has_frozen_ids:
+            return self._read_directly(weight, ids, rest, options)
+        offsets, lengths, weights, open_end = rest
+        if not (weight.requires_grad and torch.is_grad_enabled() and weight.is_cpu):
+            return None
+        if weights is not None or options.backend or not index.is_on_host:
+            return None
+        with index.lock:
+            if not index.is_current():
+                return None
+            own, clock = index.map, index.generation + 2 - index.map.born
+            plan = kernels.map_plan(own, ids, self.padding_idx, BATCH, self.admit_after, None, clock)
+            if isinstance(plan, str):
+                return None
+            (rows, absent, _, _), number, moves = plan
+            call = [(weight, rows, *rest, direct.GAPS if absent else None, options)]
+            if moves is None:
+                if (out := direct.pool(call)) is not None:
+                    kernels.map_apply(own, number, rows, clock)
+                return out
+            # New rows are drawn before they are pooled, so all else is checked first.
+            if not (type(offsets) in _BOUNDS and type(lengths) in _BOUNDS):
+                return None
+            bags = new(Bags, (rows, offsets, lengths, open_end, NO_PADDING))
+            is_flat = ids.dim() <= (2 if offsets is None else 1) and ids.dim() > 0
+            if not is_flat or (self._is_pooled and kernels.check_bounds(bags)):
+                return None
+            plan = new(Plan, (new(Found, plan[0]), number, new(Moves, moves)))
+            commit(self._prepare_change(plan, weight), [index])
+            return direct.pool(call)
+
     def _read_call(self, call: Call, rows: Matrix) -> Lookup:
         lookup = read_call(call, rows, self._call_options(self.sparse), None, raw=True)
         if torch.compiler.is_exporting() and not self._calls_change_it():
             return lookup._replace(bags=self._exported(lookup.bags, rows.device))
-        if not (table := stored(rows)).is_meta:
+        if not (table := tensor_of(rows)).is_meta:
             if not (route.is_eager(table, lookup.bags.ids) and "weight" in _torch.parameters(self)):
                 raise NotImplementedError(
                     "a hashed table needs real tensors and its own weight: it cannot be traced, "
                     "pruned, parametrized or used under torch.func, and is exported only in eval()"
                 )
             self._check_capacity(table)
-            if self._calls_change_it():
-                wrappers.refuse_ddp(self, table)
-            self._follow_rows(table)
+            wrappers.refuse_ddp(self, table)
             check_bounds(lookup.bags, self.capacity, self.embedding_dim)
         return lookup
 
+    def named_modules(self, *arguments: Any, **options: Any) -> Any:
+        # An exporter comes here to list the buffers, and then puts stand-ins in their place.
+        if not torch.compiler.is_dynamo_compiling() and type(self.ids) is Tensor:
+            self._id_index.listed = _torch.buffers(self).copy()
+        return super().named_modules(*arguments, **options)
+
     def _exported(self, bags: Bags, device: torch.device) -> Bags:
-        """The bags by row number, through a copy of the map that is a constant of the graph."""
+        """The bags by row number, through a copy of the ids that is a constant of the graph."""
         with _torch.without_modes(), _torch.without_functions():
-            self._confirm_rows()
-            ids, rows, size = self._sorted_ids("cpu")
-            ids = ids[: max(size, 1)].clone()
-            rows = F.pad(rows[: len(ids)], (0, 1), value=self.capacity)
+            rows, ids = self._id_index.exported().owners()
+            (ids, order), size = ids.sort(), len(ids)
+            ids = F.pad(ids, (0, int(not size)))
+            rows = F.pad(rows[order], (0, len(ids) + 1 - size), value=self.capacity)
         places = with_sorted_ids(bags, ids.to(device), size, self.padding_idx).ids
         return bags._replace(ids=rows.to(device)[places], padding=self.capacity)
 
     def _check_batch(self, batch: Batch) -> None:
-        if not _needs_mapping(batch):
-            return
-        self._confirm_rows()
-        id_map, ids = self._map(), batch.ids()
-        if is_recomputing():
-            self._calls.check(id_map.find(ids, self.padding_idx), id_map)
-        elif self._calls_change_it():
-            if ids.numel() > self.capacity:
-                id_map.check_room(ids, self.padding_idx)
-            if (refusal := self._refusal()) and id_map.lacks_any(ids, self.padding_idx):
-                raise refusal
+        if _needs_mapping(batch):
+            batch.prepared = self._prepare_rows(batch.ids())
 
     def _commit_batch(self, batch: Batch) -> list[Lookup]:
         if not _needs_mapping(batch):
             return batch.lookups
-        (rows, absent, *_), table = self._rows(batch.ids()), batch.lookups[0].table
-        lookups = batch.with_rows(table, rows, absent > 0)
+        rows, absent, *_ = (batch.prepared or self._prepare_rows(batch.ids()))()
+        lookups = batch.with_rows(table := batch.lookups[0].table, rows, absent > 0)
         return [x if eager.is_plain(table, rows, x.weights) else _on_a_copy(x) for x in lookups]
 
-    def _rows(self, ids: Tensor) -> Mapped:
-        id_map, table, calls = self._map(), _torch.parameters(self)["weight"], self._calls
-        record.mark_hashed(table, id_map)  # the Parameter may have been replaced
-        if is_recomputing():
-            self._table_misses.propose(0)
-            calls.repeat(mapped := id_map.find(ids, self.padding_idx), id_map)
-            return mapped
-        if (version := _torch.version(table)) < 0 or version != calls.weight_version:
-            calls.step()
-        if self._calls_change_it():
-            self._table_misses.propose(0)
-            mapped = self._admit_batch(table, ids)
-            id_map, version = self._map(), _torch.version(table)
+    def _prepare_rows(self, ids: Tensor) -> Callable[[], Found]:
+        """Check and prepare all that a batch does to the table. The result commits that."""
+        index, weight = self._id_index, _torch.parameters(self)["weight"]
+        changes, is_repeat = self._calls_change_it(), _torch.backward_pass() != -1
+        learns = weight.requires_grad and (torch.is_grad_enabled() or _torch.is_in_recorded_function())
+        self._settle(weight, changes, learns)
+        if changes and not is_repeat:
+            plan = index.plan(BATCH if learns else FILL, ids, self.padding_idx, self.admit_after)
+            found, steps = plan.found, self._prepare_change(plan, weight)
         else:
-            mapped = id_map.find(ids, self.padding_idx)
-            self._table_misses.propose(mapped.absent - mapped.padded)
-        calls.weight_version = version
-        calls.note(mapped, id_map.clock)
-        return mapped
+            found, steps, plan = index.map.find(ids, self.padding_idx), [], None
+            if is_repeat:
+                index.calls.check(found, index.map, index.loaded_at)
 
-    def _admit_batch(self, table: Tensor, ids: Tensor) -> Mapped:
-        if self._intact_at is not None or self._arrived:
-            self._confirm_rows()
-        may_take = not (wrappers.is_under_fsdp(self) or is_read_only(table))
-        clock = (id_map := self._ready_map(1)).clock
-        evictions = (
-            None if table.requires_grad or self._has_warned_of_eviction else id_map.counts()[2]
-        )
+        def finish() -> Found:
+            index.misses.propose(0 if is_repeat or (changes and learns) else found.unknown)
+            if is_repeat:
+                index.calls.repeat(found)
+                return found
+            if (version := _torch.version(weight)) < 0 or version != index.weight_version:
+                index.calls.step()
+            if plan:
+                commit(steps, [index] if plan.moves else [])
+            index.weight_version = _torch.version(weight)
+            if _torch.may_be_recomputed():
+                index.calls.note(found, index.generation)
+            return found
 
-        def renew(taken: Tensor, owners: Tensor) -> None:
-            if taken.numel():
-                draw = partial(draw_rows, table, taken, owners, self.seed, self.init_std)
-                write_rows(table, taken, draw)
-                eviction.forget(table, taken, id_map)
+        return finish
 
-        def change() -> Mapped:
-            mapped, *new = id_map.assign(ids, self.padding_idx, self._table_seal, may_take)
-            renew(*new)
-            return mapped
-
-        def redo() -> None:
-            with _torch.without_modes():
-                renew(*id_map.recover(clock))
-
-        try:
-            mapped = self._table_gate.change(change, redo)
-        except ValueError as error:
-            if "another map" not in str(error):
-                raise
-            raise self._refusal() or error from None
-        if evictions is not None and id_map.counts()[2] > evictions:
-            self._has_warned_of_eviction = True
-            warnings.warn(
-                "a hashed table that needs no gradient has evicted an id, whose vector cannot be "
-                "learnt again. Call freeze() or eval() on it to keep its ids",
-                stacklevel=2,
-            )
-        return mapped
+    def _settle(self, weight: Tensor, changes: bool, learns: bool) -> None:
+        """Look for what may have been done to the table since a call last did."""
+        index = self._id_index
+        if records.get(id(weight), nobody)() is not index.record:
+            index.attach(weight)  # the Parameter has been replaced
+        self._confirm_rows()
+        if index.is_settled:
+            return
+        if index.is_displaced and self.training and learns and not eviction.is_tracked(weight):
+            raise ValueError(eviction.UNTRACKED)
+        if is_unused := not stored.batches_of(index.map.counts):
+            self._check_initialisation(weight, changes)
+        index.is_idle = is_unused and not (self.training or self._has_frozen_ids)
+        index.note_states()
+        index.is_settled = not (is_unused or index.is_displaced or wrappers.is_under_fsdp(self))
 
     def _repeats_counted(self) -> int:
         return self.admit_after
@@ -238,7 +279,7 @@ class _Hashed(HashedEdits, is_base=True):
         return [*self._pooling_settings().values(), *own, self._has_frozen_ids]
 
     def _shard_seed(self) -> int:
-        return self.seed
+        return self._id_index.seed if self.seed.is_meta else int(self.seed)
 
     def _make_shard(self, place: Place, seed: int, device: torch.device) -> Trainable:
         options: Any = {name: getattr(self, name) for name in _SETTINGS} | self._pooling_settings()
@@ -247,11 +288,12 @@ class _Hashed(HashedEdits, is_base=True):
             *shape, **options, seed=seed, device=device, dtype=self.weight.dtype
         )
         shard._use_backend(self._table_backend)
-        if self._id_map is not None:
-            whole = self.state_dict(keep_vars=True)
-            _, state = resharded(lambda name, _: whole[name].detach(), 1, place, shard.capacity)
-            shard.load_state_dict(state)
+        if self._has_values() and stored.batches_of(self._id_index.current().counts):
+            whole = self.state_dict()
+            shard.load_state_dict(stored.resharded(lambda x, _: whole[x], 1, place, shape[0])[1])
             shard.seed = seed
+        elif self._has_values():
+            self._check_initialisation(self.weight, True)
         return shard.freeze(self._has_frozen_ids)
 
 
@@ -259,7 +301,8 @@ class HashedEmbeddingBag(_Hashed):
     """An `EmbeddingBag` for any 64-bit ids, in which no two ever share a row.
 
     In training, a new id takes a free row or that of the least recently used id, and the row starts
-    afresh. In ``eval()`` or once frozen nothing changes, and unknown ids are left out.
+    afresh. A call that cannot learn, as under ``no_grad``, evicts no id. In ``eval()`` or once frozen
+    nothing changes, and unknown ids are left out.
 
     Args:
         capacity: the number of rows. A training batch with more distinct ids raises `ValueError`.
@@ -273,6 +316,7 @@ class HashedEmbeddingBag(_Hashed):
 
     Attributes:
         weight: the ``[capacity, embedding_dim]`` rows.
+        ids: a buffer with the raw id of each row, or 0 if the row is free.
 
     Raises:
         ValueError, TypeError: an argument is out of range, or of the wrong type.
@@ -329,7 +373,7 @@ class HashedEmbedding(Unpooled, _Hashed):
 
 
 def _needs_mapping(batch: Batch) -> bool:
-    return not (stored(batch.lookups[0].table).is_meta or torch.compiler.is_exporting())
+    return not (tensor_of(batch.lookups[0].table).is_meta or torch.compiler.is_exporting())
 
 
 def _on_a_copy(lookup: Lookup) -> Lookup:

@@ -1,6 +1,6 @@
 """What a hashed table's owner may do to its ids: remove, expire, import and freeze them."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from typing import Any, TypeVar
@@ -11,15 +11,14 @@ from torch import Tensor
 from .. import _torch
 from .._core import ranks
 from .._core.arrays import Array, as_table
-from .._core.changes import holding
-from .._core.id_map import IdMap
+from .._core.changes import Steps, commit, holding
 from .._core.raw_ids import INT64, integer, read_raw_ids
 from .._grad import eviction
-from .._weight import record
-from .._weight.journal import write_rows
-from .._weight.writable import check_writable, writing
+from .._index.map import EDIT, Plan, drawing, drawn
+from .._weight.journal import marking
+from .._weight.writable import check_writable, writable
 from . import wrappers
-from .hashed_state import UNDER_FSDP, HashedState
+from .hashed_state import HashedState
 
 _Self = TypeVar("_Self", bound="HashedEdits")
 
@@ -43,7 +42,7 @@ class HashedEdits(HashedState, is_base=True):
         with self._opening_edit("remove"):
             own = read_raw_ids(ids).flatten()
         (own,) = self._at_owners(own)
-        return self._sum_over_ranks(holding([self._table_gate], partial(self._edit_ids, own)))
+        return self._edit(lambda: (own,))
 
     def expire(self, older_than: int) -> int:
         """`remove` the ids that were in none of the last ``older_than`` training batches.
@@ -55,11 +54,7 @@ class HashedEdits(HashedState, is_base=True):
         """
         with self._opening_edit(f"expire({older_than})"):
             batches = integer("older_than", older_than, 0, INT64[1])
-
-        def expire() -> int:
-            return self._edit_ids(self._map().older_than(batches))
-
-        return self._sum_over_ranks(holding([self._table_gate], expire))
+        return self._edit(lambda: (self._id_index.current().older_than(batches),))
 
     def assign(self, ids: Any, vectors: Array) -> None:
         """Give ``[n]`` ids these ``[n, embedding_dim]`` vectors, such as pretrained ones.
@@ -78,14 +73,7 @@ class HashedEdits(HashedState, is_base=True):
         with self._opening_edit("assign"):
             pairs = self._read_pairs(ids, vectors)
         own, rows = self._at_owners(*pairs)
-
-        def assign() -> None:
-            with self._on_all_ranks():
-                distinct = _distinct(own, rows)
-                self._check_room(distinct[0])
-            self._edit_ids(own[:0], *distinct)
-
-        holding([self._table_gate], assign)
+        self._edit(lambda: (own[:0], *self._with_room(*_distinct(own, rows))))
 
     def freeze(self: _Self, mode: bool = True) -> _Self:
         """Have calls treat the ids as in ``eval()``, whatever ``train()`` says. Returns the table.
@@ -123,27 +111,47 @@ class HashedEdits(HashedState, is_base=True):
         owners = self._place.owners(tensors[0])
         return tuple(ranks.deal(tensors, owners, self._shard_group))
 
-    def _sum_over_ranks(self, count: int) -> int:
-        return ranks.total(count, self._shard_group) if self._is_shard else count
+    def _edit(self, arguments: Callable[[], tuple[Tensor, ...]]) -> int:
+        """Make the change of `_prepare_edit` on all the ranks or none. Returns the rows freed."""
+
+        def edit() -> int:
+            with self._on_all_ranks():
+                steps, freed = self._prepare_edit(*arguments())
+            commit(steps, [self._id_index])
+            return freed
+
+        freed = holding([self._id_index], edit)
+        return ranks.total(freed, self._shard_group) if self._is_shard else freed
 
     def _check_editable(self) -> None:
-        if wrappers.is_under_fsdp(self):
-            raise ValueError(UNDER_FSDP)
-        if wrappers.is_under_ddp(self):
-            raise ValueError(
-                "DistributedDataParallel needs every rank's ids in the same rows; change them "
-                "before wrapping the table, or spread it with fused_pool.distributed.shard"
-            )
         table = _torch.parameters(self).get("weight")
         if table is None or table.is_meta or not _torch.is_eager():
             raise NotImplementedError(
                 "a hashed table's ids can be changed only while it has its own weight, off the "
                 "meta device, and outside tracing and dispatch modes"
             )
-        check_writable(table)
+        self._check_movable(table)
         self._check_capacity(table)
-        self._follow_rows(table)
-        holding([self._table_gate], self._confirm_rows)
+        self._id_index.attach(table)
+        self._confirm_rows()
+
+    def _check_capacity(self, table: Tensor) -> None:
+        if not table.shape[0] == self.capacity == self._id_index.capacity:
+            raise ValueError(
+                "capacity or the weight's rows have been changed; to grow a hashed table, "
+                "build a larger one and load this one's state"
+            )
+
+    def _check_movable(self, table: Tensor) -> None:
+        """Raise if no row may change owners."""
+        wrappers.refuse_moves(self, table)
+        check_writable(table)
+        if table.is_cpu and writable(table).is_shared():
+            if not self._id_index.buffers["ids"].is_shared():
+                raise ValueError(
+                    "a hashed table's weight is in shared memory, but its ids are not; call "
+                    "share_memory() on the module"
+                )
 
     def _read_pairs(self, ids: Any, vectors: Array) -> tuple[Tensor, Tensor]:
         own, rows = read_raw_ids(ids), as_table("vectors", vectors)
@@ -158,52 +166,49 @@ class HashedEdits(HashedState, is_base=True):
             raise ValueError(f"{self.padding_idx} is the padding id, which takes no row")
         return own, rows.detach().to(self.weight.device, self.weight.dtype, copy=True)
 
-    def _check_room(self, ids: Tensor) -> None:
+    def _with_room(self, ids: Tensor, vectors: Tensor) -> tuple[Tensor, Tensor]:
         if len(ids) > self.capacity:
             raise ValueError(f"{len(ids)} ids are more than the capacity of {self.capacity}")
-        new, free = self._map().find(ids, None).absent, self.capacity - len(self._map())
+        new, free = self._id_index.current().find(ids).absent, self.capacity - self._id_index.map.size()
         if self._has_frozen_ids and new > free:
             raise ValueError(f"{new} ids are new, but the table is frozen with {free} free rows")
+        return ids, vectors
 
-    def _edit_ids(
+    def _prepare_edit(
         self, gone: Tensor, ids: Tensor | None = None, vectors: Tensor | None = None
-    ) -> int:
-        """Remove ids and assign other, distinct ones, as one change. Returns how many it freed."""
-        id_map, table = self._ready_map(2), _torch.parameters(self)["weight"]
-        record.mark_hashed(table, id_map)
-        freed, clock = id_map.rows_of(gone).unique(), id_map.clock
-        freed, new = freed[freed != self.capacity], gone[:0] if ids is None else ids
-        moves_rows = len(freed) + len(new) > 0  # else tables that share the rows are not concerned
+    ) -> tuple[Steps, int]:
+        """The steps that remove ids and assign other, distinct ones, and how many rows they free."""
+        table, ids = _torch.parameters(self)["weight"], gone[:0] if ids is None else ids
+        plan = self._id_index.plan(EDIT, ids, None, self.admit_after, gone)
+        assert plan.moves
+        own, freed, given = writable(table), plan.moves.freed, plan.found.rows.long()
+        writes: Steps = [partial(own.index_fill_, 0, freed.to(own.device), 0)] * bool(len(freed))
+        if vectors is not None and len(given):
+            writes.append(partial(own.index_copy_, 0, given.to(own.device), vectors))
+        rows = torch.cat([freed, given])
+        lost = rows[self._id_index.map.recency[rows] >= 0]
+        return self._moving(plan, table, rows, writes, lost), len(freed)
 
-        def change() -> None:
-            if moves_rows:
-                self._table_seal.open_cut()
-            # The clock says how far a change that was cut short has come.
-            if id_map.read_clock() == clock:
-                id_map.remove(gone)
-            if id_map.clock == clock + 1:
-                _renew(table, freed, None, id_map)
-                id_map.insert(new)
-            if moves_rows:
-                _renew(table, id_map.rows_of(new), vectors, id_map)
-                id_map.note_change()
-                self._table_seal.cut(len(id_map), id_map.counts()[2])
+    def _prepare_change(self, plan: Plan, table: Tensor) -> Steps:
+        """The steps of a batch, in which new ids get their first vectors."""
+        if plan.moves is None:
+            return self._id_index.applying(plan, [])
+        self._check_movable(table)
+        taken, owners, _, evicted = plan.moves
+        writes = drawing(writable(table), taken, owners, self._id_index.seed, self.init_std)
+        return self._moving(plan, table, taken, writes, taken[-evicted:] if evicted else ())
 
-        self._table_gate.change(change, change)
-        return len(freed)
-
-
-def _renew(table: Tensor, rows: Tensor, vectors: Tensor | None, id_map: IdMap) -> None:
-    """Overwrite the rows that the map's last change took or freed."""
-
-    def write() -> None:
-        with writing(table):
-            own, where = table.detach(), rows.to(table.device)
-            own.index_fill_(0, where, 0) if vectors is None else own.index_copy_(0, where, vectors)
-
-    if len(rows):
-        write_rows(table, rows, write)
-        eviction.forget(table, rows, id_map)
+    def _moving(self, plan: Plan, table: Tensor, rows: Tensor, writes: Steps, lost: Any) -> Steps:
+        """The steps of a plan that starts rows afresh. The ``lost`` ones have owners now."""
+        index, evicts = self._id_index, len(lost) > 0
+        if evicts and index.awaits_step and not eviction.is_tracked(table):
+            # Without any optimizer, the rows are as they were drawn.
+            first = drawn(table, index.map.ids[lost], index.seed, self.init_std)
+            if not writable(table)[lost].equal(first):
+                raise ValueError(eviction.UNTRACKED)
+        if writes:
+            writes += marking(table, rows) + eviction.forgetting(table, rows, evicts)
+        return index.applying(plan, writes)
 
 
 def _distinct(ids: Tensor, vectors: Tensor) -> tuple[Tensor, Tensor]:

@@ -14,14 +14,15 @@ from .._backends import check_name
 from .._core.arrays import Array, as_table
 from .._core.bags import Lookup, Matrix, Options, stored
 from .._core.batch import Batch
+from .._core.changes import commit, holding
 from .._core.forms import Call, check_renorm, padding_row, read_call
-from .._core.id_map import draw_rows
 from .._core.layout import Place
 from .._core.modes import mode_named
 from .._extension import use_huge_pages
+from .._index.map import drawn
 from .._pool import route
 from .._weight import record
-from .._weight.journal import expose, write_rows
+from .._weight.journal import write_rows
 from .._weight.writable import READ_ONLY, check_writable, guard_if_read_only, would_crash
 from .protocol import Trainable, Unpooled
 
@@ -77,7 +78,7 @@ class _Plain(Trainable, is_base=True):
         if loaded and len(rest[-1]) == errors and self._intact_at is not None:
             self._intact_at = None
         if loaded and (gate := self._table_gate):  # so that its subscriber knows
-            gate.change(tuple, lambda: None)
+            holding([gate], partial(commit, [], [gate]))
         for parameter in self.parameters(recurse=False):
             use_huge_pages(parameter)
             guard_if_read_only(parameter)
@@ -90,7 +91,6 @@ class _Plain(Trainable, is_base=True):
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         if not keep_vars:
             self._confirm_rows()
-            expose(_torch.parameters(self).get("weight"))  # nothing sees the entry's `.data`
         super()._save_to_state_dict(destination, prefix, keep_vars)
 
     def _padding_row(self) -> int | None:
@@ -140,7 +140,7 @@ class _Plain(Trainable, is_base=True):
             # By row number: the ranks' generators may all have the same seed.
             for start in range(0, len(weight), _DRAWN_AT_ONCE):
                 rows = torch.arange(start, min(start + _DRAWN_AT_ONCE, len(weight)), device="cpu")
-                draw_rows(weight, rows, rows * world + rank, seed, 1.0)
+                weight[start : start + len(rows)] = drawn(weight, rows * world + rank, seed, 1.0)
             if self.padding_idx is not None and self.padding_idx % world == rank:
                 weight[self.padding_idx // world] = 0
         shard = copy.copy(self)

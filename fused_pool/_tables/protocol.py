@@ -102,6 +102,13 @@ class Table(nn.Module):
         """The options, if a call only pools the rows that it names and so may skip the stages."""
         return None
 
+    def _call_directly(self, weight: Tensor, ids: Tensor, rest: Any) -> Tensor | None:
+        """For a table with a gate and no such options: an ordinary call without the stages, or None.
+
+        ``rest`` is the other fields of `Call`. The lengths, if any, are of flat ids.
+        """
+        return None
+
     def _pooled_rows(self, weight: Tensor) -> Matrix:
         """The matrix that a call pools from. ``weight`` is given, since it may be computed."""
         return weight
@@ -126,10 +133,13 @@ class Table(nn.Module):
         return batch.lookups
 
     def _confirm_rows(self) -> None:
-        """Raise if the rows have been parted from their ids, also during the call just made."""
+        """Follow ids that were written from outside, and raise if the rows are not theirs."""
 
     def _end_call(self) -> None:
         """A call through the gate has succeeded, and will not be repeated."""
+
+    def _prepare_table(self) -> None:
+        """Set up rows that are new, or have changed their dtype or device."""
 
     def _check_state(self, state: dict[str, Any]) -> None:
         """Raise `ValueError` if loading would refuse these entries, whose keys have no prefix."""
@@ -214,7 +224,6 @@ class Trainable(Table, is_base=True):
         return self
 
     def _prepare_table(self) -> None:
-        """Set up a weight that is new, or has changed its dtype or device."""
         if (weight := _torch.parameters(self).get("weight")) is not None:
             use_huge_pages(weight)
             guard_if_read_only(weight)

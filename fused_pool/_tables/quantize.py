@@ -1,12 +1,13 @@
 """Replaces the tables of a whole model by quantised ones."""
 
 import warnings
+from functools import partial
 from typing import Any
 
 from torch import nn
 
 from .. import _torch
-from .._core.changes import complete
+from .._core.changes import Steps, commit
 from .convert import is_pooled, tables_of, ties, unusable_weight, warn_of_no_change
 from .packed_table import PackedTable, check_bits
 from .protocol import Table, Trainable
@@ -100,9 +101,8 @@ def _what_is_packed(table: Any) -> Any:
 
 def _replace(model: nn.Module, new: dict[nn.Module, nn.Module]) -> None:
     holders = [x for m in model.modules() for x in (_torch.submodules(m), vars(m))]
-
-    def replace() -> None:
-        for names in holders:
-            names |= {k: new[x] for k, x in names.items() if isinstance(x, nn.Module) and x in new}
-
-    complete(replace)
+    steps = Steps()
+    for names in holders:
+        own = {k: new[x] for k, x in names.items() if isinstance(x, nn.Module) and x in new}
+        steps.append(partial(names.update, own))
+    commit(steps)

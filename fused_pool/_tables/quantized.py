@@ -12,9 +12,8 @@ from .._core.changes import holding
 from .._core.forms import Ids
 from .._core.modes import mode_named
 from .._core.packed import pack_table
-from .._core.seal import checksum
+from .._weight.published import unseen
 from .driver import _forward
-from .gated import Gated
 from .hooks import carry_over, current_weight
 from .packed_table import PackedTable, check_bits
 from .protocol import SortedIds, Table, Trainable, Unpooled
@@ -119,14 +118,14 @@ def _from_float(kind: type[_Quantized], module: Any, bits: int, theirs: type) ->
     is_ours = isinstance(module, Trainable) and module._is_pooled == kind._is_pooled
     if not (is_ours or isinstance(module, theirs)):
         raise TypeError(f"expected an {theirs.__name__}, not {type(module).__name__}")
-    gates = [module._table_gate] if isinstance(module, Gated) else []
+    gates = [gate] if is_ours and (gate := module._table_gate) else []
     result = holding(gates, lambda: _packed(kind, module, bits))
     carry_over(module, result, f"the {type(module).__name__}", with_backward=False, depth=1)
     return result.train(module.training)
 
 
 def _packed(kind: Any, module: Any, bits: int) -> Any:
-    table, is_ours = current_weight(module).detach(), isinstance(module, Trainable)
+    table, is_ours = unseen(current_weight(module)), isinstance(module, Trainable)
     known = module._sorted_ids(table.device) if is_ours and module._has_raw_ids() else None
     settings = Table._pooling_settings(module) if kind._is_pooled else {}
     settings |= {"embedding_dim": table.shape[1], "dtype": table.dtype}
@@ -136,8 +135,6 @@ def _packed(kind: Any, module: Any, bits: int) -> Any:
     if known is not None:
         result.ids, result.size = known.ids, torch.tensor(known.size, device=table.device)
         result.padding_idx = module.padding_idx
-        result._table_seal.close(known.size, 0 if table.is_meta else checksum(known.ids))
-        result._table_seal.follow(known.ids)
     if is_ours:
         module._confirm_rows()
         if (name := module._table_backend) and BACKENDS[name].takes_quantised:

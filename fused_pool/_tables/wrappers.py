@@ -1,7 +1,8 @@
 """Guards hashed tables and shards against DDP and FSDP, which take the ranks' weights for copies.
 
-Neither asks a module first. DDP is seen when it registers the model, just before it broadcasts the
-first rank's weights, and FSDP when it sets a table's weight.
+Neither asks a module first. FSDP is seen when it sets a table's weight. DDP copies a hashed table's
+ids with its rows, and shows by holding the weight. A process that shards also has a hook that sees
+DDP register the model, just before it broadcasts the first rank's weights.
 """
 
 from __future__ import annotations
@@ -19,7 +20,6 @@ from torch.nn.parallel import DistributedDataParallel
 
 from .. import _torch
 from .._core import ranks
-from .._core.seal import checksum
 from .._weight import record
 
 if TYPE_CHECKING:
@@ -31,23 +31,21 @@ _IN_DDP = (
     "fused_pool.distributed.shard_tables on the model before it is wrapped, or wrap only the dense "
     "layers and spread this table with fused_pool.distributed.shard"
 )
+_UNDER_FSDP = (
+    "FSDP would mix the rows of different ids, so under it a hashed table cannot change its ids. "
+    "Spread it with fused_pool.distributed.shard, and pass it to fully_shard as ignored_params"
+)
 
-# The DDP that holds a table, and which of the two have been called to train it.
-_ddp: weakref.WeakKeyDictionary[Trainable, tuple[Any, set[str]]] = weakref.WeakKeyDictionary()
 _fsdp: weakref.WeakKeyDictionary[Trainable, Any] = weakref.WeakKeyDictionary()
-_watched: weakref.WeakSet[Trainable] = weakref.WeakSet()
-_compared: weakref.WeakSet[Trainable] = weakref.WeakSet()
+_watched: weakref.WeakSet[Trainable] = weakref.WeakSet()  # shards
+# The generation at which the ranks' ids were found equal, or the id() of the DDP that they were for.
+_compared: weakref.WeakKeyDictionary[Trainable, int] = weakref.WeakKeyDictionary()
 _beside_ddp: weakref.WeakSet[Trainable] = weakref.WeakSet()  # shards in a model that DDP wraps
 
 
 def watch(table: Trainable) -> None:
     _hook_modules()
     _watched.add(table)
-
-
-def forget(table: Trainable) -> None:
-    _watched.discard(table)
-    _ddp.pop(table, None)
 
 
 def owners() -> dict[int, Trainable]:
@@ -85,13 +83,6 @@ def _on_ddp(ddp: Any, model: nn.Module) -> None:
             shards[key] = table
             continue
         has_more |= tensor.requires_grad
-        if table is not None and table._has_raw_ids() and tensor is table.weight:
-            if tensor.requires_grad:
-                _ddp[table] = weakref.ref(ddp), set()
-                ddp.register_forward_pre_hook(_before_ddp)
-            sums = _id_checksums(table, group, tensor.device)
-            if sums[0] != sums[dist.get_rank(group)]:
-                table._intact_at = table._count_changes()
     if has_more:
         ignored.update(shards)
     else:  # DDP cannot be left with nothing
@@ -99,27 +90,27 @@ def _on_ddp(ddp: Any, model: nn.Module) -> None:
             table._intact_at = table._count_changes()
 
 
-def _meet(table: Trainable, caller: str) -> bool:
-    """Note a call that trains. Whether both the table and the DDP that holds it have had one."""
-    ddp, callers = _ddp[table]
-    is_learning = table.weight.requires_grad and torch.is_grad_enabled()
-    if ddp() is None or not (is_learning and table._calls_change_it()):
-        return False
-    callers.add(caller)
-    return len(callers) > 1
-
-
-@_torch.untraced
-def _before_ddp(ddp: nn.Module, _: Any) -> None:
-    if any(held[0]() is ddp and _meet(table, "DDP") for table, held in list(_ddp.items())):
-        raise ValueError(_IN_DDP)
-
-
 def refuse_ddp(table: Trainable, weight: Tensor) -> None:
     """Raise if DDP would average this call's gradient with those of other ranks' ids."""
-    if table._is_managed:
+    if table._is_managed or not _torch.is_replicated_by_ddp(weight):
         return
-    if _torch.is_replicated_by_ddp(weight) or (_ddp and table in _ddp and _meet(table, "table")):
+    if table._is_shard or table._calls_change_it():
+        raise ValueError(_IN_DDP)
+    ddp = _torch.active_ddp()
+    # Without its buffers DDP has copied rows and no ids. All ranks are here if it is to average.
+    if not ddp.broadcast_buffers and torch.is_grad_enabled() and _compared.get(table) != id(ddp):
+        if _differs(table, ddp.process_group, weight.device):
+            table._intact_at = MIXED
+        else:
+            _compared[table] = id(ddp)
+
+
+def refuse_moves(table: Trainable, weight: Tensor) -> None:
+    """Raise if a row that changed owners would be mixed with other ranks' rows."""
+    if is_under_fsdp(table):
+        raise ValueError(_UNDER_FSDP)
+    is_spread = weight.requires_grad and dist.is_available() and dist.is_initialized()
+    if is_spread and dist.get_world_size() > 1 and _torch.is_held_natively(weight):
         raise ValueError(_IN_DDP)
 
 
@@ -135,25 +126,16 @@ def on_new_parameter(table: Trainable, parameter: Any) -> None:
         if table not in _fsdp and table._has_raw_ids():
             _fsdp[table] = mesh
             _compare(table)
-    elif is_under_fsdp(table) and table not in _compared:
+    elif is_under_fsdp(table):
         _compare(table)  # all the ranks are here, since they have just gathered it
 
 
-def on_new_ids(table: Trainable) -> None:
-    _compared.discard(table)
-
-
-def _compare(table: Trainable) -> None:
-    mesh = _fsdp[table]
-    _compared.add(table)
-    for group in mesh.get_all_groups():
-        if len(set(_id_checksums(table, group, mesh.device_type))) > 1:
+def _compare(table: Any) -> None:
+    mesh, index = _fsdp[table], table._id_index
+    if not index.is_current() or _compared.get(table) != index.generation:
+        if any([_differs(table, group, mesh.device_type) for group in mesh.get_all_groups()]):
             table._intact_at = MIXED
-
-
-def is_under_ddp(table: Trainable) -> bool:
-    """Whether its gradient may be averaged with other ranks', row by row."""
-    return table in _ddp and _ddp[table][0]() is not None
+        _compared[table] = index.generation
 
 
 def is_beside_ddp(shard: Trainable) -> bool:
@@ -171,10 +153,7 @@ def _overlap(shard: Trainable, group: ranks.Group) -> bool:
     return len({*dist.get_process_group_ranks(own)} & {*dist.get_process_group_ranks(group)}) > 1
 
 
-def _id_checksums(table: Trainable, group: ranks.Group, device: Any) -> list[int]:
-    """Each rank's checksum of which id has which row."""
-    own = 0
-    if not next(table.parameters()).is_meta:
-        ids, rows, size = table._sorted_ids("cpu")
-        own = checksum(torch.stack([ids[:size], rows[:size]]))
-    return [int(x) for x in ranks.gather(torch.tensor([own], device=device), group)]
+def _differs(table: Any, group: ranks.Group, device: Any) -> bool:
+    """Whether the ranks' checksums of which id has which row do."""
+    own = int(table._id_index.current().counts[2]) >> 32 if table._has_values() else 0
+    return len({int(x) for x in ranks.gather(torch.tensor([own], device=device), group)}) > 1

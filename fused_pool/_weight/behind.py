@@ -8,14 +8,12 @@ nothing else can reach their memory, they are all `hidden`. Any use ends both.
 import os
 import weakref
 from collections.abc import Callable, Sequence
-from functools import partial
 from typing import Any, TypeVar
 
 from torch import Tensor
 
 from .. import _torch
 from .._backends import faults
-from .._core.changes import complete
 from . import hidden, record, watched
 from .gain import Cause
 from .hidden import LOCK
@@ -74,7 +72,12 @@ class Behind:
             memory = [x.detach() for x in tensors]
         catch_up = make(memory[: 1 + len(states)])
         _lagging.add(self)
-        complete(partial(self._hide, list(zip(tensors, memory, strict=True)), catch_up))
+        pairs = list(zip(tensors, memory, strict=True))
+        try:
+            self._hide(pairs, catch_up)
+        except BaseException:
+            self._hide(pairs, catch_up)
+            raise
         return catch_up
 
     def _hide(self, pairs: list[tuple[Tensor, Tensor]], catch_up: CatchUp) -> None:

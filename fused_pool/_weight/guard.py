@@ -89,8 +89,10 @@ class Guard:
     def lift(self, is_table: bool) -> None:
         """Put the guard up, so that the weight sees its uses."""
         self.is_table |= is_table
-        if type(self.weight) is nn.Parameter:
+        if type(self.weight) in _torch.PLAIN_TYPES:
             self.open()  # others have had it, unseen
+            if journal := self.record.journal():
+                journal.expose()
             self.weight.__class__ = GuardedWeight
 
     def lower(self) -> None:
@@ -168,7 +170,7 @@ def _serve(func: Any, types: Any, args: Any, kwargs: dict[str, Any]) -> Any:
             weight.__class__ = nn.Parameter
         elif not (func in _INSPECTIONS and _torch.is_compiler_running()):
             guards[own] = own.open()
-    if func is Tensor.detach and _is_for_a_parameter():
+    if func is Tensor.detach and is_for_a_parameter(GuardedWeight):
         with _torch.without_subclasses():
             copy = nn.Parameter(args[0].detach())
         copy.__class__ = type(args[0])
@@ -192,12 +194,9 @@ _serve_untraced = _torch.untraced_because(
 )
 
 
-def _is_for_a_parameter() -> bool:
+def is_for_a_parameter(kind: Any) -> bool:
     """Whether ``nn.Parameter(weight)`` is detaching, which insists on the weight's own type."""
     frame = inspect.currentframe()
-    while frame and frame.f_code is not _SERVING:
+    while frame and frame.f_code is not kind.__torch_function__.__code__:
         frame = frame.f_back
     return bool(frame and frame.f_back and frame.f_back.f_code is nn.Parameter.__new__.__code__)
-
-
-_SERVING = GuardedWeight.__torch_function__.__code__

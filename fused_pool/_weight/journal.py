@@ -1,24 +1,24 @@
 """Which of a table's rows have changed, for as long as a publisher wants to know.
 
-Our own writers mark their rows. Any other write shows in torch's version counter, and then every
-row counts as changed. Where a write may not even show there, the rows' hashes are compared. A
-sample of rows is compared always, which catches the broad writes that leave no trace at all.
+Our own writers mark their rows. The weight's type tells of anyone else who is handed it, and then
+the rows' hashes are compared. A write that shows only in torch's version counter changes them all.
 """
 
 import threading
 import weakref
 from collections.abc import Callable
+from functools import partial
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from .. import _torch
-from .._core.id_map import IdMap
+from .._core.changes import Steps
 from .._extension import ops
 from . import record
-
-_SAMPLED_ROWS = 256
+from .published import PublishedWeight
 
 
 class _Changed(NamedTuple):
@@ -36,9 +36,11 @@ class Backlog:
         self.journal = journal_of(table) or Journal(table)
         self.journal.backlogs.add(self)
 
-    def collect(self, id_map: IdMap | None) -> _Changed | None:
+    def collect(self, id_map: Any) -> _Changed | None:
         """All since `clear`, or None for every row. ``id_map`` has the owners of raw ids' rows."""
-        with self.journal.lock:
+        guard = record.read(self.journal.table).guard()
+        _kept = guard and guard.open()  # so that a fused table's rows are current
+        with self.journal.lock, _torch.without_subclasses():
             self.journal.drain(id_map)
             self._collected = _joined(self._collected, self.added, len(self.journal.table))
             self.added = _Changed(_nothing(), _nothing())
@@ -52,20 +54,26 @@ class Backlog:
 class Journal:
     """The changes of one tensor since they were last handed to its backlogs."""
 
+    is_compiled = False  # a graph from torch.compile has the table, and may write it unseen
+
     def __init__(self, table: Tensor) -> None:
         self.table, self.backlogs = table, weakref.WeakSet[Backlog]()
         self.lock = threading.RLock()  # publishers take turns
-        self._id_map: Callable[[], IdMap | None] = lambda: None
-        self._restart()
+        self._map: Any = None  # the native one, which lists the ids that it loses
+        with _torch.without_subclasses():
+            self._restart()
         self._record = record.hold(table)
         self._record.journal = weakref.ref(self)
+
+    def __del__(self, kind: type = PublishedWeight, plain: type = nn.Parameter) -> None:
+        if type(self.table) is kind:
+            self.table.__class__ = plain
 
     def _restart(self) -> None:
         with torch.inference_mode(False):
             self._marks = self.table.new_zeros(len(self.table), dtype=torch.uint8)
         self._layout, self._seen = _layout(self.table), _torch.version(self.table)
         self._hashes: Tensor | None = None
-        self._sample = _bytes(_sampled(self.table)).clone()
         self._is_lost = True  # rows may have changed that neither marks nor hashes will show
         self._has_other_writer = False  # who may well write again
 
@@ -81,7 +89,7 @@ class Journal:
 
     def expose(self) -> None:
         """Say that something may be about to write the table, and will not tell which rows."""
-        with self.lock:
+        with self.lock, _torch.without_subclasses():
             is_first = self._hashes is None and not self._has_other_writer
             if is_first and _torch.is_eager() and _layout(self.table) == self._layout:
                 self.open()
@@ -92,14 +100,13 @@ class Journal:
         self._is_lost |= self._hashes is None
         self._has_other_writer = True
 
-    def drain(self, id_map: IdMap | None) -> None:
+    def drain(self, id_map: Any) -> None:
         """Add the changes to every backlog."""
         waiting = [(x, x.added) for x in self.backlogs]
         for backlog, _ in waiting:
             backlog.added = None  # in case this is cut short
-        if id_map is not self._id_map():
-            self._is_lost = True
-            self._id_map = (lambda: None) if id_map is None else weakref.ref(id_map)
+        if (handle := id_map and id_map.handle) is not self._map:
+            self._is_lost, self._map = True, handle
         departures = _nothing() if id_map is None else id_map.take_departures()
         if (rows := self._take_rows()) is not None:
             for backlog, older in waiting:
@@ -110,9 +117,8 @@ class Journal:
             self._restart()
         self.open()
         self.close()
-        before, self._sample = self._sample, _bytes(_sampled(self.table)).clone()
-        has_strayed = ((before != self._sample).any(1) & (_sampled(self._marks) == 0)).any()
-        if has_strayed or _is_exposed(self.table) or any(x.compares for x in self.backlogs):
+        is_watched = type(self.table) is PublishedWeight or (self._watch() and self._is_lost)
+        if not is_watched or self.is_compiled or _is_exposed(self.table) or any(x.compares for x in self.backlogs):
             self._lose()
         old, is_lost, has_other_writer = self._hashes, self._is_lost, self._has_other_writer
         rows = _take_marks(self._marks)
@@ -122,6 +128,13 @@ class Journal:
         if is_lost:
             return None
         return rows if old is None or new is None else _union(rows, (old != new).nonzero()[:, 0])
+
+    def _watch(self) -> bool:
+        """Give the weight the type that tells of its uses, if it can have that."""
+        is_free = type(self.table) is nn.Parameter and not (self.is_compiled or self._record.guard())
+        if can_watch := is_free and not all(x.compares for x in self.backlogs):
+            self.table.__class__ = PublishedWeight
+        return can_watch
 
 
 def journal_of(table: Tensor) -> Journal | None:
@@ -134,17 +147,25 @@ def expose(table: Any) -> None:
         journal.expose()
 
 
-def write_rows(
-    table: Tensor, rows: Tensor | Callable[[], Tensor], write: Callable[[], Any]
-) -> None:
-    """Make a write that changes these rows and no others. A function lists them afterwards."""
-    journal = journal_of(table)
-    marks = journal.open() if journal else None
-    write()
-    if journal and marks is not None:
-        rows = rows if isinstance(rows, Tensor) else rows()
-        marks.index_fill_(0, rows.to(marks.device, torch.int64), 1)
+def write_rows(table: Tensor, rows: Callable[[], Tensor], write: Callable[[], Any]) -> None:
+    """Make a write that changes some rows and no others. ``rows`` lists them afterwards."""
+    if (journal := journal_of(table)) is None:
+        return write()
+    with _torch.without_subclasses():
+        marks = journal.open()
+        write()
+    if marks is not None:
+        marks.index_fill_(0, rows().to(marks.device, torch.int64), 1)
         journal.close()
+
+
+def marking(table: Tensor, rows: Tensor) -> Steps:
+    """The steps that tell a table's journal, if any, that the steps before have written the rows."""
+    if not (journal := journal_of(table)) or (marks := journal.open()) is None or table.is_inference():
+        return []
+    version = map(attrgetter(_torch.VERSION), [table])  # which is read only then
+    close = partial(next, map(partial(setattr, journal, "_seen"), version))
+    return [partial(marks.index_fill_, 0, rows.to(marks.device), 1), close]
 
 
 def _nothing() -> Tensor:
@@ -181,10 +202,6 @@ def _take_marks(marks: Tensor) -> Tensor:
         return ops._cpu_take_marks(marks)
     marks.index_fill_(0, rows := marks.nonzero()[:, 0], 0)
     return rows.cpu()
-
-
-def _sampled(rows: Tensor) -> Tensor:
-    return rows.detach()[:: len(rows) // _SAMPLED_ROWS + 1]
 
 
 def _bytes(rows: Tensor) -> Tensor:

@@ -14,7 +14,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._core.id_map import IdMap
 from .._core.ranks import Group
 
 nobody: Any = type(None)  # called, it answers as a dead weak reference does, and as quickly
@@ -23,10 +22,9 @@ nobody: Any = type(None)  # called, it answers as a dead weak reference does, an
 class Record:
     """What is known of one parameter. Whoever holds a record must hold its parameter too."""
 
-    # Of a table of raw ids. Both references are weak.
+    # Of a table of raw ids.
     is_hashed = False
-    id_map: Callable[[], IdMap | None] = nobody
-    confirm: Callable[[], Callable[[], None] | None] = nobody  # that the rows are with their ids
+    index: Callable[[], Any] = nobody  # a weak reference
     # Of a shard.
     is_shard = False
     group: Group = None
@@ -122,12 +120,9 @@ def swappable(parameter: Tensor | None, always: bool = False) -> Iterator[None]:
         for_life(parameter)
 
 
-def mark_hashed(parameter: Tensor, id_map: IdMap | None) -> Record:
-    record = for_life(parameter)
-    if (old := record.id_map()) is not None and old is not id_map and not old.is_retired:
-        raise ValueError("hashed tables cannot share a weight; share the whole module")
-    record.is_hashed, record.id_map = True, nobody if id_map is None else weakref.ref(id_map)
-    return record
+def swap(a: Tensor, b: Tensor) -> None:
+    with swappable(a, always=True), swappable(b, always=True):
+        torch.utils.swap_tensors(a, b)
 
 
 def shards() -> list[Tensor]:

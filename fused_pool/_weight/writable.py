@@ -5,29 +5,31 @@ torch has no read-only tensors, so a write to one kills the process.
 
 import ctypes
 import errno
-import functools
 import os
 import weakref
 from typing import Any
 
 import torch
-from torch import Tensor
-from torch.optim.optimizer import register_optimizer_step_pre_hook
+from torch import Tensor, nn
 
 from .. import _torch
+from .published import SeeingWeight, unseen
 
 READ_ONLY = (
     "the table lies in read-only memory. Map its file with mmap_mode='c' or 'r+', copy it, or load "
     "into it with assign=True"
 )
 
+_ASSIGNING = "__setitem__", "__iadd__", "__isub__", "__imul__", "__itruediv__"
+_DATA = Tensor.data.__get__  # type: ignore[attr-defined]
 _answers: "weakref.WeakKeyDictionary[Any, bool]" = weakref.WeakKeyDictionary()  # by storage
 
 
 def is_read_only(table: Tensor) -> bool:
     if type(table) not in _torch.PLAIN_TYPES or table.layout is not torch.strided:
         return False
-    storage = table.untyped_storage()
+    with _torch.without_subclasses():
+        storage = table.untyped_storage()
     if storage.resizable() or not table.is_cpu or storage.is_shared():  # torch allocated it
         return False
     if storage not in _answers:
@@ -57,9 +59,13 @@ def would_crash(table: Tensor, new: Any) -> bool:
     return not (is_alike and new.is_set_to(table))
 
 
-def writing(table: Tensor) -> torch.inference_mode:
-    """The mode in which torch lets it be written in place."""
-    return torch.inference_mode(table.is_inference())
+def writable(x: Tensor) -> Tensor:
+    """An alias that can be written in any mode, and unseen by a publisher."""
+    if not x.is_inference():
+        return unseen(x)
+    with torch.inference_mode(False), _torch.without_subclasses():
+        alias = torch.empty(0, dtype=x.dtype, device=x.device)
+        return alias.set_(x.untyped_storage(), int(x.storage_offset()), x.shape, x.stride())
 
 
 def check_writable(table: Tensor) -> None:
@@ -67,21 +73,20 @@ def check_writable(table: Tensor) -> None:
         raise ValueError(READ_ONLY)
 
 
+class ReadOnlyWeight(SeeingWeight):
+    """A table's Parameter in read-only memory, which raises where an optimizer would write to it."""
+
+    def _before(self, func: Any, args: Any) -> None:
+        name = func.__name__
+        is_in_place = (name.endswith("_") and not name.endswith("__")) or name in _ASSIGNING
+        is_written = is_in_place and args and any(x is self for x in _torch.leaves(args[0]))
+        # Some optimizers write through `.data`, which they take only if there is a gradient.
+        is_stepped = func == _DATA and self.grad is not None and not torch.is_grad_enabled()
+        is_copied = name == "copy_" and not would_crash(self, args[-1])
+        if (is_written and not is_copied) or is_stepped:
+            check_writable(self)
+
+
 def guard_if_read_only(table: Tensor) -> None:
-    """Have every optimizer check its parameters from now on: the table may yet be unfrozen."""
-    if is_read_only(table):
-        _guard_optimizers()
-
-
-@functools.cache
-def _guard_optimizers() -> None:
-    register_optimizer_step_pre_hook(_check_step)
-
-
-@_torch.untraced
-def _check_step(optimizer: torch.optim.Optimizer, arguments: Any, keywords: Any) -> None:
-    has_closure = any(x is not None for x in (*arguments[1:], *keywords.values()))
-    for group in optimizer.param_groups:
-        for parameter in group["params"]:
-            if parameter.grad is not None or (has_closure and parameter.requires_grad):
-                check_writable(parameter)
+    if type(table) is nn.Parameter and is_read_only(table):
+        table.__class__ = ReadOnlyWeight

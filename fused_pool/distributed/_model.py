@@ -12,10 +12,8 @@ from .. import _torch
 from .._core import ranks
 from .._core.layout import WHOLE, Place
 from .._core.raw_ids import INT64, integer
-from .._tables import wrappers
 from .._tables.collection import EmbeddingBagCollection
 from .._tables.convert import unusable_weight
-from .._tables.hashed_state import HashedState
 from .._tables.protocol import Trainable
 from .._weight import record
 from . import _ddp
@@ -72,7 +70,7 @@ def shard_tables(model: _Model, group: ranks.Group = None, *, min_rows: int = 0)
         }
         for table, new in made.items():
             for _ in range(2 * table.weight.is_meta):  # to learn now if torch would refuse
-                _swap(table.weight, new.weight)
+                record.swap(table.weight, new.weight)
         for notice in refused.values():
             warnings.warn(notice, stacklevel=2)
         is_new = not any(isinstance(x, Sharded) for x in model.modules())
@@ -102,24 +100,17 @@ def _can_draw(table: Any) -> bool:
     return weight is not None and weight.is_meta and isinstance(as_ours(table), Trainable)
 
 
-def _swap(a: Tensor, b: Tensor) -> None:
-    with record.swappable(a, always=True), record.swappable(b, always=True):
-        torch.utils.swap_tensors(a, b)
-
-
 def _hand_over(made: dict[Any, Trainable], sharded: Container[Any]) -> None:
     """Put the new rows into the old Parameters, which ties and optimizers refer to."""
     done = set[Tensor]()
     for table, new in made.items():
-        if isinstance(table, HashedState):
-            wrappers.forget(table)
-            if table._id_map is not None:
-                table._id_map.is_retired = True
         if (weight := table.weight) not in done:
             done.add(weight)
             weight.grad = None
+            if (own := record.read(weight)).is_hashed:
+                own.index = record.nobody  # the shard's takes its place
             if weight.is_meta:  # which cannot be given another device's data
-                _swap(weight, new.weight)
+                record.swap(weight, new.weight)
             else:
                 # Only a change of dtype makes autograd forget the old shape while a graph lives.
                 weight.data = weight.new_empty(0, dtype=torch.complex64)

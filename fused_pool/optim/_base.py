@@ -19,6 +19,7 @@ from .._core.ranks import is_spread
 from .._grad.deferred import DeferredGradient, real, unmultiplied
 from .._grad.rows import checked_gradient
 from .._weight import gain
+from .._weight.published import unseen
 from .._weight.writable import READ_ONLY, is_read_only
 from . import _device
 from ._plan import Group, GroupPlan, Slot, facts_of
@@ -139,10 +140,11 @@ class RowOptimizer(StatefulOptimizer):
             for slot in plan.slots:
                 if (grad := (parameter := slot.parameter).grad) is None:
                     continue
+                if index := slot.record.index():
+                    index.current()  # which follows ids that were written from outside
+                    grad = parameter.grad
                 if is_read_only(parameter):
                     raise ValueError(READ_ONLY)
-                if confirm := slot.record.confirm():
-                    confirm()
                 state: Any = self.state.get(parameter)
                 try:
                     facts = [*map(facts_of, (parameter, *state.values())), *state]
@@ -200,6 +202,7 @@ class RowOptimizer(StatefulOptimizer):
                     journal.expose()
                 elif (marks := journal.open()) is not None:
                     journals.append(journal)
+                    parameter = unseen(parameter)
             if is_whole and self._is_for_torch(job, rule, grad, defers):
                 for_torch.append(job._replace(grad=grad.to(parameter.dtype)))
                 continue
@@ -278,6 +281,8 @@ class RowOptimizer(StatefulOptimizer):
                 state["step"] = step_tensor(step + 1)
             if not slot.facts:
                 self.state[slot.parameter].update(state)
+            if index := slot.record.index():
+                index.note_step()
 
 
 _watched_step = _torch.untraced(torch.optim.Optimizer.profile_hook_step(RowOptimizer._step))

@@ -18,6 +18,7 @@ from .._core.ranks import is_spread
 from .._extension import empty_cache, use_huge_pages
 from .._grad import eviction
 from .._weight import record
+from .._weight.published import unseen
 from ._plan import Group, GroupPlan
 
 FORMAT_VERSION = 1  # of state dicts. A group that does not say has version 1
@@ -258,7 +259,7 @@ def _check_state(kind: State, parameter: Tensor, state: Any) -> None:
 
 def new_state(kind: State, parameter: Tensor) -> Tensor:
     """A parameter's state of this kind, not yet filled."""
-    like: Any = parameter.detach()  # torch's fused steps need its strides, and FSDP its placement
+    like: Any = unseen(parameter)  # torch's fused steps need its strides, and FSDP its placement
     if kind.by_row and like.dim() > 1 and is_spread(like):
         if any(getattr(how, "dim", 0) for how in like.placements):
             raise ValueError("a state for each row needs whole rows; shard the parameter on axis 0")
@@ -272,9 +273,8 @@ def new_state(kind: State, parameter: Tensor) -> Tensor:
 
 def _resized(state: Tensor, table: Tensor) -> Tensor:
     """A state by row, for a hashed table that may have been loaded from another capacity."""
-    id_map = record.read(table).id_map()
-    if id_map is not None and id_map.origin and id_map.origin[0] == len(state):
-        return moved(lambda _: state.detach(), id_map.origin[1], len(table))
+    if (origin := (index := record.read(table).index()) and index.origin) and origin[0] == len(state):
+        return moved(lambda _: state.detach(), origin[1], len(table))
     growth = max(len(table) - len(state), 0), *state.shape[1:]
     return torch.cat([state, state.new_zeros(growth)]) if growth[0] else state
 

@@ -7,6 +7,8 @@ must keep that much, and ``version``. The other tensors are named after the unsh
     <key>:ids      int64: whose rows those are. A whole table of row numbers has none; on rank r of
                    w its rows are r, r + w and so on
     <key>:removed  int64: the raw ids that have lost their rows, unless the table is whole
+
+Version 1 differs only in that its entries have no ``settings``.
 """
 
 import json
@@ -17,7 +19,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _HEADER = ":header"
 
 
@@ -31,6 +33,7 @@ class Entry(NamedTuple):
     is_sharded: bool = False
     bits: int | None = None
     renorm: Any = None  # max_norm and norm_type, which whoever packs the rows applies
+    settings: dict[str, Any] | None = None  # of a table: all else that its answers depend on
 
 
 class Header(NamedTuple):
@@ -69,7 +72,7 @@ def read(changes: Mapping[str, Tensor]) -> Changes:
     if len(data) <= 4 or zlib.crc32(data[4:]).to_bytes(4, "big") != data[:4]:
         raise ValueError("the changes are damaged: their header fails its checksum")
     fields = json.loads(data[4:])
-    if (version := fields.pop("version")) != FORMAT_VERSION:
+    if (version := fields.pop("version")) not in (1, FORMAT_VERSION):
         raise ValueError(f"the changes have format version {version}: upgrade fused_pool")
     listed = fields.pop("tensors")
     for key in sorted(listed.keys() | tensors.keys()):

@@ -9,9 +9,10 @@ from torch.nn.utils.parametrize import is_parametrized
 
 from .. import _torch
 from .._core.changes import Gate
-from .._core.id_map import IdMap
 from .._core.layout import Place
 from .._core.ranks import is_spread
+from .._index.map import Map
+from .._index.stored import NAMES
 from .._tables.convert import is_pooled
 from .._tables.hashed_state import HashedState
 from .._tables.packed_table import PackedTable
@@ -64,10 +65,20 @@ class Slot(NamedTuple):
             return [width]
         return [self.module.num_embeddings if self.is_sharded else len(tensor), width]
 
-    def id_map(self) -> IdMap | None:
-        if not self.is_raw:
+    def settings(self, tensor: Tensor) -> dict[str, Any] | None:
+        """As `Entry` has them."""
+        if not self.is_table:
             return None
-        return self.module._map(self.module.ids) if self.bits else self.module._map()
+        if (padding := self.module.padding_idx) is not None:
+            padding = int(padding) if self.is_raw else int(padding) % self.shape(tensor)[0]
+        if not is_pooled(self.module):
+            # An unpooled table's padding row is read like any other.
+            return {"mode": None, "padding_idx": padding if self.is_raw else None}
+        own = {"mode": self.module.mode, "padding_idx": padding}
+        return own | {"include_last_offset": bool(self.module.include_last_offset)}
+
+    def id_map(self) -> Map | None:
+        return self.module._id_index.current() if self.is_raw else None
 
 
 def slots_of(model: nn.Module) -> dict[str, Slot]:
@@ -82,7 +93,7 @@ def slots_of(model: nn.Module) -> dict[str, Slot]:
             raise TypeError(f"{path or 'the model'!r} saves extra state; keep that in buffers")
         own = _torch.stored_tensors(module)
         if isinstance(module, TABLES):
-            parts = {"ids", "size"} if isinstance(module, PackedTable) else set()
+            parts = {*NAMES, "size", "format"} if isinstance(module, HashedState | PackedTable) else set()
             parts |= set() if "weight" in own else _COMPUTED_FROM
             own = {"weight": own.get("weight")} | {k: x for k, x in own.items() if k not in parts}
             if is_parametrized(module, "weight"):

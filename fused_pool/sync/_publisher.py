@@ -21,10 +21,10 @@ from .._tables.protocol import Table, Trainable
 from .._tables.quantize import choose_tables
 from .._tables.quantized import renorm_of
 from .._weight.journal import Backlog, journal_of
+from .._weight.published import unseen
 from . import _format
 from ._format import Entry, Header
 from ._model import Slot, gates_of, slots_of, unread_row
-from ._watch import watch_writers
 
 _Tensors = dict[str, Tensor]
 
@@ -37,7 +37,7 @@ class Publisher:
     Args:
         bits, embeddings: send packed the tables that `fused_pool.quantize` would pack with these.
             The changes are then smaller, and suit only a model that is quantised in that way.
-        compare: hash every row at each call, to find even what raw pointers have written.
+        compare: hash every row at each call, to find even what a kept raw pointer has written.
 
     Raises:
         TypeError: the model has extra state, sparse buffers, or parameters under FSDP.
@@ -73,7 +73,6 @@ class Publisher:
             self._name = ranks.gather_objects(self._name, self._group)[0]
         self._number, self._lock = 0, threading.Lock()
         self._backlogs: dict[str, tuple[Backlog, Any]] = {}  # with what its rows depend on
-        watch_writers()
 
     def changes(self, full: bool = False) -> dict[str, Tensor]:
         """The rows written, added and removed since the last call, and all the dense tensors.
@@ -114,8 +113,8 @@ class Publisher:
                 backlog, before = self._backlogs.get(source, (None, None))
                 settings = list(users), kind, renorms, unread_row(users.values())
                 if backlog is None or backlog.journal.table is not tensor or before != settings:
-                    is_seen = isinstance(slot.module, Trainable) and type(tensor) is nn.Parameter
-                    backlog = Backlog(tensor, self._compares or (slot.is_table and not is_seen))
+                    is_seen = isinstance(slot.module, Trainable) or not slot.is_table
+                    backlog = Backlog(tensor, self._compares or not is_seen)
                 backlogs[source] = backlog, settings
                 is_whole, own = _rows(source, [*users.values()], backlog, full, bits)
                 entry = Entry(source, entry.shape, is_whole, *kind)
@@ -123,7 +122,7 @@ class Publisher:
             else:
                 tensors[source] = _copy(tensor)
             for key, renorm in zip(users, renorms, strict=True):
-                entries[key] = entry._replace(renorm=renorm)
+                entries[key] = entry._replace(renorm=renorm, settings=users[key].settings(tensor))
         self._backlogs = backlogs
         return entries, tensors
 
@@ -161,23 +160,25 @@ def _as_served(slots: Iterable[Slot]) -> Iterator[None]:
 
 
 def _copy(tensor: Tensor) -> Tensor:
-    return tensor.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
+    return unseen(tensor).to("cpu", copy=True, memory_format=torch.contiguous_format)
 
 
 def _rows(
     key: str, users: list[Slot], backlog: Backlog, full: bool, bits: int | None
 ) -> tuple[bool, _Tensors]:
     """Whether the whole table is sent, and its tensors. ``bits`` packs them."""
-    slot, table = users[0], backlog.journal.table
+    slot, tensors = users[0], {}
+    if isinstance(slot.module, Table):
+        slot.module._confirm_rows()
     id_map, (rank, world) = slot.id_map(), slot.place
-    changed, tensors = backlog.collect(id_map), {}
+    changed, table = backlog.collect(id_map), unseen(backlog.journal.table)
     if full or (changed and 2 * len(changed.rows) > len(table)):
         changed = None
     rows = changed.rows if changed else None
     if id_map is not None:
         rows, ids = id_map.owners(rows)
         if changed:
-            is_gone = id_map.rows_of(changed.departures) == id_map.capacity
+            is_gone = id_map.rows_of(changed.departures) == len(table)
             tensors[f"{key}:removed"] = changed.departures[is_gone]
     else:
         ids = (torch.arange(len(table), device="cpu") if rows is None else rows) * world + rank
@@ -192,6 +193,4 @@ def _rows(
         tensors[key] = _copy(table)
     else:
         tensors[key] = table.index_select(0, rows).cpu().contiguous()
-    if isinstance(slot.module, Table):
-        slot.module._confirm_rows()
     return changed is None, tensors

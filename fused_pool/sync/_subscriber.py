@@ -11,14 +11,13 @@ import torch
 from torch import Tensor, nn
 
 from .. import _torch
-from .._core.changes import Gate, complete, holding
-from .._tables.gated import Gated
+from .._core.changes import Gate, Steps, commit, holding, setting
 from .._tables.hashed_edits import HashedEdits
 from .._tables.protocol import Table
 from . import _format
 from ._format import Changes, Header
 from ._model import Slot, gates_of, slots_of
-from ._writes import Write, prepare
+from ._writes import prepare
 
 _NEEDS_FULL = "apply the missing ones first, or the publisher's changes(full=True)"
 
@@ -45,7 +44,7 @@ class Subscriber:
         self._publisher: str | None = None
         self._number = -1  # of the changes that the model has
         self._waiting: dict[int, Changes] = {}  # of one number, by rank
-        self._stamps: dict[str, Any] = {}  # of each key, as the last changes left it
+        self._stamps: Any = {}  # of each key, as the last changes left it
         self._slots()
 
     def apply(self, changes: Mapping[str, Tensor]) -> bool:
@@ -56,7 +55,7 @@ class Subscriber:
 
         Raises:
             ValueError: they follow a gap, are repeated, damaged or another publisher's, do not fit
-                the model, or have a row that cannot be quantised. Nothing has then changed.
+                the model or its settings, or have a row that cannot be quantised. Nothing has then changed.
         """
         own = _format.read(changes)
         with self._lock, torch.inference_mode(False), torch.no_grad():
@@ -103,24 +102,17 @@ class Subscriber:
             raise ValueError(f"changes {number} follow a gap after {last}; {_NEEDS_FULL}")
 
     def _apply(self, slots: dict[str, Slot], pieces: list[Changes]) -> None:
-        writes, gates = self._prepare(slots, pieces), gates_of(slots.values())
+        publisher, number = pieces[0].header[:2]
+        done = setting(self, _publisher=publisher, _number=number, _waiting={}, _stamps=None)
+        try:
+            commit(self._prepare(slots, pieces) + done, gates_of(slots.values()))
+            self._stamps = {key: _stamp(x) for key, x in slots.items()}
+        except BaseException:
+            if self._stamps is None:  # should this fail too, only whole tables are taken
+                self._stamps = {key: _stamp(x) for key, x in slots.items()}
+            raise
 
-        def commit() -> None:
-            self._stamps = {}  # so that, should this fail twice, only whole tables are taken
-            try:
-                for gate in gates:
-                    gate.shut()
-                for write in writes:
-                    write()
-            finally:
-                for gate in gates:
-                    gate.settle()
-            self._publisher, self._number = pieces[0].header[:2]
-            self._waiting, self._stamps = {}, {key: _stamp(x) for key, x in slots.items()}
-
-        complete(commit)
-
-    def _prepare(self, slots: dict[str, Slot], pieces: list[Changes]) -> list[Write]:
+    def _prepare(self, slots: dict[str, Slot], pieces: list[Changes]) -> Steps:
         entries = pieces[0].header.entries
         if entries.keys() != slots.keys():
             raise ValueError(
@@ -130,17 +122,17 @@ class Subscriber:
         ties = defaultdict[int, list[str]](list)
         for key, slot in slots.items():
             ties[id(slot.tensor)].append(key)
-        writes = []
+        writes = Steps()
         for key, *others in ties.values():
             if any(entries[other].source != entries[key].source for other in others):
                 raise ValueError(f"{[key, *others]} are tied in the served model alone")
             own = pieces if entries[key].is_sharded else pieces[:1]
             is_whole = all(x.header.entries[key].is_whole for x in own)
-            if not is_whole and self._stamps.get(key) != _stamp(slots[key]):
+            if not is_whole and (self._stamps or {}).get(key) != _stamp(slots[key]):
                 raise ValueError(
                     f"something else has changed the served {key}; apply changes(full=True)"
                 )
-            writes.append(prepare(key, [slots[x] for x in (key, *others)], own))
+            writes += prepare(key, {x: slots[x] for x in (key, *others)}, own)
         return writes
 
 
@@ -149,5 +141,5 @@ def _stamp(slot: Slot) -> tuple[Any, ...]:
     module, tensor = slot.module, slot.tensor
     renorms = slot.is_table and getattr(module, "max_norm", None) is not None  # in every call
     own = weakref.ref(tensor.untyped_storage()), None if renorms else _torch.version(tensor)
-    marks = module._table_seal.read() if isinstance(module, Gated) else None
-    return *own, marks, [gate.version for gate in gates_of([slot])]
+    is_current = not slot.is_raw or module._id_index.is_current()
+    return *own, is_current, [gate.generation for gate in gates_of([slot])]

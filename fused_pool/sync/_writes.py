@@ -1,28 +1,23 @@
-"""Turns the changes of one key into a write to the served model.
+"""Turns the changes of one key into the steps that write it to the served model."""
 
-All that can fail, or takes long, is done first. The write itself is safe to repeat.
-"""
-
-from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from .._core.id_map import state_of
+from .. import _torch
+from .._core.changes import Steps
 from .._core.layout import Place
 from .._core.packed import pack_table
 from .._extension import use_huge_pages
-from .._tables.hashed_format import FORMAT_VERSION
-from .._tables.live_rows import prepare_all, prepare_some
+from .._index.stored import state_of
 from .._tables.protocol import Table
-from .._weight.journal import write_rows
-from .._weight.writable import is_read_only, writing
+from .._tables.quantized import renorm_of
+from .._weight.journal import marking
+from .._weight.writable import is_read_only, writable
 from ._format import Changes, Entry
 from ._model import Slot, unread_row
-
-Write = Callable[[], Any]
 
 
 class _Rows(NamedTuple):
@@ -33,10 +28,13 @@ class _Rows(NamedTuple):
     removed: Tensor | None  # None for a whole one
 
 
-def prepare(key: str, users: list[Slot], pieces: list[Changes]) -> Write:
-    """``users`` share one tensor, and the first has this key."""
-    slot, entry = users[0], pieces[0].header.entries[key]
+def prepare(key: str, tied: dict[str, Slot], pieces: list[Changes]) -> Steps:
+    """``tied`` share one tensor, and the first has this key."""
+    users, entries = list(tied.values()), pieces[0].header.entries
+    slot, entry = users[0], entries[key]
     _check_fit(key, slot, entry)
+    for name, user in tied.items():
+        _check_settings(name, user, entries[name])
     values, ids, removed = _joined(key, slot, pieces)
     old = slot.tensor
     if slot.bits:
@@ -48,23 +46,40 @@ def prepare(key: str, users: list[Slot], pieces: list[Changes]) -> Write:
     table, size = slot.module, len(ids)
     if removed is not None and (id_map := slot.id_map()) is not None:
         removed = removed[id_map.rows_of(removed) != len(old)]
-        size = len(id_map) - len(removed) + id_map.find(ids, None).absent
+        size = id_map.size() - len(removed) + id_map.find(ids).absent
     if size > len(old):
         raise ValueError(f"{key} has {size} ids, but the served table has room for {len(old)}")
     if removed is not None and not _may_write(old):
         raise ValueError(
             f"the served {key} has been put in shared memory; apply changes(full=True)"
         )
+    if slot.bits and removed is None:
+        return table._id_index.replacing(ids, values)
     if slot.bits:
-        how = prepare_all if removed is None else partial(prepare_some, removed=removed)
-        return how(table, ids, values)
+        return table._id_index.editing(removed, ids, values, size)
     if removed is not None:
         table._check_editable()
-        return partial(table._edit_ids, removed, ids, values)
-    scalars = {"format_version": FORMAT_VERSION, "seed": int(table.seed)}
-    state = state_of(ids) | {name: ids.new_tensor(x) for name, x in scalars.items()}
-    is_replaced = not _may_write(old)
-    return table._prepare_load(state | {"weight": values.to(values, copy=is_replaced)}, is_replaced)
+        return table._prepare_edit(removed, ids, values)[0]
+    state, is_replaced = state_of(ids, len(old), table._shard_seed()), not _may_write(old)
+    weight = values.new_empty((len(old), values.shape[1]))
+    weight[: len(ids)], weight[len(ids) :] = values, 0
+    use_huge_pages(weight)
+    return table._prepare_load(state | {"weight": weight}, is_replaced)
+
+
+def _check_settings(key: str, slot: Slot, entry: Entry) -> None:
+    if entry.settings is None:
+        return
+    theirs: dict[str, Any] = dict(entry.settings)
+    ours = slot.settings(slot.tensor) or {}
+    if slot.is_table and not slot.bits:  # a quantised table's rows have been rescaled already
+        name = "max_norm and norm_type"
+        theirs[name], ours[name] = entry.renorm and tuple(entry.renorm), renorm_of(slot.module)
+    for name, value in theirs.items():
+        if name in ours and ours[name] != value:
+            raise ValueError(
+                f"{key} is trained with {name}={value!r}, but served with {name}={ours[name]!r}"
+            )
 
 
 def _check_fit(key: str, slot: Slot, entry: Entry) -> None:
@@ -126,28 +141,18 @@ def _may_write(tensor: Tensor) -> bool:
     return not (tensor.is_meta or is_expanded or is_shared or is_read_only(tensor))
 
 
-def _prepare_tensor(users: list[Slot], values: Tensor, ids: Tensor | None) -> Write:
+def _prepare_tensor(users: list[Slot], values: Tensor, ids: Tensor | None) -> Steps:
     old = users[0].tensor
     rows = None if ids is None else ids.to(values.device)
     if rows is not None and not len(rows):
-        return tuple
+        return []
     # Calls of torch's own tables pass no gate, so those get a new weight.
     if _may_write(old) and all(isinstance(x.module, Table) for x in users if x.is_table):
-        return partial(_write_in_place, old, rows, values)
-    new = values.clone() if rows is None else old.detach().index_copy(0, rows, values)
-    new = nn.Parameter(new, old.requires_grad) if isinstance(old, nn.Parameter) else new
-    use_huge_pages(new)
-    return partial(_replace, users, new)
-
-
-def _replace(users: list[Slot], new: Tensor) -> None:
-    for slot in users:
-        setattr(slot.module, slot.name, new)
-
-
-def _write_in_place(tensor: Tensor, rows: Tensor | None, values: Tensor) -> None:
-    with writing(own := tensor.detach()):
         if rows is None:
-            own.copy_(values)
-        else:
-            write_rows(tensor, rows, lambda: own.index_copy_(0, rows, values))
+            return [partial(writable(old).copy_, values)]
+        return [partial(writable(old).index_copy_, 0, rows, values), *marking(old, rows)]
+    new = values.clone() if rows is None else old.detach().index_copy(0, rows, values)
+    is_parameter = isinstance(old, nn.Parameter)
+    use_huge_pages(new := nn.Parameter(new, old.requires_grad) if is_parameter else new)
+    holder = _torch.parameters if is_parameter else _torch.buffers
+    return [partial(holder(x.module).__setitem__, x.name, new) for x in users]

@@ -14,7 +14,7 @@ from torch import nn
 from torch.testing import assert_close
 
 import fused_pool as fp
-from fused_pool._core.id_map import IdMap
+from fused_pool._index import frozen
 from fused_pool.sync import _format
 
 
@@ -285,7 +285,7 @@ def test_a_refreshed_quantised_table_is_stored_compiled_and_exported(monkeypatch
     compiled(ids)
     table.remove([9]), table(T([[8, 1]]))
     with monkeypatch.context() as patch:
-        patch.setattr(IdMap, "of", lambda *_: pytest.fail("it has made the whole map again"))
+        patch.setattr(frozen, "map_of", lambda *_: pytest.fail("it has made the whole map again"))
         mirror.subscriber.apply(mirror.publisher.changes())
         answers = served(ids)
     assert torch.equal(answers, fp.quantize(table)(ids)) and torch.equal(compiled(ids), answers)

@@ -17,7 +17,6 @@ from helpers import T, same_bits
 from torch.testing import assert_close
 
 import fused_pool as fp
-from fused_pool._tables import hashed_state
 
 
 def filled(*batches, capacity=4, **options):

@@ -13,7 +13,7 @@ from torch.optim import Optimizer
 from ..._core import ranks
 from ..._core.changes import Gate, holding
 from ..._core.layout import Place
-from ..._tables.gated import Gated
+from ..._tables.indexed import Indexed
 from ..._tables.protocol import Trainable
 from .._names import Names, suffix
 from .._sharded import Sharded
@@ -29,7 +29,7 @@ def _listed(optimizers: Optimizers) -> list[Optimizer]:
 
 
 def _gates(model: nn.Module) -> list[Gate]:
-    return [x._table_gate for x in model.modules() if isinstance(x, Gated)]
+    return [x._id_index for x in model.modules() if isinstance(x, Indexed)]
 
 
 def _gathered(value: Any, group: ranks.Group) -> list[Any]:

@@ -8,16 +8,17 @@ the new ones leave. All else is copied beforehand.
 import contextlib
 import copy
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from ... import _torch
-from ..._core.id_map import IdMap
-from ..._tables.gated import Gated
+from ..._core.changes import commit
+from ..._tables.indexed import Indexed
 from ..._tables.protocol import Trainable
-from ..._weight.writable import writing
+from ..._weight.writable import writable
 from .._names import TABLES
 
 _CHUNK = 1 << 15  # elements exchanged at once: they stay in the cache, and wake no threads
@@ -60,8 +61,7 @@ class _Copy:
         values, is_written = self._local(), _torch.version(self._tensor) != self._changes
         # What no load has written may be read-only. Writes through `.data` count no version.
         if is_written or (values.layout is torch.strided and not values.cpu().equal(self._old)):
-            with writing(values):
-                values.copy_(self._old)
+            writable(values).copy_(self._old)
 
 
 class _Exchange:
@@ -86,13 +86,11 @@ class _Exchange:
 
     def restore(self) -> None:
         self.finish()
-        with writing(self._live):
-            self._live.copy_(self._other)
+        writable(self._live).copy_(self._other)
 
     def release(self) -> None:
         """Give the new values back to their tensor, which a load hook may have kept."""
-        with writing(self._other):
-            self._other.copy_(self._live)
+        writable(self._other).copy_(self._live)
 
 
 def _own_tensors(module: nn.Module) -> dict[str, Tensor]:
@@ -110,6 +108,7 @@ class Undo:
 
     def __init__(self) -> None:
         self._attributes: list[_Attributes] = []
+        self._indexes: list[tuple[Any, dict[str, Any]]] = []
         self._members: list[nn.Module] = []
         self._tensors: dict[int, _Copy | _Exchange] = {}  # by id() of the tensor
         self._grads: list[tuple[Tensor, Tensor | None]] = []
@@ -128,11 +127,9 @@ class Undo:
         tables, first_paths = [], {id(x): path for path, x in reversed(modules.items())}
         for path in first_paths.values():
             module = modules[path]
-            for holder in (module, *_maps(module)):
-                self.keep(holder)
-            if isinstance(module, Gated):
-                self.keep(seal := module._table_seal)
-                self._tensors.setdefault(id(seal.marks), _Copy(seal.marks))
+            self.keep(module)
+            if isinstance(module, Indexed):
+                self._keep_index(module._id_index)
             self._members.append(module)
             if (key := f"{path}._extra_state".lstrip(".")) in old:
                 self._extra_states.append((module, _copied(old[key])))
@@ -149,6 +146,12 @@ class Undo:
         hook = self._hook(set(map(id, new.values())))
         self._hooks += [table.register_load_state_dict_pre_hook(hook) for table in tables]
 
+    def _keep_index(self, index: Any) -> None:
+        """Remember an index, and the states of other optimizers that would follow its ids."""
+        self._indexes.append((index, vars(index).copy()))
+        for state in index.following_states():
+            self._tensors.setdefault(id(state), _Copy(state))
+
     def _hook(self, ours: set[int]) -> Callable[..., None]:
         """A table's last load hook, which keeps its rows just before torch would overwrite them."""
 
@@ -161,8 +164,6 @@ class Undo:
                 if isinstance(kept, _Exchange):
                     kept.finish()  # the table is shared, or is repeating a load that was cut short
                 elif kept is None and id(new) in ours and _can_exchange(live, new):
-                    if isinstance(table, Gated) and table._table_seal.has_evicted(len(live)):
-                        table._table_seal.open_cut()  # or the new rows would pass for spent ones
                     self._tensors[id(live)] = kept = _Exchange(live, new)
                     kept.finish()
                     state[prefix + name] = live.detach()
@@ -183,6 +184,8 @@ class Undo:
                     kept.release()
         else:
             self._restore()
+        for index, _ in self._indexes:
+            commit([], [index])  # which opens a gate that is still shut
         self._is_settled = True
         self._tensors.clear()
 
@@ -194,9 +197,10 @@ class Undo:
             _shut(module)
         for kept in reversed(self._tensors.values()):
             kept.restore()
-        for module in self._members:
-            for id_map in _maps(module):
-                id_map.is_retired = True  # the old ones' attributes follow
+        for index, attributes in self._indexes:
+            own = attributes | {"generation": index.generation}  # which never goes back
+            added = vars(index).keys() - own.keys()
+            commit([*(partial(delattr, index, x) for x in added), partial(vars(index).update, own)])
         for attributes in reversed(self._attributes):
             attributes.restore()
         for module in self._members:
@@ -208,12 +212,9 @@ class Undo:
 
 
 def _shut(module: nn.Module) -> None:
-    if isinstance(module, Gated):
-        module._table_gate.shut()
-
-
-def _maps(module: nn.Module) -> list[IdMap]:
-    return [x for x in vars(module).values() if isinstance(x, IdMap)]
+    """Send readers to the lock."""
+    if isinstance(module, Indexed):
+        module._id_index.generation |= 1
 
 
 def _copied(value: Any) -> Any:

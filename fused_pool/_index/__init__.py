@@ -1,0 +1,1 @@
+"""Raw ids: which has which row, in a hashed table and in a quantised one."""

@@ -1,0 +1,82 @@
+"""What the indexes of hashed and of quantised tables share."""
+
+from collections.abc import Mapping
+from functools import partial
+from operator import attrgetter
+from typing import Any
+
+from torch import Tensor, nn
+
+from .. import _torch
+from .._core.changes import Gate, Steps, commit, holding, setting
+from .._core.tally import Tally
+from .map import Map
+
+_version = attrgetter(_torch.VERSION)
+
+
+class Index(Gate):
+    """Which raw id has which row of a table, and the lock under which that changes.
+
+    The truth is in the table's buffers, which any tool may copy or replace along with its rows.
+    The map is a cache of them, and is made again when they have been written from outside.
+    """
+
+    _pick: Any  # gives the buffers that the map depends on
+
+    def __init__(self, table: nn.Module) -> None:
+        super().__init__()
+        self.buffers, self.parameters = _torch.buffers(table), _torch.parameters(table)
+        self.misses = Tally()
+        self.map: Any = None
+        self._cached: tuple[Tensor, ...] = ()  # the buffers, so that each id() stays theirs
+        self._key: list[int] = []
+
+    def key_of(self, buffers: Mapping[str, Tensor]) -> list[int] | None:
+        """What any write to the buffers changes, unless it is through ``.data`` or another process."""
+        own = self._pick(buffers)
+        try:
+            return [*map(id, own), *map(_version, own)]
+        except RuntimeError:  # an inference tensor has no version
+            return None
+
+    def is_current(self) -> bool:
+        return self._key == self.key_of(self.buffers) and self.is_unmoved()
+
+    def is_unmoved(self) -> bool:
+        """Whether the ids are the map's, as far as shows when another process changes them."""
+        raise NotImplementedError
+
+    def current(self) -> Map:
+        """The map of the buffers as they are now. `RuntimeError` if they cannot be trusted."""
+        if not self.is_current():
+            holding([self], self._refresh)
+        return self.map
+
+    def following_states(self) -> list[Tensor]:
+        """The optimizers' states that a load would change along with the ids."""
+        return []
+
+    def _refresh(self) -> None:
+        if self.is_current():
+            return
+        with _torch.without_modes():
+            try:
+                steps = self._prepare_refresh()
+            except ValueError as error:
+                raise RuntimeError(
+                    f"the table's raw ids were written from outside, and {error}. Load a whole "
+                    "state dict into it to go on"
+                ) from None
+            commit(steps, [self])
+
+    def _prepare_refresh(self) -> Steps:
+        raise NotImplementedError
+
+    def _caching(self, new: Map, buffers: Mapping[str, Tensor]) -> Steps:
+        """The last steps of a change, after which the table has these buffers and this map."""
+        own = self._pick(self.buffers | buffers)
+        key = list(map(id, own))
+        steps: Steps = [partial(self.buffers.update, buffers)]
+        steps.append(partial(key.extend, map(_version, own)))  # which only then reads them
+        return steps + setting(self, map=new, _cached=own, _key=key)
