@@ -95,7 +95,9 @@ _lazy_clone = _find("_lazy_clone")
 _compile_context = _find("_guards.CompileContext.try_get", "idle rows when compiled", lambda: None)
 
 count_change = _find(
-    "_C._increment_version", "changes that no interrupt parts", torch.autograd.graph.increment_version
+    "_C._increment_version",
+    "changes that no interrupt parts",
+    torch.autograd.graph.increment_version,
 )
 no_torch_function = _find("_C._disabled_torch_function_impl")
 VERSION, PARAMETERS, BUFFERS = "_version", "_parameters", "_buffers"  # names of attributes
@@ -123,6 +125,7 @@ unscale = _find("_amp_foreach_non_finite_check_and_unscale_")
 UNSCALE = "aten::_amp_foreach_non_finite_check_and_unscale_"  # how GradScaler finds an overflow
 DDP_IGNORES = "_ddp_params_and_buffers_to_ignore"  # an attribute of the model
 fake_mode = _find("_guards.detect_fake_mode")
+FakeTensor = _find("_subclasses.FakeTensor")
 tensor_hooks = attrgetter("_backward_hooks")
 has_full_backward_hooks = attrgetter("_is_full_backward_hook")  # of a module
 
@@ -164,9 +167,7 @@ def is_observed() -> bool:
 
 def may_be_recomputed() -> bool:
     """Whether this may be checkpointed: in a Function's forward, or with hooks on saved tensors."""
-    if not _allows_tangents():
-        return not torch.is_inference_mode_enabled()
-    return _saving_hooks(True) is not None
+    return _saving_hooks(True) is not None or is_in_recorded_function()
 
 
 def is_within_more() -> bool:

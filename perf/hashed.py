@@ -136,7 +136,9 @@ def small_calls(workload: Workload) -> Iterator[Benchmark]:
     # A tenth of a batch's ids are new, and evict others.
     rows_of(full, torch.arange(workload.rows))
     stream, fresh = list[Batch](), itertools.count(workload.rows)
-    for batch in batches * (2 * workload.rows // len(batches) // (len(batches[0].ids) // 10 + 1) + 1):
+    for batch in batches * (
+        2 * workload.rows // len(batches) // (len(batches[0].ids) // 10 + 1) + 1
+    ):
         stream.append(Batch(ids := batch.ids.clone(), batch.offsets))
         ids[::10] = torch.tensor([next(fresh) for _ in ids[::10]])
     optimizer = fp.optim.RowwiseAdagrad(full.parameters())
@@ -168,7 +170,9 @@ def _bytes_a_row(capacity: int, admit_after: int) -> float:
     table = fp.HashedEmbeddingBag(capacity, 1, admit_after=admit_after)
     for ids in parts:
         table(ids[None])
-    return round((memory.status_mib("VmRSS") - before) * 2**20 / capacity - table.weight[0].nbytes, 1)
+    return round(
+        (memory.status_mib("VmRSS") - before) * 2**20 / capacity - table.weight[0].nbytes, 1
+    )
 
 
 def bytes_a_row(workload: Workload) -> dict[str, dict[str, float]]:

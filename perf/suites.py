@@ -333,13 +333,19 @@ SUITES = {
         ],
     ),
     "hashed": Suite(
-        benchmarks=[(hashed.benchmarks, [RAW]), (hashed.small_calls, [ONLINE]), (hashed.eviction, [RAW])],
+        benchmarks=[
+            (hashed.benchmarks, [RAW]),
+            (hashed.small_calls, [ONLINE]),
+            (hashed.eviction, [RAW]),
+        ],
         memory=[(hashed.bytes_a_row, RAW)],
         targets=[
             Target("mapping, against TorchRec", ["map"], [RAW], None, 10, _TORCHREC),
             Target("a step, against a plain table's", ["step"], [RAW], None, 0.7, ("plain",)),
             *(
-                Target(f"a small {x} call, likewise", [f"{x} call"], [ONLINE], None, 0.5, ("plain",))
+                Target(
+                    f"a small {x} call, likewise", [f"{x} call"], [ONLINE], None, 0.5, ("plain",)
+                )
                 for x in ("training", "serving", "quantised", "evicting")
             ),
             Target(

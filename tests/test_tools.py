@@ -125,8 +125,8 @@ def test_state_can_be_read_and_set_by_name(quantised):
     source, blank = make("cpu"), make("meta")
     assert get_state_dict(source, [])[0].keys() == source.state_dict().keys()
     for i, (name, value) in enumerate(source[0].state_dict().items()):
-        if i > 1 and not quantised:
-            with pytest.raises(RuntimeError, match="half loaded"):
+        if i > 3 and not quantised:
+            with pytest.raises(RuntimeError, match="Load a whole state dict"):
                 blank(IDS)
         assert getattr(blank[0], name).shape == value.shape
         is_buffer = name in dict(blank[0].named_buffers())
@@ -234,9 +234,8 @@ def test_adagrad_shares_its_state(rule):
 
 
 @pytest.mark.parametrize("reentrant", [False, True])
-@pytest.mark.filterwarnings("ignore:a hashed table that needs no gradient")
 def test_a_checkpointed_batch_may_come_again(reentrant):
-    table = fp.HashedEmbeddingBag(2, 1, mode="sum").requires_grad_(False)
+    table = fp.HashedEmbeddingBag(2, 1, mode="sum")
     scale = torch.ones((), requires_grad=True)
 
     def run(ids):

@@ -303,7 +303,8 @@ void IdMap::stamp(const Buffers& buffers, std::span<const int32_t> rows) {
   for (const int64_t row : p.freed) stamps[row] = -1;
   const uint32_t capacity = capacity_;
   for (int64_t i = std::ssize(rows); i-- > 0;) {
-    __builtin_prefetch(stamps + static_cast<uint32_t>(rows[std::max<int64_t>(i - 2 * kAhead, 0)]), 1);
+    __builtin_prefetch(stamps + static_cast<uint32_t>(rows[std::max<int64_t>(i - 2 * kAhead, 0)]),
+                       1);
     const auto row = static_cast<uint32_t>(rows[i]);
     *(row < capacity ? stamps + row : &unused) = next + i;
   }

@@ -3,10 +3,12 @@
 // The table's buffers are the truth, and the map is a cache of them that finds an id's row. It
 // holds 21 bytes a row: 9 of hash slots, the id again, and when the row last changed owners.
 //
-// A change is first planned, which may fail and alters nothing, and then applied, which cannot fail.
-// A new id takes the lowest free row, so a table that is saved and loaded goes on in the same way.
+// A change is first planned, which may fail and alters nothing, and then applied, which cannot
+// fail. A new id takes the lowest free row, so a table that is saved and loaded goes on in the same
+// way.
 //
-// `find` may run during any other call. Its answer is then of no use, but it stays within its memory.
+// `find` may run during any other call. Its answer is then of no use, but it stays within its
+// memory.
 #pragma once
 
 #include <optional>
@@ -68,7 +70,8 @@ class IdMap {
 
   // Whether the buffers have its very ids. If so, it takes their order of use and their counts.
   bool adopt(const Buffers&);
-  // Whether the counts are those of its ids. It is quick, and sees a whole state that was copied in.
+  // Whether the counts are those of its ids. It is quick, and sees a whole state that was copied
+  // in.
   bool is_current(const Buffers::Counts&) const;
 
   Summary find(Ids ids, Padding padding, int32_t* rows) const;

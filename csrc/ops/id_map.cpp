@@ -102,7 +102,8 @@ Owned map_counts(Arguments arguments) {
 }
 
 Owned map_is_current(Arguments arguments) {
-  const bool is_current = map_of(field<"handle">(arguments[0])).is_current(*counts_of(arguments[0]));
+  const bool is_current =
+      map_of(field<"handle">(arguments[0])).is_current(*counts_of(arguments[0]));
   return shared(is_current ? Py_True : Py_False);
 }
 
@@ -120,9 +121,9 @@ Owned map_plan(Arguments arguments) {
   const IdMap::Ids gone = is_edit ? ids_of(search.in, arguments[5]) : IdMap::Ids();
   const IdMap::Request request{static_cast<IdMap::Kind>(kind), search.ids, gone, search.padding,
                                static_cast<int>(threshold)};
-  const IdMap::Plan& plan = map.plan(buffers_of(arguments[0], map.capacity()), request,
-                                     search.summary, search.rows.data<int32_t>(),
-                                     clock_of(arguments[6]));
+  const IdMap::Plan& plan =
+      map.plan(buffers_of(arguments[0], map.capacity()), request, search.summary,
+               search.rows.data<int32_t>(), clock_of(arguments[6]));
   const Owned own = number(plan.number);
   const Owned moves = plan.taken.empty() && !is_edit
                           ? shared(Py_None)

@@ -26,8 +26,21 @@ Marks = list[tuple[Callable[[], Any], int]]  # weak references to states, with t
 
 # The states by row of torch's optimizers and ours. Each starts at 0, or at a group's setting.
 _FIRST_VALUES = {"sum": "initial_accumulator_value", "step_size": "lr"} | dict.fromkeys(
-    "exp_avg exp_avg_sq max_exp_avg_sq exp_inf momentum_buffer square_avg grad_avg acc_delta prev "
-    "ax row_var z n".split(),
+    [
+        "exp_avg",
+        "exp_avg_sq",
+        "max_exp_avg_sq",
+        "exp_inf",
+        "momentum_buffer",
+        "square_avg",
+        "grad_avg",
+        "acc_delta",
+        "prev",
+        "ax",
+        "row_var",
+        "z",
+        "n",
+    ],
     "",
 )
 UNTRACKED = (
@@ -112,7 +125,7 @@ def _states(table: Tensor, is_strict: bool) -> Iterator[tuple[dict[str, Any], st
             is_floats = type(x) is Tensor and x.is_floating_point() and x.dim()
             if is_floats and name in _FIRST_VALUES and x.shape[0] == table.shape[0]:
                 setting = _FIRST_VALUES[name]
-                yield state, name, setting and _group(optimizer, table).get(setting, 0) or 0
+                yield state, name, (setting and _group(optimizer, table).get(setting, 0)) or 0
             elif is_strict and not _is_for_all_rows(name, x):
                 raise ValueError(
                     f"a hashed table's rows cannot change owners under {type(optimizer).__name__}, "
@@ -152,10 +165,14 @@ def marks(table: Any) -> Marks:
 
 def unwritten(known: Marks) -> list[Tensor]:
     """The states that are as they were marked. Any other has been loaded, for ids yet to come."""
-    return [x for ref, version in known if (x := ref()) is not None and _torch.version(x) == version]
+    return [
+        x for ref, version in known if (x := ref()) is not None and _torch.version(x) == version
+    ]
 
 
-def following(table: Tensor, rows: Tensor, sources: Tensor, own: list[Tensor], evicts: bool) -> Steps:
+def following(
+    table: Tensor, rows: Tensor, sources: Tensor, own: list[Tensor], evicts: bool
+) -> Steps:
     """The steps that give rows of some states those of ``sources``, or first values for no row."""
     if not (wanted := set(map(id, own))):
         return []

@@ -48,7 +48,9 @@ class FrozenIndex(Index):
 
     def _keeping(self, new: Map, buffers: Mapping[str, Tensor]) -> Steps:
         own = {name: buffers[name] for name in ("ids", "size")}
-        return self._caching(new, {k: writable(x) if x.is_inference() else x for k, x in own.items()})
+        return self._caching(
+            new, {k: writable(x) if x.is_inference() else x for k, x in own.items()}
+        )
 
     def loading(self, writes: Steps) -> Steps:
         """The steps of a load that has been checked, around those that write the buffers."""

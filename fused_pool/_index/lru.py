@@ -9,7 +9,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .. import _torch
 from .._core.changes import Steps, commit, setting
 from .._core.layout import Moves as Reshuffle
 from .._extension import kernels, use_huge_pages

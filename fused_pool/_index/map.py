@@ -70,7 +70,9 @@ class Map(NamedTuple):
 
     def owners(self, rows: Tensor | None = None) -> tuple[Tensor, Tensor]:
         """Those of the rows that are taken, or all such, and their ids."""
-        rows = (self.recency >= 0).nonzero()[:, 0] if rows is None else rows[self.recency[rows] >= 0]
+        rows = (
+            (self.recency >= 0).nonzero()[:, 0] if rows is None else rows[self.recency[rows] >= 0]
+        )
         return rows, self.ids[rows]
 
     def changed_since(self, rows: Tensor, generation: int) -> Tensor:

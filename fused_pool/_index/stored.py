@@ -47,7 +47,10 @@ def empty(capacity: int, room: int, seed: int = 0, device: Any = "cpu") -> State
 def state_of(ids: Tensor, capacity: int, seed: int = 0) -> State:
     """The buffers in which row i belongs to ``ids[i]``."""
     state = empty(capacity, 0, seed)
-    state["ids"][: len(ids)], state["recency"][: len(ids)] = ids, torch.arange(len(ids), device="cpu")
+    state["ids"][: len(ids)], state["recency"][: len(ids)] = (
+        ids,
+        torch.arange(len(ids), device="cpu"),
+    )
     return _with_counts(state, 0, len(ids), 1)
 
 

@@ -115,7 +115,9 @@ class _Hashed(HashedEdits, is_base=True):
 
     def __contains__(self, raw_id: Any) -> bool:
         ids, index = asked_id(raw_id), self._id_index
-        return bool(len(self)) and reading([index], lambda: index.current().find(ids).absent) < len(ids)
+        return bool(len(self)) and reading([index], lambda: index.current().find(ids).absent) < len(
+            ids
+        )
 
     def extra_repr(self) -> str:
         mode = f", mode={self.mode!r}" if self._is_pooled else ""
@@ -157,13 +159,15 @@ class _Hashed(HashedEdits, is_base=True):
         offsets, lengths, weights, open_end = rest
         if not (weight.requires_grad and torch.is_grad_enabled() and weight.is_cpu):
             return None
-        if weights is not None or options.backend or not index.is_on_host:
+        if weights is not None or options.backend or index.calls or not index.is_on_host:
             return None
         with index.lock:
             if not index.is_current():
                 return None
             own, clock = index.map, index.generation + 2 - index.map.born
-            plan = kernels.map_plan(own, ids, self.padding_idx, BATCH, self.admit_after, None, clock)
+            plan = kernels.map_plan(
+                own, ids, self.padding_idx, BATCH, self.admit_after, None, clock
+            )
             if isinstance(plan, str):
                 return None
             (rows, absent, _, _), number, moves = plan
@@ -229,7 +233,9 @@ class _Hashed(HashedEdits, is_base=True):
         """Check and prepare all that a batch does to the table. The result commits that."""
         index, weight = self._id_index, _torch.parameters(self)["weight"]
         changes, is_repeat = self._calls_change_it(), _torch.backward_pass() != -1
-        learns = weight.requires_grad and (torch.is_grad_enabled() or _torch.is_in_recorded_function())
+        learns = weight.requires_grad and (
+            torch.is_grad_enabled() or _torch.is_in_recorded_function()
+        )
         self._settle(weight, changes, learns)
         if changes and not is_repeat:
             plan = index.plan(BATCH if learns else FILL, ids, self.padding_idx, self.admit_after)

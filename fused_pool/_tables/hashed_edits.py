@@ -169,7 +169,10 @@ class HashedEdits(HashedState, is_base=True):
     def _with_room(self, ids: Tensor, vectors: Tensor) -> tuple[Tensor, Tensor]:
         if len(ids) > self.capacity:
             raise ValueError(f"{len(ids)} ids are more than the capacity of {self.capacity}")
-        new, free = self._id_index.current().find(ids).absent, self.capacity - self._id_index.map.size()
+        new, free = (
+            self._id_index.current().find(ids).absent,
+            self.capacity - self._id_index.map.size(),
+        )
         if self._has_frozen_ids and new > free:
             raise ValueError(f"{new} ids are new, but the table is frozen with {free} free rows")
         return ids, vectors

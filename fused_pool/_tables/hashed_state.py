@@ -27,6 +27,10 @@ from .protocol import SortedIds, Trainable
 _UNUSED = -0.0
 
 
+def _is_real(x: Tensor) -> bool:
+    return not (x.is_meta or type(x) is _torch.FakeTensor)
+
+
 class HashedState(Indexed, Trainable, is_base=True):
     """A table whose ``weight`` has a row for each of its ``ids``."""
 
@@ -49,7 +53,7 @@ class HashedState(Indexed, Trainable, is_base=True):
     def _has_values(self) -> bool:
         weight = _torch.parameters(self).get("weight")
         weight = next(self.parameters()) if weight is None else weight
-        return not (weight.is_meta or _torch.fake_mode([weight]))
+        return _is_real(weight)
 
     def reset_parameters(self) -> None:
         """Forget every id."""
@@ -60,7 +64,7 @@ class HashedState(Indexed, Trainable, is_base=True):
                 return
         check_writable(weight := self.weight)
         index, seed = self._id_index, _torch.buffers(self)["seed"]
-        seed = index.seed if seed.is_meta or _torch.fake_mode([seed]) else int(seed)
+        seed = int(seed) if _is_real(seed) else index.seed
         state = stored.empty(self.capacity, index.room, seed, "meta" if weight.is_meta else "cpu")
         if self._has_values():
             steps = self._adopting([partial(writable(weight).fill_, _UNUSED)], state, index.buffers)
@@ -134,7 +138,9 @@ class HashedState(Indexed, Trainable, is_base=True):
             raise ValueError("weight is missing, or is not a dense tensor with values")
         is_alike = weight.shape == (len(state["ids"]), self.embedding_dim)
         if not (is_alike and weight.is_floating_point() and len(weight) <= most):
-            hint = "; shrink_on_load=True keeps the most recent ids" * (is_alike and len(weight) > most)
+            hint = "; shrink_on_load=True keeps the most recent ids" * (
+                is_alike and len(weight) > most
+            )
             raise ValueError(
                 f"its {weight.dtype} weight of shape {list(weight.shape)} and its "
                 f"{len(state['ids'])} ids do not fit {[self.capacity, self.embedding_dim]}{hint}"

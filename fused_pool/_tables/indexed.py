@@ -77,7 +77,9 @@ class Indexed(Table, is_base=True):
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
         twin = memo[id(self)] = object.__new__(type(self))
         kind: Any = parametrize.type_before_parametrizations(self)  # the new one gives no state
-        holding([self._id_index], lambda: twin.__setstate__(deepcopy(kind.__getstate__(self), memo)))
+        holding(
+            [self._id_index], lambda: twin.__setstate__(deepcopy(kind.__getstate__(self), memo))
+        )
         return twin
 
     def __setstate__(self, state: dict[str, Any]) -> None:

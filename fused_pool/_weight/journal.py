@@ -118,7 +118,12 @@ class Journal:
         self.open()
         self.close()
         is_watched = type(self.table) is PublishedWeight or (self._watch() and self._is_lost)
-        if not is_watched or self.is_compiled or _is_exposed(self.table) or any(x.compares for x in self.backlogs):
+        if (
+            not is_watched
+            or self.is_compiled
+            or _is_exposed(self.table)
+            or any(x.compares for x in self.backlogs)
+        ):
             self._lose()
         old, is_lost, has_other_writer = self._hashes, self._is_lost, self._has_other_writer
         rows = _take_marks(self._marks)
@@ -131,7 +136,9 @@ class Journal:
 
     def _watch(self) -> bool:
         """Give the weight the type that tells of its uses, if it can have that."""
-        is_free = type(self.table) is nn.Parameter and not (self.is_compiled or self._record.guard())
+        is_free = type(self.table) is nn.Parameter and not (
+            self.is_compiled or self._record.guard()
+        )
         if can_watch := is_free and not all(x.compares for x in self.backlogs):
             self.table.__class__ = PublishedWeight
         return can_watch
@@ -161,7 +168,11 @@ def write_rows(table: Tensor, rows: Callable[[], Tensor], write: Callable[[], An
 
 def marking(table: Tensor, rows: Tensor) -> Steps:
     """The steps that tell a table's journal, if any, that the steps before have written the rows."""
-    if not (journal := journal_of(table)) or (marks := journal.open()) is None or table.is_inference():
+    if (
+        not (journal := journal_of(table))
+        or (marks := journal.open()) is None
+        or table.is_inference()
+    ):
         return []
     version = map(attrgetter(_torch.VERSION), [table])  # which is read only then
     close = partial(next, map(partial(setattr, journal, "_seen"), version))

@@ -93,7 +93,11 @@ def slots_of(model: nn.Module) -> dict[str, Slot]:
             raise TypeError(f"{path or 'the model'!r} saves extra state; keep that in buffers")
         own = _torch.stored_tensors(module)
         if isinstance(module, TABLES):
-            parts = {*NAMES, "size", "format"} if isinstance(module, HashedState | PackedTable) else set()
+            parts = (
+                {*NAMES, "size", "format"}
+                if isinstance(module, HashedState | PackedTable)
+                else set()
+            )
             parts |= set() if "weight" in own else _COMPUTED_FROM
             own = {"weight": own.get("weight")} | {k: x for k, x in own.items() if k not in parts}
             if is_parametrized(module, "weight"):

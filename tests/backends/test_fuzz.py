@@ -13,10 +13,13 @@ from hypothesis import settings
 from fused_pool._backends.idle import Lag
 from fused_pool._backends.rules import Adagrad, Adam, RmsProp, Rule, Update
 from fused_pool._core.bags import Bags, Lookup, Options
+from fused_pool._core.changes import commit
 from fused_pool._core.modes import MAX, MEAN, SQRTN, SUM, UNPOOLED, Mode
 from fused_pool._core.packed import Packed
 from fused_pool._core.parts import Erasure, Gradient, Product, Rows
 from fused_pool._extension import accepted, kernels, ops
+from fused_pool._index import stored
+from fused_pool._index.map import BATCH, EDIT, build
 from fused_pool.distributed._combine import Use
 from fused_pool.distributed._exchange import Layout
 from fused_pool.distributed._replies import Learner, Served
@@ -26,7 +29,7 @@ NUMBERS = [-1, 0, 1, 2, 3, 4, 8, 2**31, -(2**63), 2**63 - 1]
 DTYPES = [torch.int64, torch.int32, torch.float32, torch.float64, torch.float16, torch.uint8]
 
 
-def valid_calls(handle):
+def valid_calls():
     ids, offsets, table = torch.tensor([0, 3, 3, 1]), torch.tensor([0, 1, 4]), torch.ones(4, 3)
     bags, grad, rows = Bags(ids, offsets, None, False, 1), table[:2], torch.tensor([[0, 2]])
     packed, lines = torch.zeros(4, 6, dtype=torch.uint8), Bags(ids[:, None], None, None, False, -1)
@@ -45,6 +48,8 @@ def valid_calls(handle):
     drift = Adam(1.0, 0.0, 0.1, 0.1, 0.9, 0.1, 1.0, 1.0, 1.0).drift()
     sums, ages = kernels.advance(None, drift, 1, torch.float32)
     lag = Lag(table, (table + 1, table + 2, None), torch.zeros(2).int(), 1, ages, True)
+    own = build(stored.fitted(stored.state_of(torch.tensor([0, 1, 4]), 4), 4, 7), 0)
+    plan = own.plan(2, BATCH, ids[:1])
     return {
         "pool": [[mean], True, False, True],
         "pool many": [[most, mean._replace(options=Options(SUM))], True, False, False],
@@ -69,16 +74,18 @@ def valid_calls(handle):
         "combine": [flats, layout, [3], uses],
         "spread": [grad.repeat(1, 2), layout, [3], uses],
         "_cpu_owners": [ids, 3],
-        "_cpu_draw_rows": [table, ids, ids, 1, 1.0],
-        "_map_create": [4, 2, offsets, torch.tensor([2, 0, 1]), rows, 0, 3, 0],
-        "_map_assign": [handle, ids, 1, torch.tensor([0, 3, 0]), 0, 0],
-        "_map_set_threshold": [handle, 3],
-        "_map_find": [handle, ids, 1],
-        "_map_taken_since": [handle, ids, 0],
-        "_map_insert": [handle, ids],
-        "_map_remove": [handle, ids],
-        "_map_older_than": [handle, 1],
-        "_map_owners": [handle, ids],
+        "draw_rows": [table, ids, ids, 1, 1.0],
+        "ids_checksum": [ids, ids],
+        "add_candidates": [own.candidates, rows],
+        "map_build": [own._replace(handle=None), 1],
+        "map_build again": [own, 1],
+        "map_is_current": [own],
+        "map_find": [own, ids, 1],
+        "map_plan": [own, ids.repeat(2), 1, BATCH, 2, None, 3],
+        "map_plan edit": [own, ids[:2], None, EDIT, 1, ids, 3],
+        "map_apply": [own, plan.number, plan.found.rows, 3],
+        "map_older_than": [own, 1],
+        "map_births": [own, ids],
         "_cpu_take_marks": [marks.repeat(20)],
         "_cpu_hash_rows": [packed.repeat(1, 3)],
     }
@@ -128,13 +135,12 @@ def damaged(value, rng):
     return rng.choice([changed, changed, changed, value.to(rng.choice(DTYPES)), rng.choice(shapes)])
 
 
-@pytest.mark.parametrize("name", valid_calls(0))
+@pytest.mark.parametrize("name", valid_calls())
 def test_damaged_arguments(name):
     rng, outcomes = random.Random(0), set()
-    handle = ops._map_create(*valid_calls(0)["_map_create"])
-    valid = valid_calls(handle)[name]
-    call(name, valid)
+    call(name, valid := valid_calls()[name])
     for _ in range(8 * settings().max_examples):
+        valid = valid_calls()[name] if name.startswith("map") else valid  # which a call changes
         arguments = list(valid)
         for i in rng.sample(range(len(valid)), rng.randint(1, min(2, len(valid)))):
             arguments[i] = damaged(valid[i], rng)
@@ -146,11 +152,12 @@ def test_damaged_arguments(name):
             outcomes.add("raised")
             continue
         outcomes.add("answered")
-        if name == "_map_create":
-            marks = torch.tensor([0, ops._map_counts(result)[3], 0])
-            ops._map_assign(result, torch.tensor([7]), None, marks, 0, 0)
-            ops._map_remove(result, ops._map_older_than(result, 1))
-            ops._map_save(result)
-            ops._map_destroy(result)
-    ops._map_destroy(handle)
+        if name.startswith("map_plan") and kernels.map_is_current(arguments[0]) is True:
+            # Whatever it has planned must be safe to apply.
+            kernels.map_claim(arguments[0], result[1])
+            kernels.map_apply(arguments[0], result[1], result[0][0], 3)
+        if name.startswith("map_build"):
+            own = arguments[0]._replace(handle=result)
+            plan = own.plan(own.born + 2, BATCH, torch.tensor([7, 8, 9]))
+            commit(own.applying(plan, own.born + 2, []))
     assert outcomes == {"raised", "answered"}

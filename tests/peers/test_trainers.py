@@ -2,6 +2,7 @@
 
 import copy
 
+import accelerate
 import pytest
 import torch
 import transformers
@@ -159,3 +160,18 @@ def test_it_trains_as_torchs_does_and_resumes(tmp_path, train, dtype, kind):
         assert ours.counts()["evictions"] > 0
     else:
         assert_close(vectors(ours), vectors(train(f"torch {kind}", dtype, tmp_path / "theirs")))
+
+
+@pytest.mark.parametrize("device", ["cpu", "meta"])
+@pytest.mark.parametrize("quantised", [False, True])
+def test_accelerate_loads_a_checkpoint_by_name(tmp_path, device, quantised):
+    def make(device, seed):
+        table = fp.HashedEmbeddingBag(ROWS, DIM, seed=seed, device=device)
+        table(IDS.to(device) + seed)
+        return nn.Sequential(fp.quantize(table) if quantised else table).eval()
+
+    source, model = make("cpu", 0), make(device, 1)
+    torch.save(source.state_dict(), file := tmp_path / "model.bin")
+    accelerate.load_checkpoint_in_model(model, str(file), {"": "cpu"} if device == "meta" else None)
+    assert_close(model.state_dict(), source.state_dict())
+    assert torch.equal(model(IDS), source(IDS))

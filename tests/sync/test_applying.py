@@ -168,7 +168,7 @@ def test_damage(stream):
 
 def test_a_later_format_is_refused(stream, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(_format, "FORMAT_VERSION", 2)
+        patch.setattr(_format, "FORMAT_VERSION", 3)
         later = stream.publisher.changes(full=True)
     stream.refuses(later, "upgrade")
 
@@ -214,7 +214,7 @@ def test_a_served_table_that_something_else_has_changed(kind, bits):
 def test_a_load_is_noticed_where_versions_say_nothing(how):
     with torch.inference_mode(how == "inference"):
         served = fp.EmbeddingBag(9, 2, max_norm=1.0 if how == "max_norm" else None)
-        mirror = Mirror(fp.EmbeddingBag(9, 2), served=served)
+        mirror = Mirror(fp.EmbeddingBag(9, 2, max_norm=served.max_norm), served=served)
         served.load_state_dict({"weight": torch.ones(9, 2)})
     with pytest.raises(ValueError, match="something else"):
         mirror.refresh()
@@ -259,6 +259,22 @@ def test_a_model_that_does_not_fit(served, bits, message):
     before = copy.deepcopy(served)
     changes = fp.sync.Publisher(model, bits=bits, embeddings=True).changes()
     with pytest.raises(ValueError, match=message):
+        fp.sync.Subscriber(served).apply(changes)
+    assert_same(served, before)
+
+
+@pytest.mark.parametrize("bits", [None, 8])
+@pytest.mark.parametrize("kind", [fp.EmbeddingBag, fp.HashedEmbeddingBag, nn.EmbeddingBag])
+@pytest.mark.parametrize(
+    "setting", [{"mode": "sum"}, {"padding_idx": 1}, {"include_last_offset": True}]
+)
+def test_a_table_with_other_settings_is_refused(kind, bits, setting):
+    changes, served = (
+        fp.sync.Publisher(kind(4, 2, **setting)).changes(),
+        fresh_copy(kind(4, 2), bits),
+    )
+    before = copy.deepcopy(served)
+    with pytest.raises(ValueError, match=f"trained with {next(iter(setting))}="):
         fp.sync.Subscriber(served).apply(changes)
     assert_same(served, before)
 

@@ -1,6 +1,7 @@
 """A publisher misses no write, and sends no more rows than it must."""
 
 import copy
+import ctypes
 import gc
 import pickle
 
@@ -65,7 +66,11 @@ def test_max_norm_marks_its_rows(no_hashing, bits):
     mirror.served(IDS + 1), table(IDS + 1)  # a float one rescales its own rows
     mirror.refresh()
     table.max_norm = 0.25
-    assert rows_sent(mirror.refresh()) is None
+    if bits is None:  # else the rows are rescaled as they are packed
+        with pytest.raises(ValueError, match="max_norm"):
+            mirror.refresh()
+        mirror.served.max_norm = 0.25
+    assert rows_sent(mirror.refresh(full=bits is None)) is None
 
 
 @pytest.mark.parametrize("kind", [nn.Embedding, fp.Embedding, fp.EmbeddingBag])
@@ -99,11 +104,16 @@ WRITES = {
     "load": lambda x: x.load_state_dict({"weight": torch.ones(50, 3)}),
     "assign": lambda x: x.load_state_dict({"weight": torch.ones(50, 3)}, assign=True),
     "data": lambda x: x.weight.data[7].add_(1),
+    "row's data": lambda x: x.weight[7].data.add_(1),
+    "alias's data": lambda x: x.weight.detach().data[7].add_(1),
+    "dlpack": lambda x: torch.from_dlpack(x.weight.detach())[7].add_(1),
+    "foreach": lambda x: torch._foreach_add_([x.weight.data[7]], 1),
     "entry's data": lambda x: x.state_dict()["weight"].data[7].add_(1),
     "set data": set_data,
     "numpy": lambda x: x.weight.detach().numpy()[7].__iadd__(1),
     "round trip": lambda x: x.half().float(),
 }
+WHOLE = "init", "load", "assign", "set data", "round trip"
 
 
 @pytest.mark.parametrize("then_step", [False, True])
@@ -115,7 +125,7 @@ def test_no_write_is_missed(name, then_step):
         if then_step:
             step(table, fp.optim.SGD(table.parameters(), 1))
         sent = rows_sent(mirror.refresh())
-        assert i or name in ("data", "entry's data") or sent is None
+        assert i or sent == (None if name in WHOLE else sorted([7, *TOUCHED * then_step]))
     assert rows_sent(mirror.refresh()) == []
 
 
@@ -196,24 +206,25 @@ def test_forked_writer():
     assert rows_sent(mirror.refresh()) == [4]
 
 
-def test_a_sample_finds_a_broad_write_that_nothing_announces():
+def test_short_lived_aliases_are_found():
     mirror = Mirror(table := fp.EmbeddingBag(5000, 3))
-    table.weight.detach().data[1000:1100] += 1
-    assert rows_sent(mirror.refresh()) is None
-
-
-def test_compare_finds_what_nothing_announces():
-    mirror = Mirror(table := fp.EmbeddingBag(5000, 3), compare=True)
-    table.weight[4].data.neg_()
+    table.weight[3].data.zero_()
     torch.from_dlpack(table.weight.detach())[[6, 7]] = table.weight.detach()[[7, 6]]
-    assert rows_sent(mirror.refresh()) == [4, 6, 7]
+    assert rows_sent(mirror.refresh()) == [3, 6, 7]
+
+
+def test_compare_finds_what_a_kept_pointer_writes():
+    address = (table := fp.EmbeddingBag(5000, 3)).weight.data_ptr()
+    mirror = Mirror(table, compare=True)
+    ctypes.memset(address + 4 * table.weight[0].nbytes, 0, 4)
+    assert rows_sent(mirror.refresh()) == [4]
 
 
 def test_reading_and_copying_send_no_rows():
     mirror = Mirror(table := fp.EmbeddingBag(50, 3))
     table.weight.data.norm(), pickle.dumps(table), copy.deepcopy(table), table.float()
     assert rows_sent(mirror.refresh()) == []
-    assert type(table.weight) is nn.Parameter
+    assert type(pickle.loads(pickle.dumps(table)).weight) is nn.Parameter
 
 
 def test_a_compiled_model_and_step():
@@ -241,7 +252,7 @@ def test_publishers_are_independent_and_end_with_their_last_user(no_hashing):
         copy.deepcopy(often.publisher)
     del often, seldom
     gc.collect()
-    assert journal.journal_of(table.weight) is None
+    assert journal.journal_of(table.weight) is None and type(table.weight) is nn.Parameter
 
 
 def test_only_ids_that_were_published_are_removed(no_hashing):

@@ -257,10 +257,42 @@ def test_resumes_bit_for_bit(dtype):
     assert first[0].counts()["evictions"] > 0
 
 
-def test_format_version_1_has_no_free_row_before_a_taken_one():
-    state = filled().state_dict() | {"format_version": T(1), "recency": T([0, -1, 1, 2])}
-    with pytest.raises(RuntimeError, match="not an order"):
-        filled().load_state_dict(state)
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"format_version": T(1), "recency": T([0, -1, 1, 2])}, "not an order"),  # it had no gaps
+        ({"recency": T([0, 0, 1, -1])}, "not an order"),
+        ({"recency": T([0, 1, 2**40, -1])}, "not an order"),
+        ({"recency": T([0, -2, 1, -1])}, "not an order"),
+        ({"recency": T([0, 1, 2 + 2**40, -1])}, "not an order"),  # the newest is the oldest
+        ({"recency": T([0, 1, -1, -1])}, "the counts say 3"),
+        ({"ids": T([1, 2, 1, 0])}, "two rows"),
+        ({"counts": T([-1, 3, 0])}, "out of range"),
+    ],
+)
+def test_damage_in_an_older_format_is_refused(changes, message):
+    old = {"format_version": T(2), "recency": T([0, 1, 2, -1]), "counts": T([0, 3, 0])}
+    filled().load_state_dict(state := filled().state_dict() | old)
+    with pytest.raises(RuntimeError, match=message):
+        filled().load_state_dict(state | changes)
+
+
+def test_format_version_3_loads():
+    state = {
+        "weight": T([[1.0], [0.0], [2.0], [0.0]]),
+        "format_version": T(3),
+        "seed": T(5),
+        "ids": T([-7, 0, 8, 0]),
+        "recency": T([(8 << 32) + 1, -1, 5 << 32, -1]),
+        "candidates": torch.zeros(0, 2, dtype=torch.long),
+        "counts": T([4, 3, (-1170108357 << 32) + 9]),
+    }
+    (table := fp.HashedEmbeddingBag(4, 1)).load_state_dict(state)
+    assert_same(table, state)
+    assert table.counts() == {"hits": 4, "insertions": 3, "evictions": 1}
+    table(T([[3, 4]]))
+    assert table.resident()[0].tolist() == [-7, 3, 8, 4]
+    assert [table.expire(batches) for batches in (6, 5, 3, 2, 1)] == [0, 1, 0, 1, 0]
 
 
 def test_format_version_2_loads():
@@ -275,7 +307,8 @@ def test_format_version_2_loads():
         "counts": T([4, 3, 1]),
     }
     (table := fp.HashedEmbeddingBag(4, 1)).load_state_dict(state)
-    assert_same(table, state)
+    assert torch.equal(table.weight, state["weight"]) and table.seed == 5
+    assert table.counts() == {"hits": 4, "insertions": 3, "evictions": 1}
     table(T([[3, 4]]))
     assert table.resident()[0].tolist() == [-7, 3, 8, 4]
     assert [table.expire(batches) for batches in (6, 5, 3, 2, 1)] == [0, 1, 0, 1, 0]
@@ -304,16 +337,15 @@ def test_format_version_1_loads():
 @pytest.mark.parametrize(
     ("name", "value", "message"),
     [
-        ("format_version", T(3), "upgrade"),
-        ("ids", T([1, 2, 1, 0]), "two rows"),
+        ("format_version", T(4), "upgrade"),
+        ("ids", T([1, 2, 1, 0]), "checksum"),
+        ("ids", T([2, 1, 3, 0]), "checksum"),
         ("ids", T([1.0, 2, 3, 0]), "ids is torch.float32"),
-        ("ids", T(1), "do not fit"),
-        ("recency", T([0, 0, 1, -1]), "not an order"),
-        ("recency", T([0, 1, 2**40, -1]), "not an order"),
+        ("ids", T(1), "ids is torch.int64 of shape"),
+        ("recency", T([0, 1, 2**40, -1]), "not an order"),  # used in a batch that is yet to come
         ("recency", T([0, -2, 1, -1]), "not an order"),
-        ("recency", T([0, 1, 2 + 2**40, -1]), "not an order"),  # the newest is the oldest
-        ("recency", T([0, 1, -1, -1]), "the counts say 3"),
-        ("counts", T([-1, 3, 0]), "out of range"),
+        ("recency", T([0, 1, -1, -1]), "checksum"),
+        ("counts", T([0, 3, 0]), "checksum"),
         ("candidates", T([[1, 999]]), "out of range"),
         ("candidates", T([1]), "candidates is"),
         ("weight", torch.zeros(4, 3), "do not fit"),
@@ -331,12 +363,15 @@ def test_damaged_state_is_refused(name, value, message):
     assert_same(table, before)
 
 
-def test_state_dict_is_a_snapshot():
+def test_the_state_dict_is_live_and_a_deep_copy_keeps_it():
     table = filled(2, [1, 2])
-    expected, state = table(T([[1]])), table.state_dict()
-    table(T([[3, 4]]))
-    table.load_state_dict(state)
-    assert torch.equal(table(T([[1]])), expected)
+    expected, live, kept = table(T([[1]])), table.state_dict(), snapshot(table)
+    assert live["weight"].data_ptr() == table.weight.data_ptr()
+    new = table(T([[3, 4]]))
+    assert_same(table, live)
+    (other := filled(2, [9])).load_state_dict(live)
+    table.load_state_dict(kept)
+    assert torch.equal(table(T([[1]])), expected) and torch.equal(other.eval()(T([[3, 4]])), new)
 
 
 def test_eviction_in_unusual_settings():
@@ -348,7 +383,7 @@ def test_eviction_in_unusual_settings():
     optimizer.step()
     del optimizer.param_groups[1]
     with torch.inference_mode():
-        table(T([[3]]))
+        table.assign([3], torch.ones(1, 2))
     fp.optim.clip_grad_value_(table.parameters(), 0.5)
     pending.sum().backward()
     assert table.weight.grad.to_dense()[:, 0].tolist() == [0, 1.5]

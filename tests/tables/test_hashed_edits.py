@@ -6,7 +6,6 @@ tests/tables/test_hashed_machine.py mixes them with training.
 import copy
 import io
 import pickle
-import warnings
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -15,6 +14,7 @@ import pytest
 import torch
 from helpers import T, same_bits
 from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
 
 import fused_pool as fp
 
@@ -69,7 +69,7 @@ def test_forms_of_ids(ids):
 )
 def test_bad_input_changes_nothing(call, error, message):
     table = filled([1, 2], padding_idx=0)
-    before = table.state_dict()
+    before = copy.deepcopy(table.state_dict())
     with pytest.raises(error, match=message):
         call(table)
     assert_close(table.state_dict(), before, rtol=0, atol=0)
@@ -110,7 +110,7 @@ def test_pretrained_rows(kind):
 
 def test_a_frozen_table_learns_and_keeps_its_ids():
     table = filled([1, 2], capacity=2).freeze()
-    before = table.state_dict()
+    before = copy.deepcopy(table.state_dict())
     for model in (table, fp.EmbeddingBagCollection({"a": table})):
         ids = T([[1, 7, 8, 9]])  # more than the capacity
         model.train()(ids if model is table else {"a": ids}).sum().backward()
@@ -122,15 +122,52 @@ def test_a_frozen_table_learns_and_keeps_its_ids():
     assert 7 in table and "frozen" not in repr(table)
 
 
-def test_a_table_that_needs_no_gradient_warns_once_when_it_evicts():
-    table = filled(capacity=2).requires_grad_(False)
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        table(T([[1, 2]]))
-        filled([1, 2], [3], capacity=2)
-        assert not caught
-        table(T([[3]])), table(T([[4]]))
-    assert ["freeze()" in str(x.message) for x in caught] == [True]
+@pytest.mark.parametrize("why", ["no_grad", "inference_mode", "requires_grad"])
+@pytest.mark.parametrize("in_collection", [False, True])
+def test_a_call_that_cannot_learn_evicts_nothing(why, in_collection):
+    table = filled([1], [2], capacity=3).requires_grad_(why != "requires_grad")
+    trained, both = table.resident()[1], fp.EmbeddingBagCollection({"a": table})
+    with getattr(torch, why, torch.enable_grad)():
+        ids = T([[7], [1], [8], [9], [8]])  # more than the capacity, too
+        out = both({"a": ids}) if in_collection else table(ids)
+    assert out.any(1).tolist() == [True, True, False, False, False] and table.misses() == 3
+    assert ids_of(table) == [1, 2, 7] and torch.equal(table.weight[:2], trained)
+    table.requires_grad_()(T([[8]]))
+    assert ids_of(table) == [2, 7, 8]  # nor has it made 1 any younger
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_checkpointing_learns_unless_the_user_has_turned_gradients_off(reentrant):
+    table, x = filled([1, 2], capacity=2), torch.ones(1, requires_grad=True)
+
+    def run(*ids):
+        return checkpoint(lambda x: x * table(T([ids])), x, use_reentrant=reentrant)
+
+    with torch.no_grad():
+        run(7, 8)
+    assert ids_of(table) == [1, 2]
+    run(7, 8).sum().backward()
+    assert ids_of(table) == [7, 8] and table.weight.grad.to_dense().eq(1).all()
+
+
+def test_a_new_table_left_in_eval_is_refused_in_backward():
+    table = filled().eval()
+    with pytest.raises(RuntimeError, match=r"train\(\)"):
+        table(T([[1]])).sum().backward()
+    table.freeze()(T([[1]])).sum().backward()
+    table.freeze(False).train()(T([[1]])).sum().backward()
+    assert table.weight.grad.to_dense().sum() == 2
+
+
+@pytest.mark.parametrize("init", [torch.nn.init.zeros_, torch.nn.init.normal_])
+def test_initialising_a_new_table_is_refused(init):
+    init((table := filled()).weight)
+    with pytest.raises(ValueError, match="init_std"):
+        table(T([[1]]))
+    table.reset_parameters()
+    assert table(T([[1]])).all()
+    torch.nn.init.zeros_((table := filled(init_std=0)).weight)
+    assert not table(T([[1]])).any() and 1 in table
 
 
 @pytest.mark.parametrize("quantised", [False, True])
@@ -170,7 +207,7 @@ def test_shrinking_is_on_request():
     (table := filled(capacity=2, shrink_on_load=True)).load_state_dict(state)
     assert ids_of(table) == [1, 4] and table.counts()["evictions"] == 2
     assert table.expire(1) == 1
-    with pytest.raises(RuntimeError, match="two rows"):  # though one of them would go
+    with pytest.raises(RuntimeError, match="checksum"):  # though one of them would go
         table.load_state_dict(state | {"ids": T([1, 1, 3, 4])})
 
 
@@ -216,11 +253,12 @@ def test_resumes_bit_for_bit_with_free_rows(through, tmp_path):
 
 
 @pytest.mark.parametrize("most", [1, 40])
-def test_ages_over_a_long_stream(most, monkeypatch):
-    """Long enough for the queue to close up, and with a clock that runs out."""
-    monkeypatch.setattr(hashed_state, "LAST_TICK", 700)
+def test_ages_over_a_long_stream(most):
+    """In which the count of batches runs out, and later that of changes."""
     table, rng, last = filled(capacity=100), np.random.default_rng(0), {}
+    table.state_dict()["counts"][2] += 2**31 - 700
     for batch in range(2000):
+        table._id_index.generation += (2**31 - 50) * (batch == 1400)
         ids = rng.zipf(1.3, rng.integers(most + 1)) % 100
         table(ids[None])
         last |= dict.fromkeys(ids.tolist(), batch)

@@ -13,7 +13,6 @@ from helpers import T
 from torch.utils._pytree import tree_map_only
 
 import fused_pool as fp
-from fused_pool._grad import eviction
 
 ERRORS = pytest.mark.parametrize("error", [KeyboardInterrupt, MemoryError])
 
@@ -124,17 +123,23 @@ def test_loading_a_quantised_table():
     assert_whole(make, lambda x: x.load_state_dict(state), KeyboardInterrupt, see)
 
 
-def test_a_change_that_fails_twice_is_finished_before_the_next_use(monkeypatch):
-    def fail(*_):
-        raise MemoryError
+@ERRORS
+def test_following_a_state_that_was_copied_in(error):
+    other = fp.HashedEmbeddingBag(4, 2, seed=1)
+    other(T([[4, 8, 1]]))
 
-    x, twin = training(), training()
-    twin.table(T([[7, 3, 8]]))
-    with monkeypatch.context() as patch, pytest.raises(MemoryError):
-        patch.setattr(eviction, "forget", fail)
-        x.table(T([[7, 3, 8]]))
-    x.table.resident()
-    assert seen(x) == seen(twin)
+    def make():
+        x = training()
+        for name, own in x.table.state_dict().items():
+            own.copy_(other.state_dict()[name])
+        return x
+
+    def see(x):
+        len(x.table)
+        return seen(x)
+
+    outcomes = cut_short(make, lambda x: len(x.table), error)
+    assert set(map(see, outcomes)) == {see(make())}
 
 
 @pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")

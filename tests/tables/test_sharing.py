@@ -14,7 +14,6 @@ from ranks import context
 import fused_pool as fp
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
-PARTED = "has given its rows to other ids"
 
 
 def hashed(*ids, capacity=2):
@@ -44,29 +43,44 @@ def in_child(function, *arguments, how="fork"):
     assert child.exitcode == 0
 
 
-@pytest.mark.parametrize("way", ["module", "weight", "pickle"])
-def test_forked_only_one_process_gives_out_rows(way):
-    table = hashed(5)
-    {"module": table.share_memory, "weight": table.weight.share_memory_, "pickle": tuple}[way]()
-    in_child(_call, table, [22], how="pickle" if way == "pickle" else "fork")
-    before = table.state_dict()
-    with pytest.raises(RuntimeError, match=PARTED):
+def assert_has(table, *ids):
+    own, vectors = table.resident()
+    assert sorted(own.tolist()) == list(ids)
+    assert torch.equal(vectors, torch.cat([row(x) for x in own.tolist()]))
+
+
+@pytest.mark.parametrize("how", ["fork", "pickle"])
+def test_forked_processes_follow_each_others_ids(how):
+    table = hashed(5, capacity=3).share_memory() if how == "fork" else hashed(5, capacity=3)
+    in_child(_call, table, [22], how=how)
+    assert torch.equal(table(T([[11]])), row(11))
+    assert_has(table, 5, 11, 22)
+
+
+def test_a_shared_weight_without_its_ids_is_refused():
+    (table := hashed(5)).weight.share_memory_()
+    with pytest.raises(ValueError, match=r"share_memory\(\) on the module"):
         table(T([[11]]))
-    torch.testing.assert_close(table.state_dict(), before)
-    assert torch.equal(table(T([[5]])), row(5))  # which still has its row
-
-
-def test_forked_eviction_ends_the_other_maps_until_they_load():
-    table = hashed(5, 6).share_memory()
-    state = table.state_dict()
-    in_child(_call, table, [22])
-    for use in (table.resident, table.state_dict, lambda: table.eval()(T([[5]]))):
-        with pytest.raises(RuntimeError, match=PARTED):
-            use()
-    with pytest.raises(RuntimeError, match=PARTED):
-        copy.deepcopy(table)(T([[5]]))
-    table.load_state_dict(state)
     assert torch.equal(table(T([[5]])), row(5))
+
+
+@pytest.mark.parametrize("use", [copy.deepcopy, torch.nn.Module.eval, torch.nn.Module.train])
+def test_forked_eviction_is_followed(use):
+    table = hashed(5, 6).share_memory()
+    table(T([[5, 6]]))
+    in_child(_call, table, [22])
+    table = use(table)
+    assert torch.equal(table(T([[22]])), row(22))
+    assert_has(table, 6, 22)
+
+
+def test_forked_change_during_a_call_is_refused():
+    table = hashed(5, 6).share_memory()
+    finish = table._prepare_rows(T([7]))
+    in_child(_call, table, [22])
+    with pytest.raises(RuntimeError, match="another process"):
+        finish()
+    assert_has(table, 6, 22)
 
 
 def _train_a_private_copy(table):
@@ -89,40 +103,23 @@ def test_forked_load_into_a_shared_quantised_table():
     assert torch.equal(table(ids), new(ids))
 
 
-def test_two_tables_assigned_one_state():
+def test_two_tables_assigned_one_state_are_one_table():
     state, first, second = hashed(5).state_dict(), hashed(), hashed()
     for table in (first, second):
         table.load_state_dict(state, assign=True)
     assert torch.equal(first(T([[5]])), second(T([[5]])))
-    first(T([[6]]))
-    with pytest.raises(RuntimeError, match=PARTED):
-        second(T([[7]]))
-    collection = fp.EmbeddingBagCollection({"a": hashed(), "b": second})
-    with pytest.raises(RuntimeError, match=PARTED):
-        collection({"a": T([[1]]), "b": T([[7]])})
-    assert len(collection.embedding_bags["a"]) == 0
-    assert torch.equal(first(T([[6]])), row(6))
-
-
-def test_a_state_whose_weight_was_assigned_is_spent_by_eviction():
-    state, table = hashed(5, 6).state_dict(), hashed()
-    table.load_state_dict(state, assign=True)
-    hashed().load_state_dict(state)
-    table(T([[7]]))
-    with pytest.raises(RuntimeError, match="without assign=True"):
-        table.load_state_dict(state)
-    hashed().load_state_dict(table.state_dict(keep_vars=True))
+    first(T([[6]])), second(T([[7]]))
+    assert_has(first, 6, 7), assert_has(second, 6, 7)
 
 
 @pytest.mark.parametrize("then", [[], [6], [7]])
-def test_a_state_whose_weight_was_assigned_is_spent_by_removal(then):
-    state, table = hashed(5, 6).state_dict(), hashed()
+def test_a_state_that_was_assigned_stays_true(then):
+    state, table, other = hashed(5, 6).state_dict(), hashed(), hashed()
     table.load_state_dict(state, assign=True)
     table.remove([6])
     table(T([then], dtype=torch.long))
-    with pytest.raises(RuntimeError, match="without assign=True"):
-        table.load_state_dict(state)
-    hashed().load_state_dict(table.state_dict(keep_vars=True))
+    other.load_state_dict(state)
+    assert_has(other, 5, *then)
 
 
 def _remove(table, ids):
@@ -130,14 +127,12 @@ def _remove(table, ids):
     table.remove(ids)
 
 
-def test_forked_removal_ends_the_other_maps():
+def test_forked_removal_is_followed():
     table = hashed(5, 6, capacity=9).share_memory()
     in_child(_remove, table, [99])
     assert torch.equal(table(T([[5]])), row(5))
     in_child(_remove, table, [5])
-    for use in (lambda: table(T([[5]])), lambda: table.remove([6])):
-        with pytest.raises(RuntimeError, match=PARTED):
-            use()
+    assert_has(table, 6)
 
 
 @pytest.mark.parametrize("change", [lambda x: x(T([[7]])), lambda x: x.remove([5])])
@@ -149,12 +144,13 @@ def test_one_checkpoint_loads_again_after_evictions(tmp_path, change):
         assert torch.equal(table(T([[5], [6]])), torch.cat([row(5), row(6)]))
 
 
-def test_forked_eviction_stops_the_other_processs_step():
+def test_forked_eviction_drops_the_other_processs_gradient():
     table = hashed(5, 6).share_memory()
+    optimizer = fp.optim.SGD(table.parameters(), 1)
     table(T([[5]])).sum().backward()
     in_child(_call, table, [1, 2])
-    with pytest.raises(RuntimeError, match=PARTED):
-        fp.optim.SGD(table.parameters()).step()
+    optimizer.step()
+    assert_has(table, 1, 2)
 
 
 def test_forked_and_copied_while_another_thread_evicts(tmp_path):
@@ -235,7 +231,7 @@ def test_training_calls_and_snapshots_take_turns(often_switching):
     table, rows = hashed(capacity=8), hashed(*range(99), capacity=99).weight.detach()
 
     def work(ids):
-        state, out = table.state_dict(), table(ids[:, None])
+        state, out = copy.deepcopy(table).state_dict(), table(ids[:, None])
         taken = state["recency"] >= 0
         return out.equal(rows[ids]) and state["weight"][taken].equal(rows[state["ids"][taken]])
 
