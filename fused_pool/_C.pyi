@@ -44,7 +44,7 @@ def catch_up(lag: Lag, ids: Sequence[Tensor], first: int, end: int, /) -> str | 
 _Found = tuple[Tensor, int, int, int]
 
 def map_build(over: Map, clock: int, /) -> Any:
-    """The handle for the record's tensors. It is the record's own, if that has the very same ids."""
+    """The handle for the record's tensors. It is the record's own, if that has the same ids."""
 
 def map_counts(own: Map, /) -> tuple[int, int]:
     """The ids that have a row, and those that have lost one."""

@@ -25,6 +25,7 @@ _F = TypeVar("_F", bound=Callable[..., Any])
 _DDP = nn.parallel.DistributedDataParallel
 
 PLAIN_TYPES: list[type] = [Tensor, nn.Parameter]  # of tensors whose memory has their values
+hooks_for_others = set[int]()  # our global step hooks that our own optimizers can do without
 
 turned_off: dict[str, list[str]] = {}  # each shortcut that is off, and the names that it lacks
 
@@ -180,8 +181,8 @@ def is_within_more() -> bool:
 def is_in_recorded_function() -> bool:
     """Whether this is in the forward of a Function that will have a backward pass.
 
-    A reentrant checkpoint is one. torch has turned gradients off there, and keeps their earlier mode
-    nowhere but in the Function's context, which has edges only if they were on.
+    A reentrant checkpoint is one. torch has turned gradients off there, and keeps their earlier
+    mode nowhere but in the Function's context, which has edges only if they were on.
     """
     if _allows_tangents() or torch.is_inference_mode_enabled():
         return False
@@ -208,7 +209,7 @@ def is_watched(optimizer: torch.optim.Optimizer) -> bool:
         return True
     if not _SEES_PROFILER or profiler._is_profiler_enabled:
         return True
-    if _PRE_HOOKS:
+    if _PRE_HOOKS and (_PRE_HOOKS is True or not hooks_for_others.issuperset(_PRE_HOOKS)):
         return True
     pre = getattr(optimizer, "_optimizer_step_pre_hooks", True)
     return bool(pre or getattr(optimizer, "_optimizer_step_post_hooks", True))

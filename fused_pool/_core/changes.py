@@ -20,6 +20,7 @@ _T = TypeVar("_T")
 Steps = list[Callable[[], Any]]
 
 _call, _generation = methodcaller("__call__"), attrgetter("generation")
+version_of = attrgetter(_torch.VERSION)
 _gates: "weakref.WeakSet[Gate]" = weakref.WeakSet()
 _COMMITTING = threading.RLock()  # so that no process is forked from half a change
 
@@ -45,6 +46,12 @@ class Gate:
 def setting(holder: Any, **values: Any) -> Steps:
     """The steps that set attributes. The holder must have no ``__setattr__`` written in Python."""
     return [partial(setattr, holder, name, value) for name, value in values.items()]
+
+
+def noting_version(holder: Any, name: str, tensor: Any) -> Steps:
+    """The step that sets an attribute to the version that the tensor will have by then."""
+    note = partial(next, map(partial(setattr, holder, name), map(version_of, [tensor])))
+    return [] if tensor is None or tensor.is_inference() else [note]
 
 
 def commit(steps: Steps, gates: Sequence[Gate] = ()) -> None:

@@ -22,6 +22,12 @@ def is_spread(tensor: Any) -> bool:
     return isinstance(tensor, getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", ()))
 
 
+def is_in_ddp(weight: Tensor) -> bool:
+    """Whether DDP may keep copies of it on other ranks. It tells nobody, but holds the weight."""
+    has_ranks = weight.requires_grad and dist.is_available() and dist.is_initialized()
+    return has_ranks and dist.get_world_size() > 1 and _torch.is_held_natively(weight)
+
+
 def _backends(group: Group) -> dict[str, str]:
     """By the type of device. The group's name does not tell: it may be "undefined"."""
     return dict(pair.split(":") for pair in dist.get_backend_config(group).split(","))

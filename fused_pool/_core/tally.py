@@ -19,7 +19,8 @@ class Tally:
             self.add(self._proposed.pop(get_ident(), 0))
 
     def add(self, count: int) -> None:
-        self._sums[thread] = self._sums.get(thread := get_ident(), 0) + count
+        thread = get_ident()
+        self._sums[thread] = self._sums.get(thread, 0) + count
 
     def total(self) -> int:
         return sum(self._sums.copy().values())

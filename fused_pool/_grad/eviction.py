@@ -219,7 +219,7 @@ def _after_step(optimizer: Optimizer, *_: Any) -> None:
 
 
 def wrapped(optimizer: Any) -> list[Optimizer]:
-    """An optimizer and those within it, as in Lightning and accelerate. The last takes the steps."""
+    """An optimizer and those that it wraps, as in Lightning and accelerate. The last one steps."""
     if not isinstance(optimizer, Optimizer):
         raise TypeError(f"expected a torch.optim.Optimizer, not {type(optimizer).__name__}")
     inner = getattr(optimizer, "optimizer", None)

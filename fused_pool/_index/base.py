@@ -2,17 +2,14 @@
 
 from collections.abc import Mapping
 from functools import partial
-from operator import attrgetter
 from typing import Any
 
 from torch import Tensor, nn
 
 from .. import _torch
-from .._core.changes import Gate, Steps, commit, holding, setting
+from .._core.changes import Gate, Steps, commit, holding, setting, version_of
 from .._core.tally import Tally
 from .map import Map
-
-_version = attrgetter(_torch.VERSION)
 
 
 class Index(Gate):
@@ -33,10 +30,10 @@ class Index(Gate):
         self._key: list[int] = []
 
     def key_of(self, buffers: Mapping[str, Tensor]) -> list[int] | None:
-        """What any write to the buffers changes, unless it is through ``.data`` or another process."""
+        """What any write to the buffers changes, but one through ``.data`` or another process."""
         own = self._pick(buffers)
         try:
-            return [*map(id, own), *map(_version, own)]
+            return [*map(id, own), *map(version_of, own)]
         except RuntimeError:  # an inference tensor has no version
             return None
 
@@ -75,8 +72,8 @@ class Index(Gate):
 
     def _caching(self, new: Map, buffers: Mapping[str, Tensor]) -> Steps:
         """The last steps of a change, after which the table has these buffers and this map."""
-        own = self._pick(self.buffers | buffers)
+        own = self._pick({**self.buffers, **buffers})
         key = list(map(id, own))
         steps: Steps = [partial(self.buffers.update, buffers)]
-        steps.append(partial(key.extend, map(_version, own)))  # which only then reads them
+        steps.append(partial(key.extend, map(version_of, own)))  # which only then reads them
         return steps + setting(self, map=new, _cached=own, _key=key)

@@ -55,7 +55,7 @@ class FrozenIndex(Index):
     def loading(self, writes: Steps) -> Steps:
         """The steps of a load that has been checked, around those that write the buffers."""
         count, after = writable(self.loads).fill_, (int(self.loads) | 1) + 1
-        steps = [partial(count, after - 1), *writes, partial(count, after)]
+        steps: Steps = [partial(count, after - 1), *writes, partial(count, after)]
         return steps + setting(self, is_sorted=True)
 
     def replacing(self, ids: Tensor, packed: Tensor) -> Steps:

@@ -9,8 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .._core.changes import Steps, commit, setting
+from .. import _torch
+from .._core.changes import Steps, commit, noting_version, setting
 from .._core.layout import Moves as Reshuffle
+from .._core.ranks import is_in_ddp
 from .._extension import kernels, use_huge_pages
 from .._grad import eviction
 from .._weight import record
@@ -34,6 +36,7 @@ class LruIndex(Index):
     seed = 0  # as the buffer last had it
     loaded_at = 0  # the generation before which a call's rows mean nothing now
     source: Any = None  # a weak reference to the index that this is a deep copy of
+    rows_seen = -1  # the weight's version when it last belonged to the map's ids
     origin: tuple[int, Reshuffle] | None = None  # the capacity that a load has just shrunk from
     is_on_host = True  # else the map has copies of the buffers
     is_settled = False  # a call has looked at the table since its buffers were last written
@@ -64,9 +67,10 @@ class LruIndex(Index):
         """Take the optimizers' states to belong to the present ids, until someone writes them."""
         weight = self.parameters.get("weight")
         self._used_with = record.read(weight), eviction.marks(weight)
+        self.rows_seen = -1 if weight is None else _torch.version(weight)
 
     def exported(self) -> Map:
-        """The map of the `listed` buffers. It changes nothing, since the weight is a stand-in too."""
+        """The map of the `listed` buffers. It changes nothing, since the weight is a stand-in."""
         if self._key == self.key_of(self.listed) and self.is_unmoved():
             return self.map
         own = build(stored.checked(self.listed), 0)
@@ -105,6 +109,8 @@ class LruIndex(Index):
 
     def applying(self, plan: Plan, writes: Steps) -> Steps:
         steps = self.map.applying(plan, self.next_generation(), writes)
+        if plan.moves:
+            steps += noting_version(self, "rows_seen", self.parameters["weight"])
         return steps + setting(self, origin=None) if plan.moves and self.origin else steps
 
     def _prepare_refresh(self) -> Steps:
@@ -143,6 +149,7 @@ class LruIndex(Index):
         new = new.over({k: x if x.is_cpu else state[k] for k, x in buffers.items()})
         is_on_host = all(x.is_cpu for x in buffers.values())
         facts = setting(self, seed=int(state["seed"]), is_settled=False, is_on_host=is_on_host)
+        facts += noting_version(self, "rows_seen", weight)
         return steps + self._caching(new, buffers) + facts
 
     def _following(self, old: Map, new: Map, weight: Any, is_load: bool) -> Steps:
@@ -154,6 +161,8 @@ class LruIndex(Index):
         has_evicted = displaces or old.evictions() != new.evictions()
         if self.source and has_evicted and not (is_load or self._is_copied_whole(weight)):
             raise ValueError(_AVERAGED)
+        if not is_load and _torch.version(weight) == self.rows_seen and is_in_ddp(weight):
+            raise ValueError("its rows were not, as when DDP broadcasts buffers that differ")
         sources = old.rows_of(new.ids[rows]).masked_fill_(~has_id, self.capacity)
         steps = eviction.following(weight, rows, sources, self.following_states(), displaces)
         if displaces and self.awaits_step and not eviction.is_tracked(weight):

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from functools import partial
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 import torch
@@ -13,6 +14,7 @@ from .._core.changes import Steps
 from .._extension import accepted, kernels
 
 BATCH, FILL, EDIT = range(3)  # the kinds of change, which csrc/cpu/id_map.h describes
+_own = itemgetter("ids", "recency", "counts", "candidates")
 
 
 class Found(NamedTuple):
@@ -53,7 +55,7 @@ class Map(NamedTuple):
 
     def over(self, state: Mapping[str, Tensor]) -> "Map":
         """The same map, with other tensors that have the same values."""
-        return self._replace(**{name: state[name] for name in self._fields[1:5]})
+        return new(Map, (self.handle, *_own(state), self.born))
 
     def size(self) -> int:
         return kernels.map_counts(self)[0]
@@ -104,7 +106,7 @@ class Map(NamedTuple):
     def applying(self, plan: Plan, generation: int, writes: Steps) -> Steps:
         """The steps of a plan, around those that write its rows."""
         how = plan.number, plan.found.rows, generation - self.born
-        steps = [*writes, partial(kernels.map_apply, self, *how)]
+        steps: Steps = [*writes, partial(kernels.map_apply, self, *how)]
         return [partial(kernels.map_claim, self, plan.number), *steps] if plan.moves else steps
 
 
@@ -113,8 +115,7 @@ def build(state: Mapping[str, Tensor], generation: int, old: Map | None = None) 
 
     Rows keep the births that they have in ``old``, if they keep their ids.
     """
-    tensors = (state[name] for name in Map._fields[1:5])
-    own: Map = new(Map, (old and old.handle, *tensors, old.born if old else generation))
+    own: Map = new(Map, (old and old.handle, *_own(state), old.born if old else generation))
     return own._replace(handle=accepted(kernels.map_build(own, generation - own.born)))
 
 

@@ -17,6 +17,7 @@ from .._extension import accepted, kernels
 
 FORMAT_VERSION = 3
 NAMES = ("format_version", "seed", "ids", "recency", "candidates", "counts")
+UNUSED = -0.0  # fills a table that has never been used; the sign shows if anyone has zeroed it
 State = dict[str, Tensor]
 Read = Callable[[str, int], Tensor]  # an entry of a rank that saved
 
@@ -154,6 +155,8 @@ def resharded(
         olds = {rank: ranked(x) for rank, x in olds.items()}
         moves, state = _dealt(olds, place, capacity, shrinks, is_same or place.rank == 0)
     weight = moved(lambda rank: read("weight", rank), moves, capacity)
+    if state["format_version"] == FORMAT_VERSION and not batches_of(state["counts"]):
+        weight.fill_(UNUSED)
     return moves, fitted(state, capacity, len(state["candidates"])) | {"weight": weight}
 
 

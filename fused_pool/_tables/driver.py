@@ -40,10 +40,9 @@ def _forward(
         if out is not None and (gate is None or (before == gate.generation and not before & 1)):
             return out
     elif gate and type(ids) is Tensor and _torch.is_eager(True):
-        if lengths is None or ids.dim() == 1:
-            out = table._call_directly(weight, ids, (offsets, lengths, weights, open_end))
-            if out is not None:
-                return out
+        rest, is_usual = (offsets, lengths, weights, open_end), lengths is None or ids.dim() == 1
+        if is_usual and (out := table._call_directly(weight, ids, rest)) is not None:
+            return out
     call = ids, drop_in_offsets(ids, offsets), lengths, weights, open_end
     if is_compiling() and (why := why_untraced(table, weight)):
         return _untraced_runs[why](table, weight, *call)
@@ -104,7 +103,7 @@ def through_gates(tables: Sequence["Table"], call: Callable[[], _T]) -> _T:
 
 
 def _confirmed(tables: Sequence[Any], call: Callable[[], _T]) -> _T:
-    """Make a call that changes nothing, and raise if another process has changed a table meanwhile."""
+    """Make a call that changes nothing. Raise if another process changes a table meanwhile."""
     for table in tables:
         table._confirm_rows()
     out, before = call(), [table._table_gate.generation for table in tables]

@@ -307,8 +307,8 @@ class HashedEmbeddingBag(_Hashed):
     """An `EmbeddingBag` for any 64-bit ids, in which no two ever share a row.
 
     In training, a new id takes a free row or that of the least recently used id, and the row starts
-    afresh. A call that cannot learn, as under ``no_grad``, evicts no id. In ``eval()`` or once frozen
-    nothing changes, and unknown ids are left out.
+    afresh. A call that cannot learn, as under ``no_grad``, evicts no id. In ``eval()`` or once
+    frozen nothing changes, and unknown ids are left out.
 
     Args:
         capacity: the number of rows. A training batch with more distinct ids raises `ValueError`.

@@ -146,12 +146,12 @@ class HashedEdits(HashedState, is_base=True):
         """Raise if no row may change owners."""
         wrappers.refuse_moves(self, table)
         check_writable(table)
-        if table.is_cpu and writable(table).is_shared():
-            if not self._id_index.buffers["ids"].is_shared():
-                raise ValueError(
-                    "a hashed table's weight is in shared memory, but its ids are not; call "
-                    "share_memory() on the module"
-                )
+        is_shared = table.is_cpu and writable(table).is_shared()
+        if is_shared and not self._id_index.buffers["ids"].is_shared():
+            raise ValueError(
+                "a hashed table's weight is in shared memory, but its ids are not; call "
+                "share_memory() on the module"
+            )
 
     def _read_pairs(self, ids: Any, vectors: Array) -> tuple[Tensor, Tensor]:
         own, rows = read_raw_ids(ids), as_table("vectors", vectors)
@@ -180,7 +180,7 @@ class HashedEdits(HashedState, is_base=True):
     def _prepare_edit(
         self, gone: Tensor, ids: Tensor | None = None, vectors: Tensor | None = None
     ) -> tuple[Steps, int]:
-        """The steps that remove ids and assign other, distinct ones, and how many rows they free."""
+        """The steps that remove ids and assign distinct ones, and how many rows they free."""
         table, ids = _torch.parameters(self)["weight"], gone[:0] if ids is None else ids
         plan = self._id_index.plan(EDIT, ids, None, self.admit_after, gone)
         assert plan.moves

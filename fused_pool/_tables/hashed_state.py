@@ -23,9 +23,6 @@ from . import wrappers
 from .indexed import Indexed
 from .protocol import SortedIds, Trainable
 
-# The rows of a table that has never been used. The sign shows whether anyone has zeroed them.
-_UNUSED = -0.0
-
 
 def _is_real(x: Tensor) -> bool:
     return not (x.is_meta or type(x) is _torch.FakeTensor)
@@ -67,7 +64,9 @@ class HashedState(Indexed, Trainable, is_base=True):
         seed = int(seed) if _is_real(seed) else index.seed
         state = stored.empty(self.capacity, index.room, seed, "meta" if weight.is_meta else "cpu")
         if self._has_values():
-            steps = self._adopting([partial(writable(weight).fill_, _UNUSED)], state, index.buffers)
+            steps = self._adopting(
+                [partial(writable(weight).fill_, stored.UNUSED)], state, index.buffers
+            )
             holding([index], partial(commit, steps, [index]))
         else:
             index.buffers.update(state)
@@ -79,8 +78,8 @@ class HashedState(Indexed, Trainable, is_base=True):
         if first.any() or (admits and self.init_std and not first.signbit().all()):
             raise ValueError(
                 "this hashed table has no ids, but its weight has been initialised or copied, and "
-                "a new id's row is drawn afresh. Set init_std in place of nn.init, copy its buffers "
-                "along with its weight, or use assign(); reset_parameters() clears this"
+                "a new id's row is drawn afresh. Set init_std in place of nn.init, copy its "
+                "buffers along with its weight, or use assign(); reset_parameters() clears this"
             )
 
     def _prepare_table(self) -> None:

@@ -103,7 +103,7 @@ class Table(nn.Module):
         return None
 
     def _call_directly(self, weight: Tensor, ids: Tensor, rest: Any) -> Tensor | None:
-        """For a table with a gate and no such options: an ordinary call without the stages, or None.
+        """For a table with a gate and no such options: a call without the stages, or None.
 
         ``rest`` is the other fields of `Call`. The lengths, if any, are of flat ids.
         """

@@ -38,7 +38,7 @@ _UNDER_FSDP = (
 
 _fsdp: weakref.WeakKeyDictionary[Trainable, Any] = weakref.WeakKeyDictionary()
 _watched: weakref.WeakSet[Trainable] = weakref.WeakSet()  # shards
-# The generation at which the ranks' ids were found equal, or the id() of the DDP that they were for.
+# The generation at which the ranks' ids were found equal, or the id() of the DDP that it was for.
 _compared: weakref.WeakKeyDictionary[Trainable, int] = weakref.WeakKeyDictionary()
 _beside_ddp: weakref.WeakSet[Trainable] = weakref.WeakSet()  # shards in a model that DDP wraps
 
@@ -109,8 +109,7 @@ def refuse_moves(table: Trainable, weight: Tensor) -> None:
     """Raise if a row that changed owners would be mixed with other ranks' rows."""
     if is_under_fsdp(table):
         raise ValueError(_UNDER_FSDP)
-    is_spread = weight.requires_grad and dist.is_available() and dist.is_initialized()
-    if is_spread and dist.get_world_size() > 1 and _torch.is_held_natively(weight):
+    if ranks.is_in_ddp(weight):
         raise ValueError(_IN_DDP)
 
 
@@ -133,7 +132,7 @@ def on_new_parameter(table: Trainable, parameter: Any) -> None:
 def _compare(table: Any) -> None:
     mesh, index = _fsdp[table], table._id_index
     if not index.is_current() or _compared.get(table) != index.generation:
-        if any([_differs(table, group, mesh.device_type) for group in mesh.get_all_groups()]):
+        if sum(_differs(table, group, mesh.device_type) for group in mesh.get_all_groups()):
             table._intact_at = MIXED
         _compared[table] = index.generation
 

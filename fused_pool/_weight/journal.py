@@ -8,14 +8,13 @@ import threading
 import weakref
 from collections.abc import Callable
 from functools import partial
-from operator import attrgetter
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from .. import _torch
-from .._core.changes import Steps
+from .._core.changes import Steps, noting_version
 from .._extension import ops
 from . import record
 from .published import PublishedWeight
@@ -167,16 +166,11 @@ def write_rows(table: Tensor, rows: Callable[[], Tensor], write: Callable[[], An
 
 
 def marking(table: Tensor, rows: Tensor) -> Steps:
-    """The steps that tell a table's journal, if any, that the steps before have written the rows."""
-    if (
-        not (journal := journal_of(table))
-        or (marks := journal.open()) is None
-        or table.is_inference()
-    ):
+    """The steps that tell a table's journal, if any, that earlier steps have written the rows."""
+    if not (journal := journal_of(table)) or (marks := journal.open()) is None:
         return []
-    version = map(attrgetter(_torch.VERSION), [table])  # which is read only then
-    close = partial(next, map(partial(setattr, journal, "_seen"), version))
-    return [partial(marks.index_fill_, 0, rows.to(marks.device), 1), close]
+    mark = partial(marks.index_fill_, 0, rows.to(marks.device), 1)
+    return [mark, *noting_version(journal, "_seen", table)]
 
 
 def _nothing() -> Tensor:

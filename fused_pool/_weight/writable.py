@@ -74,7 +74,7 @@ def check_writable(table: Tensor) -> None:
 
 
 class ReadOnlyWeight(SeeingWeight):
-    """A table's Parameter in read-only memory, which raises where an optimizer would write to it."""
+    """A table's Parameter in read-only memory, which raises where an optimizer would write it."""
 
     def _before(self, func: Any, args: Any) -> None:
         name = func.__name__

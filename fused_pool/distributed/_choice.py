@@ -11,6 +11,7 @@ from .. import _torch
 from .._core import ranks
 from .._tables.collection import EmbeddingBagCollection
 from .._tables.convert import OURS, tables_of, ties, unusable_weight
+from .._tables.indexed import Indexed
 from .._tables.protocol import Table, Trainable, has_own_forward
 from ._sharded import Sharded
 
@@ -111,7 +112,8 @@ def _refusal(table: Any) -> str | None:
         return f"is a {type(table).__name__}, a subclass of torch's table"
     if "forward" in vars(table) or (isinstance(table, Table) and has_own_forward(table)):
         return "has its own forward"
-    others = _torch.buffers(table) or _torch.submodules(table)
+    own = table._entry_names() if isinstance(table, Indexed) else ()
+    others = _torch.buffers(table).keys() - own or _torch.submodules(table)
     if others or list(_torch.parameters(table)) != ["weight"]:
         return "is parametrized, or holds more than its weight"
     if getattr(table, "scale_grad_by_freq", False):

@@ -55,7 +55,8 @@ class Subscriber:
 
         Raises:
             ValueError: they follow a gap, are repeated, damaged or another publisher's, do not fit
-                the model or its settings, or have a row that cannot be quantised. Nothing has then changed.
+                the model or its settings, or have a row that cannot be quantised. Nothing has then
+                changed.
         """
         own = _format.read(changes)
         with self._lock, torch.inference_mode(False), torch.no_grad():

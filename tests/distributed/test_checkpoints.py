@@ -304,7 +304,7 @@ def test_shared_and_tied_tables_are_put_back_without_a_copy(tmp_path, monkeypatc
     model = tables(0).to(dtype)
     with model.register_load_state_dict_post_hook(fail), refused((model, []), ZeroDivisionError):
         load(tmp_path, model)
-    assert [shape for shape in copied if len(shape) == 2] == [(2, 3)]
+    assert [shape for shape in copied if shape[1:] == (3,)] == [(2, 3)]
     load(tmp_path, model)
     assert contents(model) == contents(tables(1).to(dtype))
 

@@ -133,7 +133,7 @@ def _frozen_in_ddp(rank, world):
     table.assign([8, 9], torch.zeros(2, 2))
     model = DistributedDataParallel(table.freeze())
     model(T([[8 + rank, 77]])).sum().backward()
-    with pytest.raises(ValueError, match="same rows"):
+    with pytest.raises(ValueError, match="mix the rows"):
         table.remove([8 + rank])
     return table.weight.grad[:, 0].tolist()
 

@@ -61,7 +61,8 @@ def _hashed_under_fsdp(rank):
     blank.to_empty(device="cpu").load_state_dict(model.state_dict())
     assert_close(blank.eval()(T([[7, 9]])), twin(T([[7, 9]])))
     blank.reshard()
-    blank.load_state_dict(model.state_dict() | {"0.ids": T([7, 8, 9 + rank, 0])})
+    others = nn.Sequential(hashed(7, 8, 9 + rank)).state_dict()
+    blank.load_state_dict(others | {"0.weight": model.state_dict()["0.weight"]})
     with pytest.raises(ValueError, match="Load the table again"):
         blank(T([[7]]))
 
@@ -99,23 +100,28 @@ def _hashed_under_ddp(rank):
     ids, expected = T([[5]]), hashed(5)(T([[5]]))
     assert torch.equal(DistributedDataParallel(hashed(5).eval())(ids), expected)
     own = DistributedDataParallel(hashed(*[6] * rank, 5).eval(), init_sync=False)
-    assert torch.equal(own(ids), expected)
+    if rank:  # its call gives it the first rank's ids, without their rows
+        with pytest.raises(RuntimeError, match="its rows were not"):
+            own(ids)
+    else:
+        assert torch.equal(own(ids), expected)
 
     wrapped = DistributedDataParallel(hashed(*[5] * (rank == 0)).eval())  # one rank has loaded it
-    if rank:
-        with pytest.raises(ValueError, match="Load the table again"):
-            wrapped(ids)
-    wrapped.module.load_state_dict(hashed(5).state_dict())
     assert torch.equal(wrapped(ids), expected)
     assert torch.equal(wrapped.module.train()(ids), expected)  # which DDP takes no part in
+    with pytest.raises(ValueError, match="mix the rows"):
+        wrapped(ids)
 
-    for order in (1, -1):  # beside DDP's call, whose backward pass would average it
-        (model := nn.Linear(1, 1)).table = hashed()
-        calls = (model.table, ids), (DistributedDataParallel(model), torch.ones(1))
-        (first, x), (second, y) = calls[::order]
-        first(x)
-        with pytest.raises(ValueError, match="mix the rows"):
-            second(y)
+    wrapped = DistributedDataParallel(hashed(5 + rank).eval(), broadcast_buffers=False)
+    with pytest.raises(ValueError, match="Load the table again"):
+        wrapped(ids)
+    wrapped.module.load_state_dict(hashed(5).state_dict())
+    assert torch.equal(wrapped(ids), expected)
+
+    (model := nn.Linear(1, 1)).table = hashed()
+    wrapped = DistributedDataParallel(model)
+    with pytest.raises(ValueError, match="mix the rows"):
+        model.table(ids)  # beside DDP's call, whose backward pass would average it
 
 
 def _optimizers_on_fsdp(rank):

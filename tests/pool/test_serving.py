@@ -189,9 +189,9 @@ def test_onnx_gives_nan_where_bad_input_does_not_fail(tmp_path, mode):
 def test_onnx_of_unpooled_tables(tmp_path, kind):
     ids, path = torch.randint(9, (3, 4)), tmp_path / "model.onnx"
     table = fp.HashedEmbedding(9, 6) if kind == "hashed" else fp.Embedding(9, 6, padding_idx=2)
+    table(ids[0])
     nn.init.normal_(table.weight)
     table.weight.data[:, 0] = -0.0
-    table(ids[0])
     model = nn.Sequential(fp.quantize(table, 4, embeddings=True) if kind == "quantised" else table)
     shapes = ({0: Dim.DYNAMIC, 1: Dim.DYNAMIC},)
     torch.onnx.export(model.eval(), (ids,), path, dynamic_shapes=shapes, verbose=False)

@@ -102,7 +102,8 @@ class Machine(RuleBasedStateMachine):
         known = [[self.residents[x] for x in bag if x in self.residents] for bag in bags]
         for vector, bag in zip(out, known, strict=True):
             assert_close(vector, sum((x.vector / len(bag) for x in bag), 0 * vector))
-        self.pending.append((out, known))
+        if self.table.training or self.is_frozen or self.counts:  # else it may refuse backward
+            self.pending.append((out, known))
 
     @rule(ids=st.lists(IDS, max_size=3))
     def remove(self, ids):

@@ -197,8 +197,8 @@ class Undo:
             _shut(module)
         for kept in reversed(self._tensors.values()):
             kept.restore()
-        for index, attributes in self._indexes:
-            own = attributes | {"generation": index.generation}  # which never goes back
+        for index, facts in self._indexes:
+            own = facts | {"generation": index.generation}  # which never goes back
             added = vars(index).keys() - own.keys()
             commit([*(partial(delattr, index, x) for x in added), partial(vars(index).update, own)])
         for attributes in reversed(self._attributes):
