@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "cpu/hash.h"
+#include "cpu/scan.h"
 
 namespace fp {
 
@@ -28,8 +29,8 @@ class Candidates {
 
   bool is_empty() const { return count_ == 0; }
   void prefetch(int64_t id) const {
-    __builtin_prefetch(buckets_[index(id)].places);
-    __builtin_prefetch(buckets_[index(id)].places + kWays - 1);
+    fetch_ahead(buckets_[index(id)].places);
+    fetch_ahead(buckets_[index(id)].places + kWays - 1);
   }
 
   // Adds sightings. If they then reach the threshold, it forgets the id and returns true.

@@ -12,6 +12,7 @@ namespace {
 
 constexpr int64_t kBlock = 2048;  // ids in a task
 constexpr int64_t kAhead = 32;    // of a prefetch
+constexpr int64_t kFar = 128;     // of one among ids, most of which are in the cache
 constexpr int64_t kClaimed = -1;  // in place of the insertions
 constexpr char kOvertaken[] =
     "a hashed table was changed by another process or a signal handler during this call";
@@ -27,7 +28,10 @@ uint32_t checksum_of(const int64_t* ids, const int64_t* recency, int64_t rows) {
 }
 
 IdMap::IdMap(int64_t capacity, const Buffers& buffers, const IdMap* old, int64_t clock)
-    : capacity_(capacity), slots_(capacity), ids_(capacity + 1), births_(capacity) {
+    : capacity_(capacity),
+      slots_(capacity),
+      ids_(capacity + 1, Lasting{}),
+      births_(capacity, Lasting{}) {
   require(!old || old->capacity_ == capacity_, "the capacities differ");
   std::copy_n(buffers.ids, capacity_, ids_.data());
   ids_[capacity_] = 0;  // of absent ids, so that reading it needs no branch
@@ -37,7 +41,7 @@ IdMap::IdMap(int64_t capacity, const Buffers& buffers, const IdMap* old, int64_t
         old && old->is_taken(row) == has_id && (!has_id || old->ids_[row] == ids_[row]);
     births_[row] = (is_same ? old->birth(row) : clock) | kTaken * has_id;
     if (!has_id) continue;
-    if (capacity_ - row > kAhead) slots_.prefetch(mix64(ids_[row + kAhead]));
+    if (capacity_ - row > kAhead) slots_.reader().prefetch(mix64(ids_[row + kAhead]));
     require(probe(ids_[row]) == capacity_, "an id has two rows");
     slots_.insert(mix64(ids_[row]), row);
     checksum_ += term(ids_[row], row);
@@ -77,39 +81,58 @@ bool IdMap::is_current(const Buffers::Counts& counts) const {
 }
 
 uint32_t IdMap::probe(int64_t id) const {
-  return slots_.find(mix64(id), capacity_, [&](uint32_t row) { return ids_[row] == id; });
+  uint32_t found = capacity_;
+  slots_.reader().each(mix64(id),
+                       [&](uint32_t row) { return ids_[row] == id && (found = row, true); });
+  return found;
 }
 
-// A lookup has two cache misses, the bucket and then the id, so each gets a pass of its own.
+// A lookup has two cache misses, the bucket and then the id, and each is begun long before its use.
+// The few ids that need a third are put off, and then go the same way together.
 IdMap::Summary IdMap::find_block(Ids ids, int64_t first, Padding padding, int32_t* rows) const {
   const auto count = static_cast<int64_t>(ids.size());
   const int64_t* owners = ids_.data();
   const uint32_t capacity = capacity_;
-  uint64_t hashes[kBlock + kAhead], fingerprint = 0;
+  const Slots::Reader slots = slots_.reader();
+  uint64_t hashes[kBlock], fingerprint = 0;
   uint32_t guesses[kBlock];
-  bool is_last[kBlock];
-  for (int64_t i = 0; i < count; ++i) {
-    hashes[i] = mix64(ids[i]);
+  uint8_t is_open[kBlock];
+  const auto hash = [&](int64_t i) {
+    slots.prefetch(hashes[i] = mix64(ids[i]));
     fingerprint += (hashes[i] + 1) * static_cast<uint64_t>(2 * (first + i) + 1);
-    if (i < kAhead) slots_.prefetch(hashes[i]);
+  };
+  const auto guess = [&](int64_t i) {
+    guesses[i] = slots.guess(hashes[i], capacity, is_open[i]);
+    fetch_ahead(owners + guesses[i]);
+  };
+  const auto verify = [&](int64_t i) {
+    const bool is_hit = (owners[guesses[i]] == ids[i]) & (guesses[i] != capacity);
+    rows[i] = static_cast<int32_t>(guesses[i] ^ ((guesses[i] ^ capacity) & (is_hit - 1u)));
+    is_open[i] &= !is_hit;
+  };
+  const int64_t gap = std::min(kFar, count / 2);
+  for (int64_t i = 0; i < gap; ++i) hash(i);
+  for (int64_t i = 0; i < gap; ++i) hash(i + gap), guess(i);
+  for (int64_t i = 2 * gap; i < count; ++i) hash(i), guess(i - gap), verify(i - 2 * gap);
+  for (int64_t i = count - gap; i < count; ++i) guess(i);
+  for (int64_t i = count - 2 * gap; i < count; ++i) verify(i);
+
+  uint32_t *const open = guesses, left = 0;
+  for_each_where(
+      count, [&](int64_t i) { return is_open[i]; }, [&](int64_t i) { open[left++] = i; });
+  for (int64_t i = 0; i < left; ++i) slots.prefetch(hashes[open[i]], 1);
+  for (uint8_t unused; const uint32_t i : std::span(open, left)) {
+    fetch_ahead(owners + slots.guess(hashes[i], capacity, unused, 1));
   }
-  std::fill_n(hashes + count, kAhead, 0);
-  for (int64_t i = 0; i < count; ++i) {
-    slots_.prefetch(hashes[i + kAhead]);
-    guesses[i] = slots_.guess(hashes[i], capacity, is_last[i]);
-    __builtin_prefetch(owners + guesses[i]);
+  for (int64_t i = 0; i < left; ++i) rows[open[i]] = static_cast<int32_t>(probe(ids[open[i]]));
+
+  int64_t padded = 0;
+  for (int64_t i = 0; padding && i < count; ++i) {
+    padded += ids[i] == *padding;
+    rows[i] = ids[i] == *padding ? static_cast<int32_t>(capacity) : rows[i];
   }
-  int64_t absent = 0, padded = 0;
-  for (int64_t i = 0; i < count; ++i) {
-    const int64_t id = ids[i];
-    uint32_t row = guesses[i];
-    const bool is_hit = (owners[row] == id) & (row != capacity);
-    row ^= (row ^ capacity) & (is_hit - 1u);
-    if (__builtin_expect(is_hit + is_last[i] == 0, 0)) row = probe(id);
-    if (padding == id) row = capacity, ++padded;
-    absent += row == capacity;
-    rows[i] = static_cast<int32_t>(row);
-  }
+  int32_t absent = 0;
+  for (int64_t i = 0; i < count; ++i) absent += static_cast<uint32_t>(rows[i]) == capacity;
   return {absent, padded, fingerprint};
 }
 
@@ -170,23 +193,36 @@ const IdMap::Plan& IdMap::plan(const Buffers& buffers, const Request& request, S
   std::sort(p.freed.begin(), p.freed.end());
 
   // An id that is removed and given again is a new one.
-  const Array<uint32_t> missing(count + 1);
-  int64_t kept = 0, misses = 0;
-  for (int64_t i = 0; i < count; ++i) {
-    const bool is_first = hold(rows[i]);
-    if (kind == Kind::kEdit && !is_first) rows[i] = capacity_;
-    kept += is_first;
-    missing[misses] = i;
-    misses += static_cast<uint32_t>(rows[i]) == capacity_;
+  for (int64_t i = 0; kind == Kind::kEdit && i < count; ++i) {
+    if (!hold(rows[i])) rows[i] = capacity_;
   }
-  Distinct fresh(misses);
-  std::vector<uint32_t> numbers(misses, UINT32_MAX);
-  for (int64_t i = 0; i < misses; ++i) {
-    if (padding != ids[missing[i]]) numbers[i] = fresh.add(ids[missing[i]]);
-  }
-  if (const size_t distinct = kept + fresh.ids.size(); distinct > capacity_ && p.positions) {
-    throw ValueError("the batch has " + std::to_string(distinct) + " distinct ids, more than " +
-                     "the table's capacity of " + std::to_string(capacity_));
+  const Array<uint32_t> missing(count), numbers(count);
+  Distinct fresh(kind == Kind::kEdit ? count : summary.absent);
+  int64_t misses = 0;
+  const int threads = count > kBlock ? std::min(thread_count(), 2) : 1;
+  on_threads(threads, [&](int thread) {
+    if (thread == threads - 1) {
+      uint64_t* const held = held_.data();
+      for (const uint32_t row : std::span(rows, count)) held[row / 64] |= uint64_t{1} << row % 64;
+    }
+    if (thread > 0) return;
+    const auto is_absent = [rows, none = capacity_](int64_t i) {
+      return uint32_t(rows[i]) == none;
+    };
+    for_each_where(count, is_absent, [&](int64_t i) { missing[misses++] = i; });
+    for (int64_t i = 0; i < misses; ++i) {
+      if (i + kAhead < misses) fetch_ahead(&ids[missing[i + kAhead]]);
+      numbers[i] = padding == ids[missing[i]] ? UINT32_MAX : fresh.add(ids[missing[i]]);
+    }
+  });
+  if (p.positions > capacity_) {
+    hold(capacity_);
+    size_t distinct = fresh.ids.size() - p.freed.size() - 1;
+    for (const uint64_t word : held_) distinct += std::popcount(word);
+    if (distinct > capacity_) {
+      throw ValueError("the batch has " + std::to_string(distinct) + " distinct ids, more than " +
+                       "the table's capacity of " + std::to_string(capacity_));
+    }
   }
 
   const Candidates& candidates = buffers.candidates;
@@ -303,8 +339,7 @@ void IdMap::stamp(const Buffers& buffers, std::span<const int32_t> rows) {
   for (const int64_t row : p.freed) stamps[row] = -1;
   const uint32_t capacity = capacity_;
   for (int64_t i = std::ssize(rows); i-- > 0;) {
-    __builtin_prefetch(stamps + static_cast<uint32_t>(rows[std::max<int64_t>(i - 2 * kAhead, 0)]),
-                       1);
+    fetch_ahead(stamps + static_cast<uint32_t>(rows[std::max<int64_t>(i - 2 * kAhead, 0)]));
     const auto row = static_cast<uint32_t>(rows[i]);
     *(row < capacity ? stamps + row : &unused) = next + i;
   }
@@ -340,11 +375,11 @@ void IdMap::move_ids(const Buffers& buffers, uint32_t clock) {
   for (size_t i = 0; i < count; ++i) {
     if (i + kAhead < count) {
       const int64_t later = p.taken[i + kAhead], soon = p.taken[i + kAhead / 2];
-      __builtin_prefetch(&ids_[later], 1);
-      __builtin_prefetch(&births_[later], 1);
-      __builtin_prefetch(&buffers.ids[later], 1);
-      slots_.prefetch(mix64(p.owners[i + kAhead / 2]));
-      slots_.prefetch(mix64(ids_[soon]));
+      fetch_ahead(&ids_[later]);
+      fetch_ahead(&births_[later]);
+      fetch_ahead(&buffers.ids[later]);
+      slots_.reader().prefetch(mix64(p.owners[i + kAhead / 2]));
+      slots_.reader().prefetch(mix64(ids_[soon]));
     }
     const int64_t row = p.taken[i], id = p.owners[i];
     if (is_taken(row)) erase(row);

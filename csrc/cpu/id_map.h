@@ -1,7 +1,7 @@
 // Gives raw 64-bit ids rows of their own, and takes them from the least recently used.
 //
 // The table's buffers are the truth, and the map is a cache of them that finds an id's row. It
-// holds 21 bytes a row: 9 of hash slots, the id again, and when the row last changed owners.
+// holds 23 bytes a row: 11 of hash slots, the id again, and when the row last changed owners.
 //
 // A change is first planned, which may fail and alters nothing, and then applied, which cannot
 // fail. A new id takes the lowest free row, so a table that is saved and loaded goes on in the same

@@ -182,8 +182,22 @@ Buffer::Buffer(size_t bytes) {
   bytes_ = block.bytes;
 }
 
+Buffer::Buffer(size_t bytes, Lasting) : bytes_(bytes), is_lasting_(true) {
+  const auto allocate = [&] {
+    return is_cached(bytes) ? map_block(bytes).data : allocate_small(bytes);
+  };
+  try {
+    data_ = allocate();
+  } catch (const std::bad_alloc&) {
+    empty_cache();
+    data_ = allocate();
+  }
+}
+
 Buffer::~Buffer() {
-  if (is_cached(bytes_)) {
+  if (is_cached(bytes_) && is_lasting_) {
+    munmap(data_, bytes_);
+  } else if (is_cached(bytes_)) {
     try {
       Cache::get().give({data_, bytes_});
     } catch (const std::bad_alloc&) {  // even the list has no room

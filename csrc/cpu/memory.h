@@ -12,15 +12,20 @@ namespace fp {
 // Smaller buffers are left to malloc, which reuses them itself.
 constexpr size_t kSmallestCached = size_t{64} << 10;
 
+// Asks for memory that is kept for long, so that it has no headroom and passes the cache by.
+struct Lasting {};
+
 // Uninitialised memory, aligned to a cache line, that goes back to the cache when destroyed.
 class Buffer {
  public:
   Buffer() = default;
   explicit Buffer(size_t bytes);
+  Buffer(size_t bytes, Lasting);
   Buffer(Buffer&& other) noexcept { *this = std::move(other); }
   Buffer& operator=(Buffer&& other) noexcept {
     std::swap(data_, other.data_);
     std::swap(bytes_, other.bytes_);
+    std::swap(is_lasting_, other.is_lasting_);
     return *this;
   }
   ~Buffer();
@@ -30,6 +35,7 @@ class Buffer {
  private:
   void* data_ = nullptr;
   size_t bytes_ = 0;
+  bool is_lasting_ = false;
 };
 
 template <class T>
@@ -37,6 +43,7 @@ class Array {
  public:
   Array() = default;
   explicit Array(int64_t count) : buffer_(count * sizeof(T)) {}
+  Array(int64_t count, Lasting) : buffer_(count * sizeof(T), Lasting{}) {}
   T* data() const { return static_cast<T*>(buffer_.data()); }
   T& operator[](int64_t i) const { return data()[i]; }
 

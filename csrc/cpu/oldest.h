@@ -10,6 +10,7 @@
 #include <vector>
 
 #include "cpu/memory.h"
+#include "cpu/scan.h"
 
 namespace fp {
 
@@ -25,7 +26,7 @@ class Oldest {
     // A row that has been used since is younger than all that are listed, and a free one has -1.
     const auto is_listed = [&](size_t at) { return uint64_t(stamps[rows_[at]]) <= newest_; };
     const auto look_ahead = [&](size_t at) {
-      __builtin_prefetch(stamps + rows_[std::min(at + 32, rows_.size() - 1)]);
+      fetch_ahead(stamps + rows_[std::min(at + 64, rows_.size() - 1)]);
     };
     while (head_ < rows_.size() && !is_listed(head_)) look_ahead(head_++);
     for (size_t at = head_; at < rows_.size(); look_ahead(at++)) {
@@ -72,16 +73,10 @@ class Oldest {
     const uint64_t limit = quantile(stamps, extent, 1 << (attempt - 1));
     std::vector<Entry> entries;
     entries.reserve(extent / 14);
-    constexpr size_t kBlock = 512;
-    for (size_t first = 0; first < extent; first += kBlock) {
-      uint32_t found[kBlock];
-      size_t count = 0;
-      for (size_t row = first; row < std::min<size_t>(first + kBlock, extent); ++row) {
-        found[count] = row;
-        count += uint64_t(stamps[row]) <= limit;
-      }
-      for (size_t i = 0; i < count; ++i) entries.push_back({uint64_t(stamps[found[i]]), found[i]});
-    }
+    // By signs, which any instruction set can take several at a time.
+    const auto is_old = [=](int64_t row) { return ~(stamps[row] | (limit - stamps[row])) >> 63; };
+    for_each_where(extent, is_old,
+                   [&](uint32_t row) { entries.push_back({uint64_t(stamps[row]), row}); });
     sort(entries);
     std::vector<uint32_t> rows(entries.size());
     for (size_t i = 0; i < rows.size(); ++i) rows[i] = entries[i].row;

@@ -7,6 +7,7 @@
 
 #include "cpu/hash.h"
 #include "cpu/memory.h"
+#include "cpu/scan.h"
 
 #if defined(__SSE2__)
 #include <emmintrin.h>
@@ -15,35 +16,45 @@
 namespace fp {
 
 class Slots {
+  struct Bucket;
+
  public:
-  // Seven of a bucket's twelve slots are taken on average, at most.
-  explicit Slots(int64_t rows) : count_(rows / 7 + 1), buckets_(count_) {
-    std::fill_n(buckets_.data(), count_, Bucket{});
+  // Six of a bucket's twelve slots are taken on average, at most.
+  explicit Slots(int64_t rows) : count_(rows / 6 + 1), buckets_(count_ + 1, Lasting{}) {
+    std::fill_n(buckets_.data(), count_ + 1, Bucket{});
   }
 
-  void prefetch(uint64_t hash) const { __builtin_prefetch(&buckets_[home(hash)]); }
+  // A value, so that a loop keeps it in registers.
+  struct Reader {
+    const Bucket* buckets;
+    uint32_t count;
 
-  // The likeliest row, or `none`. Sets `is_last` if there can be no other.
-  uint32_t guess(uint64_t hash, uint32_t none, bool& is_last) const {
-    const Bucket& bucket = buckets_[home(hash)];
-    const uint32_t found = bucket.match(tag(hash));
-    is_last = !(found & (found - 1)) & !bucket.overflow;
-    const uint32_t row = bucket.rows[std::countr_zero(found | 1u << (kWays - 1))];
-    return row ^ ((row ^ none) & -static_cast<uint32_t>(!found));
-  }
+    uint32_t home(uint64_t hash) const { return scale_to(hash >> 32, count); }
+    // The bucket after the last is empty, and only there so that a guess may read it.
+    void prefetch(uint64_t hash, int skip = 0) const { fetch_ahead(buckets + home(hash) + skip); }
 
-  // The row that `is_owner` accepts, or `none`.
-  template <class F>
-  uint32_t find(uint64_t hash, uint32_t none, const F& is_owner) const {
-    for (uint32_t at = home(hash), left = count_; left--; at = next(at)) {
-      const Bucket& bucket = buckets_[at];
-      for (uint32_t found = bucket.match(tag(hash)); found; found &= found - 1) {
-        if (const uint32_t row = bucket.rows[std::countr_zero(found)]; is_owner(row)) return row;
-      }
-      if (!bucket.overflow) break;
+    // The likeliest row, or `none`. Sets `is_open` to whether there may be another.
+    uint32_t guess(uint64_t hash, uint32_t none, uint8_t& is_open, int skip = 0) const {
+      const Bucket& bucket = buckets[home(hash) + skip];
+      const uint32_t found = bucket.match(tag(hash));
+      is_open = ((found & (found - 1)) | bucket.overflow) != 0;
+      const uint32_t row = bucket.rows[__builtin_ctz(found | 1u << (kWays - 1))];
+      return row ^ ((row ^ none) & -static_cast<uint32_t>(!found));
     }
-    return none;
-  }
+
+    // Calls f with each row that may be the hash's, until it returns true.
+    template <class F>
+    void each(uint64_t hash, const F& f) const {
+      for (uint32_t at = home(hash), left = count; left--; at = at + 1 == count ? 0 : at + 1) {
+        const Bucket& bucket = buckets[at];
+        for (uint32_t found = bucket.match(tag(hash)); found; found &= found - 1) {
+          if (f(bucket.rows[std::countr_zero(found)])) return;
+        }
+        if (!bucket.overflow) return;
+      }
+    }
+  };
+  Reader reader() const { return {buckets_.data(), count_}; }
 
   void insert(uint64_t hash, uint32_t row) {
     for (uint32_t at = home(hash);; ++buckets_[at].overflow, at = next(at)) {

@@ -64,9 +64,8 @@ class HashedState(Indexed, Trainable, is_base=True):
         seed = int(seed) if _is_real(seed) else index.seed
         state = stored.empty(self.capacity, index.room, seed, "meta" if weight.is_meta else "cpu")
         if self._has_values():
-            steps = self._adopting(
-                [partial(writable(weight).fill_, stored.UNUSED)], state, index.buffers
-            )
+            places = index.buffers if len(index.buffers["ids"]) else state  # as in a new table
+            steps = self._adopting([partial(writable(weight).fill_, stored.UNUSED)], state, places)
             holding([index], partial(commit, steps, [index]))
         else:
             index.buffers.update(state)

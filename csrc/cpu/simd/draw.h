@@ -9,9 +9,10 @@
 namespace fp {
 namespace {
 
-// Eight lanes on every instruction set, so that a row's values do not depend on it.
-using Words = Vec<uint32_t, 8>;
-using Floats = Vec<float, 8>;
+// Each eight lanes make 16 columns, so that a row's values do not depend on the instruction set.
+constexpr int kPairs = FP_VECTOR_BYTES == 64 ? 16 : 8;
+using Words = Vec<uint32_t, kPairs>;
+using Floats = Vec<float, kPairs>;
 
 FP_INLINE Words mix32(Words x) {
   x = (x ^ x >> 16) * 0x21f0aaad;
@@ -19,7 +20,9 @@ FP_INLINE Words mix32(Words x) {
   return x ^ x >> 15;
 }
 
-FP_INLINE Floats to_floats(Words x) { return __builtin_convertvector((Vec<int32_t, 8>)x, Floats); }
+FP_INLINE Floats to_floats(Words x) {
+  return __builtin_convertvector((Vec<int32_t, kPairs>)x, Floats);
+}
 
 // sqrt(-2 ln u) for a uniform u in (0, 1].
 FP_INLINE Floats radius(Words bits) {
@@ -40,32 +43,39 @@ FP_INLINE void direction(Words bits, Floats& x, Floats& y) {
 }
 
 template <class T>
-FP_INLINE void store_floats(T* to, Floats x) {
-  store<8>(to, __builtin_convertvector(x, Vec<SumOf<T>, 8>));
+FP_INLINE void store_eight(T* to, const Floats& x, int first) {
+  Vec<float, 8> eight;
+  __builtin_memcpy(&eight, reinterpret_cast<const float*>(&x) + first, sizeof eight);
+  store<8>(to, __builtin_convertvector(eight, Vec<SumOf<T>, 8>));
 }
 
 template <class T>
 void draw_rows(const Draw& d) {
+  constexpr int64_t kAhead = 16, kColumns = 2 * kPairs;
   const int64_t dim = d.table.dim, stride = d.table.stride;
   T* table = static_cast<T*>(d.table.data);
   const uint64_t salt = mix64(d.seed);
   const auto deviation = static_cast<float>(d.deviation);
+  Words lanes;
+  for (int i = 0; i < kPairs; ++i) lanes[i] = i;
   for (int64_t i = 0; i < d.count; ++i) {
-    if (i + 4 < d.count)
-      prefetch(table + d.rows[i + 4] * stride, (dim < 128 ? dim : 128) * sizeof(T));
+    if (i + kAhead < d.count)
+      prefetch(table + d.rows[i + kAhead] * stride, (dim < 128 ? dim : 128) * sizeof(T));
     T* row = table + d.rows[i] * stride;
     const uint64_t key = mix64(mix64(d.ids[i] + salt) ^ d.seed);
     const auto low = static_cast<uint32_t>(key), high = static_cast<uint32_t>(key >> 32);
-    Words pair = {0, 1, 2, 3, 4, 5, 6, 7};
-    for (int64_t column = 0; column < dim; column += 16, pair += 8) {
+    Words pair = lanes;
+    for (int64_t column = 0; column < dim; column += kColumns, pair += kPairs) {
       const Words shared = mix32(pair + low);
       const Floats size = deviation * radius(mix32(shared ^ high));
       Floats x, y;
       direction(mix32(shared + high * 0x9e3779b9 + 0x7f4a7c15), x, y);
-      T last[16];
-      T* to = dim - column < 16 ? last : row + column;
-      store_floats(to, size * x);
-      store_floats(to + 8, size * y);
+      T last[kColumns];
+      T* to = dim - column < kColumns ? last : row + column;
+      FP_UNROLL for (int lane = 0; lane < kPairs; lane += 8) {
+        store_eight(to + 2 * lane, size * x, lane);
+        store_eight(to + 2 * lane + 8, size * y, lane);
+      }
       if (to == last) __builtin_memcpy(row + column, last, (dim - column) * sizeof(T));
     }
   }
