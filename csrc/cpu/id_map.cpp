@@ -4,15 +4,16 @@
 
 #include "cpu/distinct.h"
 #include "cpu/errors.h"
+#include "cpu/isa.h"
 #include "cpu/threads.h"
 #include "cpu/types.h"
 
 namespace fp {
 namespace {
 
-constexpr int64_t kBlock = 2048;  // ids in a task
-constexpr int64_t kAhead = 32;    // of a prefetch
-constexpr int64_t kFar = 128;     // of one among ids, most of which are in the cache
+constexpr int64_t kBlock = 4096;  // ids in a task
+constexpr int64_t kAhead = 48;    // of a prefetch
+constexpr int64_t kFar = 192;     // of one among ids, most of which are in the cache
 constexpr int64_t kClaimed = -1;  // in place of the insertions
 constexpr char kOvertaken[] =
     "a hashed table was changed by another process or a signal handler during this call";
@@ -41,7 +42,7 @@ IdMap::IdMap(int64_t capacity, const Buffers& buffers, const IdMap* old, int64_t
         old && old->is_taken(row) == has_id && (!has_id || old->ids_[row] == ids_[row]);
     births_[row] = (is_same ? old->birth(row) : clock) | kTaken * has_id;
     if (!has_id) continue;
-    if (capacity_ - row > kAhead) slots_.reader().prefetch(mix64(ids_[row + kAhead]));
+    if (capacity_ - row > kAhead) slots_.prefetch(mix64(ids_[row + kAhead]));
     require(probe(ids_[row]) == capacity_, "an id has two rows");
     slots_.insert(mix64(ids_[row]), row);
     checksum_ += term(ids_[row], row);
@@ -81,50 +82,45 @@ bool IdMap::is_current(const Buffers::Counts& counts) const {
 }
 
 uint32_t IdMap::probe(int64_t id) const {
-  uint32_t found = capacity_;
-  slots_.reader().each(mix64(id),
-                       [&](uint32_t row) { return ids_[row] == id && (found = row, true); });
-  return found;
+  return slots_.find(mix64(id), [&](uint32_t row) { return ids_[row] == id; });
 }
 
 // A lookup has two cache misses, the bucket and then the id, and each is begun long before its use.
-// The few ids that need a third are put off, and then go the same way together.
+// The first pass only confirms a guess, which for most ids is right.
 IdMap::Summary IdMap::find_block(Ids ids, int64_t first, Padding padding, int32_t* rows) const {
-  const auto count = static_cast<int64_t>(ids.size());
+  const auto count = static_cast<int64_t>(ids.size()), gap = std::min(kFar, count / 2);
   const int64_t* owners = ids_.data();
   const uint32_t capacity = capacity_;
-  const Slots::Reader slots = slots_.reader();
-  uint64_t hashes[kBlock], fingerprint = 0;
-  uint32_t guesses[kBlock];
+  const Slots::Bucket* buckets = slots_.buckets();
+  uint32_t homes[kBlock], tags[kBlock];
   uint8_t is_open[kBlock];
-  const auto hash = [&](int64_t i) {
-    slots.prefetch(hashes[i] = mix64(ids[i]));
-    fingerprint += (hashes[i] + 1) * static_cast<uint64_t>(2 * (first + i) + 1);
-  };
+  const uint64_t fingerprint =
+      active_kernels().hash({ids.data(), count, first, slots_.count(), homes, tags});
+  const auto fetch = [&](int64_t i) { fetch_ahead(buckets + homes[i]); };
   const auto guess = [&](int64_t i) {
-    guesses[i] = slots.guess(hashes[i], capacity, is_open[i]);
-    fetch_ahead(owners + guesses[i]);
+    fetch_ahead(owners + (rows[i] = buckets[homes[i]].guess(tags[i])));
   };
   const auto verify = [&](int64_t i) {
-    const bool is_hit = (owners[guesses[i]] == ids[i]) & (guesses[i] != capacity);
-    rows[i] = static_cast<int32_t>(guesses[i] ^ ((guesses[i] ^ capacity) & (is_hit - 1u)));
-    is_open[i] &= !is_hit;
+    is_open[i] = (owners[rows[i]] != ids[i]) | (uint32_t(rows[i]) == capacity);
   };
-  const int64_t gap = std::min(kFar, count / 2);
-  for (int64_t i = 0; i < gap; ++i) hash(i);
-  for (int64_t i = 0; i < gap; ++i) hash(i + gap), guess(i);
-  for (int64_t i = 2 * gap; i < count; ++i) hash(i), guess(i - gap), verify(i - 2 * gap);
+  for (int64_t i = 0; i < gap; ++i) fetch(i);
+  for (int64_t i = 0; i < gap; ++i) fetch(i + gap), guess(i);
+  for (int64_t i = 2 * gap; i < count; ++i) fetch(i), guess(i - gap), verify(i - 2 * gap);
   for (int64_t i = count - gap; i < count; ++i) guess(i);
   for (int64_t i = count - 2 * gap; i < count; ++i) verify(i);
 
-  uint32_t *const open = guesses, left = 0;
-  for_each_where(
-      count, [&](int64_t i) { return is_open[i]; }, [&](int64_t i) { open[left++] = i; });
-  for (int64_t i = 0; i < left; ++i) slots.prefetch(hashes[open[i]], 1);
-  for (uint8_t unused; const uint32_t i : std::span(open, left)) {
-    fetch_ahead(owners + slots.guess(hashes[i], capacity, unused, 1));
-  }
-  for (int64_t i = 0; i < left; ++i) rows[open[i]] = static_cast<int32_t>(probe(ids[open[i]]));
+  // Most of the others are absent. The rest are probably in the next bucket.
+  uint16_t open[kBlock];
+  int64_t left = 0;
+  const auto sift = [&](int64_t i) {
+    rows[open[left] = i] = static_cast<int32_t>(capacity);
+    left += buckets[homes[i]].may_hide_more(tags[i]);
+  };
+  for_each_where(count, [&](int64_t i) { return is_open[i]; }, sift);
+  const std::span rest(open, left);
+  for (const int i : rest) fetch_ahead(buckets + homes[i] + 1);
+  for (const int i : rest) fetch_ahead(owners + buckets[homes[i] + 1].guess(tags[i]));
+  for (const int i : rest) rows[i] = static_cast<int32_t>(probe(ids[i]));
 
   int64_t padded = 0;
   for (int64_t i = 0; padding && i < count; ++i) {
@@ -339,7 +335,7 @@ void IdMap::stamp(const Buffers& buffers, std::span<const int32_t> rows) {
   for (const int64_t row : p.freed) stamps[row] = -1;
   const uint32_t capacity = capacity_;
   for (int64_t i = std::ssize(rows); i-- > 0;) {
-    fetch_ahead(stamps + static_cast<uint32_t>(rows[std::max<int64_t>(i - 2 * kAhead, 0)]));
+    fetch_ahead(stamps + static_cast<uint32_t>(rows[std::max<int64_t>(i - kFar, 0)]));
     const auto row = static_cast<uint32_t>(rows[i]);
     *(row < capacity ? stamps + row : &unused) = next + i;
   }
@@ -378,8 +374,8 @@ void IdMap::move_ids(const Buffers& buffers, uint32_t clock) {
       fetch_ahead(&ids_[later]);
       fetch_ahead(&births_[later]);
       fetch_ahead(&buffers.ids[later]);
-      slots_.reader().prefetch(mix64(p.owners[i + kAhead / 2]));
-      slots_.reader().prefetch(mix64(ids_[soon]));
+      slots_.prefetch(mix64(p.owners[i + kAhead / 2]));
+      slots_.prefetch(mix64(ids_[soon]));
     }
     const int64_t row = p.taken[i], id = p.owners[i];
     if (is_taken(row)) erase(row);

@@ -116,6 +116,14 @@ struct Draw {
   double deviation;
 };
 
+// Gives each id its bucket and its tag. `first` is the place of the first in its batch.
+struct Hashing {
+  const int64_t* ids;
+  int64_t count, first;
+  uint32_t buckets;
+  uint32_t *homes, *tags;
+};
+
 // Returns false, with `out` unfinished, if it met a bad row.
 using Reducer = bool (*)(const Reduction&);
 
@@ -124,6 +132,7 @@ struct Kernels {
   Reducer reduce;
   void (*dots)(const Dots&);
   void (*draw)(const Draw&);
+  uint64_t (*hash)(const Hashing&);  // returns a fingerprint of the ids and their order
   void (*catch_up)(const Lag&, const Run*, int64_t count);
   const UpdateRule* rules;  // ends with a null name
 };

@@ -16,6 +16,7 @@ from .._core.raw_ids import INT64, integer, read_raw_ids
 from .._grad import eviction
 from .._index.map import EDIT, Plan, drawing, drawn
 from .._weight.journal import marking
+from .._weight.published import unseen
 from .._weight.writable import check_writable, writable
 from . import wrappers
 from .hashed_state import HashedState
@@ -146,7 +147,7 @@ class HashedEdits(HashedState, is_base=True):
         """Raise if no row may change owners."""
         wrappers.refuse_moves(self, table)
         check_writable(table)
-        is_shared = table.is_cpu and writable(table).is_shared()
+        is_shared = table.is_cpu and unseen(table).untyped_storage().is_shared()
         if is_shared and not self._id_index.buffers["ids"].is_shared():
             raise ValueError(
                 "a hashed table's weight is in shared memory, but its ids are not; call "

@@ -1,6 +1,7 @@
 // Compiled once for each instruction set, with FP_TARGET and FP_VECTOR_BYTES set by setup.py.
 #include "cpu/simd/dots.h"
 #include "cpu/simd/draw.h"
+#include "cpu/simd/hashes.h"
 #include "cpu/simd/idle.h"
 #include "cpu/simd/reduce.h"
 #include "cpu/simd/update.h"
@@ -11,6 +12,6 @@
 namespace fp::FP_TARGET {
 
 extern const Kernels kKernels;
-const Kernels kKernels = {FP_NAME(FP_TARGET), reduce, dots, draw, catch_up, kRules};
+const Kernels kKernels = {FP_NAME(FP_TARGET), reduce, dots, draw, hash, catch_up, kRules};
 
 }  // namespace fp::FP_TARGET
