@@ -346,8 +346,9 @@ SUITES = {
                 Target(
                     f"a small {x} call, likewise", [f"{x} call"], [ONLINE], None, 0.5, ("plain",)
                 )
-                for x in ("training", "serving", "quantised", "evicting")
+                for x in ("training", "serving", "quantised")
             ),
+            Target("a small call that evicts", ["evicting call"], [ONLINE], peers=("plain",)),
             Target(
                 "evicting with 10× the capacity, against 1×",
                 ["capacity"],

@@ -19,7 +19,9 @@ namespace {  // internal linkage, since the SIMD sources use it too
 }
 
 // A hash's bucket among so many, and its tag there: a byte that is not 0, four times over.
-[[maybe_unused]] inline uint32_t home_of(uint64_t hash, uint32_t count) { return scale_to(hash >> 32, count); }
+[[maybe_unused]] inline uint32_t home_of(uint64_t hash, uint32_t count) {
+  return scale_to(hash >> 32, count);
+}
 [[maybe_unused]] inline uint32_t tag_of(uint64_t hash) {
   const uint32_t low = hash & 255;
   return (low | !low) * 0x01010101;

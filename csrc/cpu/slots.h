@@ -27,7 +27,9 @@ class Slots {
     // A bit for each slot with the tag, which is given as `tag_of` gives it.
     uint32_t match(uint32_t tag) const { return unmasked(tag) & ((1 << kWays) - 1); }
     // The first row with the tag, or else any slot's.
-    uint32_t guess(uint32_t tag) const { return rows[__builtin_ctz(unmasked(tag) | 1 << (kWays - 1))]; }
+    uint32_t guess(uint32_t tag) const {
+      return rows[__builtin_ctz(unmasked(tag) | 1 << (kWays - 1))];
+    }
     bool may_hide_more(uint32_t tag) const { return (match(tag) & (match(tag) - 1)) | overflow; }
 
     uint32_t unmasked(uint32_t tag) const {
@@ -43,7 +45,8 @@ class Slots {
   };
 
   // Half of the slots are taken, at most. The number of rows stands for no row.
-  explicit Slots(int64_t rows) : none_(rows), count_(rows / 6 + 1), buckets_(count_ + 1, Lasting{}) {
+  explicit Slots(int64_t rows)
+      : none_(rows), count_(rows / 6 + 1), buckets_(count_ + 1, Lasting{}) {
     Bucket empty{};
     std::fill_n(empty.rows, kWays, none_);
     std::fill_n(buckets_.data(), count_ + 1, empty);
