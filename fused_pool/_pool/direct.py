@@ -19,6 +19,7 @@ from .._core.modes import UNPOOLED
 from .._core.packed import Packed
 from .._extension import kernels
 from .._torch import PLAIN_TYPES
+from .._weight.published import PublishedWeight
 from . import direct_gpu, eager
 
 _BOUNDS = Tensor, type(None)
@@ -32,7 +33,9 @@ def _is_for_mkl(table: Tensor, options: Options) -> bool:
     return is_named and not (mkl.refusal(table, options.mode) or mkl.load())
 
 
-def pool(calls: Iterable[tuple[Any, ...]], is_alone: bool = True) -> Tensor | None:
+def pool(
+    calls: Iterable[tuple[Any, ...]], is_alone: bool = True, is_seen: bool = True
+) -> Tensor | None:
     """The results of some calls, side by side.
 
     A call is a table's rows, the fields of `Call`, ``padding_idx``, and its options or None.
@@ -45,6 +48,9 @@ def pool(calls: Iterable[tuple[Any, ...]], is_alone: bool = True) -> Tensor | No
         data = table.data if type(table) is Packed else table
         if options is None or type(data) not in PLAIN_TYPES:
             return None
+        if type(data) is PublishedWeight and is_seen and type(calls) is list:
+            with _torch.without_subclasses():  # else each look at it goes through Python
+                return pool(calls, is_alone, False)
         backend = backend or (BACKENDS["native"] if data.is_cpu else default(data))
         if not (data.is_cpu or backend.is_queued):
             return None

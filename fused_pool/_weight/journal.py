@@ -79,12 +79,15 @@ class Journal:
     def open(self) -> Tensor | None:
         """Begin a write. It must set a 1 in the result for each of its rows, and then `close`."""
         table, marks = self.table, self._marks
-        if _torch.version(table) != self._seen:
-            self._lose()
-        return marks if (len(marks), marks.device) == (len(table), table.device) else None
+        with _torch.without_subclasses():
+            if _torch.version(table) != self._seen:
+                self._lose()
+            fits = marks.shape[0] == table.shape[0] and marks.device == table.device
+        return marks if fits else None
 
     def close(self) -> None:
-        self._seen = _torch.version(self.table)
+        with _torch.without_subclasses():
+            self._seen = _torch.version(self.table)
 
     def expose(self) -> None:
         """Say that something may be about to write the table, and will not tell which rows."""
