@@ -63,7 +63,7 @@ class Index(Gate):
             except ValueError as error:
                 raise RuntimeError(
                     f"the table's raw ids were written from outside, and {error}. Load a whole "
-                    "state dict into it to go on"
+                    "state dict into it to go on, or call a hashed table's reset_parameters()"
                 ) from None
             commit(steps, [self])
 

@@ -81,7 +81,7 @@ def checked(entries: Mapping[str, Any]) -> State:
     if (version := state["format_version"].tolist()) not in (1, 2, FORMAT_VERSION):
         raise ValueError(
             f"it has format version {version}, and this release reads up to version "
-            f"{FORMAT_VERSION}: upgrade fused_pool"
+            f"{FORMAT_VERSION}: upgrade fused_pool, unless it is damaged or uninitialised"
         )
     rows, waiting = (state["ids"].numel(),), (state["candidates"].numel() // 2, 2)
     for name, shape in zip(NAMES, ((), (), rows, rows, waiting, (3,)), strict=True):
