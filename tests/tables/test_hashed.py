@@ -87,6 +87,20 @@ def test_full_table_of_random_ids():
     assert torch.equal(table(ids), out)
 
 
+def test_ids_in_crowded_buckets_are_found_until_they_are_removed(isa):
+    """0 comes last, so that it is sometimes pushed out of its bucket. Absent ids' row has 0 too."""
+    generator = torch.Generator().manual_seed(0)
+    for _ in range(300):
+        ids = torch.cat([torch.randint(1, 2**62, (299,), generator=generator), T([0])])
+        table = fp.HashedEmbeddingBag(300, 1, mode="sum").eval()
+        table.assign(ids, vectors := torch.arange(1.0, 301)[:, None])
+        assert torch.equal(table(ids[:, None]), vectors)
+        assert table.remove(ids[1::2]) == 150
+        vectors[1::2] = 0
+        assert torch.equal(table(ids[:, None]), vectors)
+        assert table.misses() == 150
+
+
 def test_new_rows_are_normal_and_depend_on_the_seed_and_id(isa):
     def draw(ids, seed=1, dim=50, **options):
         return fp.HashedEmbeddingBag(len(ids), dim, seed=seed, **options)(ids[:, None]).detach()
@@ -99,6 +113,7 @@ def test_new_rows_are_normal_and_depend_on_the_seed_and_id(isa):
     assert torch.equal(draw(ids.flip(0), init_std=0.5), rows.flip(0))
     assert not draw(ids, init_std=0).any()
     _extension.ops._use_isa("baseline")
+    assert_close(draw(ids[:99], init_std=0.5), rows[:99], atol=1e-5, rtol=1e-5)
     for dtype in DTYPES:
         expected = (2 * rows[:99, :19]).to(dtype)
         assert_close(draw(ids[:99], dim=19, dtype=dtype), expected, atol=1e-5, rtol=1e-2)
