@@ -46,7 +46,8 @@ _FIRST_VALUES = {"sum": "initial_accumulator_value", "step_size": "lr"} | dict.f
 UNTRACKED = (
     "a hashed table's rows cannot change owners while an optimizer that fused_pool does not track "
     "trains them, since a new id would inherit the old one's state. Call "
-    "fused_pool.optim.track_evictions(optimizer) when you make it, or use fused_pool.optim"
+    "fused_pool.optim.track_evictions(optimizer) when you make it, or use fused_pool.optim. "
+    "If nothing trains the table, call its requires_grad_(False)"
 )
 
 
@@ -57,7 +58,7 @@ def note_gradient(index: Any, was_idle: bool) -> None:
             "a hashed table that has no ids was called in eval(), where it admits none, so it "
             "cannot learn. Call train() on it, or freeze() if it is meant to stay empty"
         )
-    index.awaits_step = True
+    index.note_gradient()
 
 
 def without_evicted(grad: Tensor, index: Any, generation: int) -> Tensor:
@@ -201,9 +202,18 @@ def is_tracked(table: Tensor) -> bool:
     )
 
 
-def _indexes(optimizer: Optimizer) -> list[Any]:
-    own = (p for group in optimizer.param_groups for p in group["params"] if p.grad is not None)
-    return [index for p in own if (index := record.read(p).index())]
+def _indexes(optimizer: Optimizer, also_idle: bool = False) -> list[Any]:
+    own = (p for group in optimizer.param_groups for p in group["params"])
+    return [x for p in own if (x := record.read(p).index()) and (also_idle or p.grad is not None)]
+
+
+def add(optimizer: Optimizer, is_copy: bool = False) -> None:
+    """Have evictions reach an optimizer. The state of one that was copied with a table is its."""
+    optimizers.add(optimizer)
+    for index in _indexes(optimizer, also_idle=True):
+        index.note_tracking()
+        if is_copy and index.source:
+            index.note_states()
 
 
 @_torch.untraced
@@ -245,4 +255,5 @@ def track_evictions(optimizer: Optimizer) -> None:
         own.register_step_pre_hook(_before_step)
         own.register_step_post_hook(_after_step)
         _after_step(own)
-    optimizers.update([own, *wrappers])  # a wrapper may have state of its own
+    add(own)
+    optimizers.update(wrappers)  # a wrapper may have state of its own

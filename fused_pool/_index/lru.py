@@ -40,6 +40,7 @@ class LruIndex(Index):
     origin: tuple[int, Reshuffle] | None = None  # the capacity that a load has just shrunk from
     is_on_host = True  # else the map has copies of the buffers
     is_settled = False  # a call has looked at the table since its buffers were last written
+    is_loaded = False  # they were written with a table that has been used
     is_idle = False  # it has no ids, and calls admit none, though nobody has frozen it
     awaits_step = False  # it has had a gradient since an optimizer that we track last stepped it
     is_displaced = False  # a load has moved ids away from an untracked optimizer's state
@@ -63,10 +64,11 @@ class LruIndex(Index):
             raise ValueError("hashed tables cannot share a weight; share the whole module")
         own.is_hashed, own.index, self.record = True, weakref.ref(self), own
 
-    def note_states(self) -> None:
+    def note_states(self, are_its: bool = True) -> None:
         """Take the optimizers' states to belong to the present ids, until someone writes them."""
         weight = self.parameters.get("weight")
-        self._used_with = record.read(weight), eviction.marks(weight)
+        marks = eviction.marks(weight) if are_its else self._used_with[1]
+        self._used_with = record.read(weight), marks
         self.rows_seen = -1 if weight is None else _torch.version(weight)
 
     def exported(self) -> Map:
@@ -81,9 +83,22 @@ class LruIndex(Index):
     def following_states(self) -> list[Tensor]:
         return eviction.unwritten(self._used_with[1])
 
-    def note_step(self) -> None:
+    def note_gradient(self) -> None:
+        if not self.awaits_step and (weight := self.parameters.get("weight")) is not None:
+            self.rows_seen = _torch.version(weight)
+        self.awaits_step = True
+
+    def note_tracking(self) -> None:
         self.awaits_step = self.is_displaced = False
+
+    def note_step(self) -> None:
+        self.note_tracking()
         self.note_states()
+
+    def may_have_other_optimizer(self, weight: Tensor) -> bool:
+        """Whether a gradient has been used, or will be, by an optimizer that we do not track."""
+        is_stepped = self.awaits_step and _torch.version(weight) != self.rows_seen
+        return is_stepped or (self.awaits_step and not eviction.is_tracked(weight))
 
     def plan(self, *request: Any) -> Plan:
         """`Map.plan` for the next generation. The lock must be held."""
@@ -109,8 +124,9 @@ class LruIndex(Index):
 
     def applying(self, plan: Plan, writes: Steps) -> Steps:
         steps = self.map.applying(plan, self.next_generation(), writes)
-        if plan.moves:
-            steps += noting_version(self, "rows_seen", self.parameters["weight"])
+        weight = self.parameters["weight"]
+        if plan.moves and not (self.awaits_step and _torch.version(weight) != self.rows_seen):
+            steps += noting_version(self, "rows_seen", weight)
         return steps + setting(self, origin=None) if plan.moves and self.origin else steps
 
     def _prepare_refresh(self) -> Steps:
@@ -150,6 +166,9 @@ class LruIndex(Index):
         is_on_host = all(x.is_cpu for x in buffers.values())
         facts = setting(self, seed=int(state["seed"]), is_settled=False, is_on_host=is_on_host)
         facts += noting_version(self, "rows_seen", weight)
+        facts += setting(self, is_loaded=(is_loaded := stored.batches_of(state["counts"]) > 0))
+        if is_loaded and (old or is_load):  # a state that was loaded first has now met its ids
+            facts += setting(self, _used_with=(record.read(weight), eviction.marks(weight)))
         return steps + self._caching(new, buffers) + facts
 
     def _following(self, old: Map, new: Map, weight: Any, is_load: bool) -> Steps:
@@ -165,13 +184,16 @@ class LruIndex(Index):
             raise ValueError("its rows were not, as when DDP broadcasts buffers that differ")
         sources = old.rows_of(new.ids[rows]).masked_fill_(~has_id, self.capacity)
         steps = eviction.following(weight, rows, sources, self.following_states(), displaces)
-        if displaces and self.awaits_step and not eviction.is_tracked(weight):
+        # A write from outside has moved the weight's version itself.
+        is_unsafe = self.awaits_step and not eviction.is_tracked(weight)
+        if displaces and (is_unsafe or (is_load and self.may_have_other_optimizer(weight))):
             steps += setting(self, is_displaced=True)
         return steps if is_load else steps + eviction.dropping_gradient(weight, rows)
 
     def _is_copied_whole(self, weight: Tensor) -> bool:
         """Whether the rows were written as the ids were: by another process, or from the source."""
-        if self.buffers["ids"].is_cpu and self.buffers["ids"].is_shared():
+        is_shared = self.buffers["ids"].is_cpu and self.buffers["ids"].is_shared()
+        if is_shared and self._key == self.key_of(self.buffers):
             return True
         theirs = (source := self.source()) and source.parameters.get("weight")
         return theirs is not None and unseen(weight).equal(unseen(theirs).to(weight))

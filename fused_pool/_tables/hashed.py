@@ -269,12 +269,12 @@ class _Hashed(HashedEdits, is_base=True):
         self._confirm_rows()
         if index.is_settled:
             return
-        if index.is_displaced and self.training and learns and not eviction.is_tracked(weight):
+        if index.is_displaced and self.training and learns:
             raise ValueError(eviction.UNTRACKED)
         if is_unused := not stored.batches_of(index.map.counts):
             self._check_initialisation(weight, changes)
         index.is_idle = is_unused and not (self.training or self._has_frozen_ids)
-        index.note_states()
+        index.note_states(index.is_loaded or (learns and changes))  # else a load may be to come
         index.is_settled = not (is_unused or index.is_displaced or wrappers.is_under_fsdp(self))
 
     def _repeats_counted(self) -> int:

@@ -205,7 +205,7 @@ class HashedEdits(HashedState, is_base=True):
     def _moving(self, plan: Plan, table: Tensor, rows: Tensor, writes: Steps, lost: Any) -> Steps:
         """The steps of a plan that starts rows afresh. The ``lost`` ones have owners now."""
         index, evicts = self._id_index, len(lost) > 0
-        if evicts and index.awaits_step and not eviction.is_tracked(table):
+        if evicts and index.may_have_other_optimizer(table):
             # Without any optimizer, the rows are as they were drawn.
             first = drawn(table, index.map.ids[lost], index.seed, self.init_std)
             if not writable(table)[lost].equal(first):

@@ -2,6 +2,7 @@
 
 import weakref
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -36,6 +37,7 @@ class HashedState(Indexed, Trainable, is_base=True):
     init_std: float
     shrink_on_load = False
     _id_index: LruIndex
+    _is_copy = False  # a deep one, which may hold an average
     _described_as = "hashed table"
 
     def _new_index(self) -> LruIndex:
@@ -116,13 +118,18 @@ class HashedState(Indexed, Trainable, is_base=True):
                 own["counts"][2] = 1  # its zeros have no sign, so it must not pass for unused
             state[_torch.BUFFERS].update(own)
         super().__setstate__(state)
+        if self._is_copy and self._has_values():
+            self._id_index.source = record.nobody
+            with suppress(RuntimeError):  # its first use will say
+                self._id_index.current()
+            self._id_index.note_states()
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
         twin = super().__deepcopy__(memo)
         if twin._has_values():
             twin._id_index.current()
             twin._id_index.note_states()
-            twin._id_index.source = weakref.ref(self._id_index)
+            twin._id_index.source, twin._is_copy = weakref.ref(self._id_index), True
         return twin
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:

@@ -72,7 +72,7 @@ class StatefulOptimizer(torch.optim.Optimizer):
         super().__init__(params, defaults)
         self._allocate_if_widened()
         self._make_plan()
-        eviction.optimizers.add(self)
+        eviction.add(self)
 
     def _rule(self, group: Group, parameter: Tensor | None, step: int) -> Rule | None:
         """The rule for a parameter's step, counted from 1, or None if the step is to do nothing.
@@ -245,7 +245,7 @@ class StatefulOptimizer(torch.optim.Optimizer):
         for group in self.param_groups:
             self._tidy(group)
         self._make_plan()
-        eviction.optimizers.add(self)
+        eviction.add(self, is_copy="defaults" in state)  # loading a state dict also comes here
 
 
 def _check_state(kind: State, parameter: Tensor, state: Any) -> None:

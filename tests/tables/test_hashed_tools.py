@@ -1,6 +1,7 @@
 """Tools that copy, average or load tensors in place keep a hashed table's rows with their ids."""
 
 import copy
+import pickle
 
 import pytest
 import torch
@@ -83,6 +84,19 @@ class TestAveragedModel:
         ):
             with pytest.raises(RuntimeError, match="average"):
                 use(average)
+
+    @pytest.mark.parametrize(
+        "move", [nn.Module.share_memory, lambda x: pickle.loads(pickle.dumps(x))]
+    )
+    def test_is_refused_also_once_it_is_shared_or_stored(self, options, move):
+        average = AveragedModel(table := hashed({7: 2, 8: 4}), **options)
+        average.update_parameters(table)
+        multi_avg_fn, average.multi_avg_fn = average.multi_avg_fn, None  # which pickle refuses
+        (average := move(average)).multi_avg_fn = multi_avg_fn
+        step(table, fp.optim.SGD(table.parameters(), 1), 99, -6)
+        average.update_parameters(table)
+        with pytest.raises(RuntimeError, match="average"):
+            answers(average, 99)
 
 
 def test_a_target_network_follows_a_copy_of_every_tensor():
@@ -175,6 +189,51 @@ class TestOptimizerStateAtALoad:
             each()
         step(table, ours, 9, 0)
         assert answers(table, 9, 7) == [-6, 0]
+
+    @pytest.mark.parametrize("vectors", [{}, {1: 1}])
+    def test_that_is_loaded_first_waits_through_a_call(self, load, kind, sparse, vectors):
+        source, table = hashed({9: 0}, sparse=sparse), hashed(vectors, sparse=sparse)
+        step(source, theirs := momentum(kind, source), 9, 4)
+        (ours := momentum(kind, table)).load_state_dict(copy.deepcopy(theirs.state_dict()))
+        assert answers(table, 9) == [0]
+        load(table, source.state_dict())
+        step(table, ours, 9, 0)
+        assert answers(table, 9) == [-6]
+
+    @pytest.mark.parametrize("is_first", [False, True])
+    def test_that_has_met_its_ids_is_not_a_later_loads(self, load, kind, sparse, is_first):
+        source, table = hashed({9: 0}, sparse=sparse), hashed(sparse=sparse)
+        step(source, theirs := momentum(kind, source), 9, 4)
+        ours = momentum(kind, table)
+        loads = [
+            lambda: ours.load_state_dict(copy.deepcopy(theirs.state_dict())),
+            lambda: table.load_state_dict(source.state_dict()),
+        ]
+        for each in loads if is_first else [*loads[::-1], lambda: answers(table, 9)]:
+            each()
+        load(table, hashed({7: 2}).state_dict())
+        step(table, ours, 7, 0)
+        assert answers(table, 7) == [2]
+
+
+def test_state_that_was_copied_with_its_table_follows_a_load():
+    step(table := hashed({9: 0}), optimizer := momentum(fp.optim.SGD, table), 9, 4)
+    table, optimizer = copy.deepcopy((table, optimizer))
+    table.load_state_dict(hashed({7: 2}).state_dict())
+    step(table, optimizer, 7, 0)
+    assert answers(table, 7) == [2]
+
+
+def test_a_tracked_optimizer_that_is_no_longer_used_hides_no_other():
+    step(table := hashed(), first := fp.optim.SGD(table.parameters(), 1), 7, 1)
+    second = torch.optim.Adagrad(table.parameters(), 1)
+    step(table, second, 7, 100)
+    table(T([[8]]))  # takes a free row
+    second.zero_grad()
+    with pytest.raises(ValueError, match="track_evictions"):
+        table(T([[9]]))
+    step(table, fp.optim.SGD(table.parameters(), 1), 9, 3)
+    assert answers(table, 7, 9) == [0, -3] and first
 
 
 def test_an_eviction_under_an_untracked_optimizer_is_refused():
