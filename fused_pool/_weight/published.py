@@ -19,6 +19,7 @@ from .watched import FACTS
 
 # What neither writes the rows unseen nor gives a way to. The extension calls the first two.
 _HARMLESS = FACTS | {Tensor.is_neg, Tensor.new_empty, Tensor.norm, torch.norm}
+_HARMLESS |= {Tensor.new_zeros, Tensor.new_ones, Tensor.new_full, torch.zeros_like}
 _HARMLESS |= {F.embedding, F.embedding_bag, Tensor.index_select, torch.index_select}
 
 
