@@ -198,7 +198,7 @@ const IdMap::Plan& IdMap::plan(const Buffers& buffers, const Request& request, S
   const int threads = count > kBlock ? std::min(thread_count(), 2) : 1;
   on_threads(threads, [&](int thread) {
     if (thread == threads - 1) {
-      uint64_t* const held = held_.data();
+      uint64_t* const held = held_.data();  // `hold` would read the members again for each id
       for (const uint32_t row : std::span(rows, count)) held[row / 64] |= uint64_t{1} << row % 64;
     }
     if (thread > 0) return;

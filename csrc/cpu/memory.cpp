@@ -165,33 +165,21 @@ bool allows_huge_pages() {
 
 }  // namespace
 
-Buffer::Buffer(size_t bytes) {
+Buffer::Buffer(size_t bytes, bool is_lasting) : is_lasting_(is_lasting) {
   if (bytes == 0) return;
   Block block{nullptr, bytes};
   const auto allocate = [&](size_t room) {
     block = is_cached(bytes) ? map_block(room) : Block{allocate_small(bytes), bytes};
   };
   try {
-    if (is_cached(bytes)) block = Cache::get().take(bytes);
-    if (!block.data) allocate(with_headroom(bytes));
+    if (is_cached(bytes) && !is_lasting) block = Cache::get().take(bytes);
+    if (!block.data) allocate(is_lasting ? bytes : with_headroom(bytes));
   } catch (const std::bad_alloc&) {
     empty_cache();
     allocate(bytes);
   }
   data_ = block.data;
   bytes_ = block.bytes;
-}
-
-Buffer::Buffer(size_t bytes, Lasting) : bytes_(bytes), is_lasting_(true) {
-  const auto allocate = [&] {
-    return is_cached(bytes) ? map_block(bytes).data : allocate_small(bytes);
-  };
-  try {
-    data_ = allocate();
-  } catch (const std::bad_alloc&) {
-    empty_cache();
-    data_ = allocate();
-  }
 }
 
 Buffer::~Buffer() {

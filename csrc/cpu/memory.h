@@ -19,8 +19,7 @@ struct Lasting {};
 class Buffer {
  public:
   Buffer() = default;
-  explicit Buffer(size_t bytes);
-  Buffer(size_t bytes, Lasting);
+  explicit Buffer(size_t bytes, bool is_lasting = false);
   Buffer(Buffer&& other) noexcept { *this = std::move(other); }
   Buffer& operator=(Buffer&& other) noexcept {
     std::swap(data_, other.data_);
@@ -43,7 +42,7 @@ class Array {
  public:
   Array() = default;
   explicit Array(int64_t count) : buffer_(count * sizeof(T)) {}
-  Array(int64_t count, Lasting) : buffer_(count * sizeof(T), Lasting{}) {}
+  Array(int64_t count, Lasting) : buffer_(count * sizeof(T), true) {}
   T* data() const { return static_cast<T*>(buffer_.data()); }
   T& operator[](int64_t i) const { return data()[i]; }
 

@@ -97,8 +97,9 @@ class LruIndex(Index):
 
     def may_have_other_optimizer(self, weight: Tensor) -> bool:
         """Whether a gradient has been used, or will be, by an optimizer that we do not track."""
-        is_stepped = self.awaits_step and _torch.version(weight) != self.rows_seen
-        return is_stepped or (self.awaits_step and not eviction.is_tracked(weight))
+        return self.awaits_step and (
+            _torch.version(weight) != self.rows_seen or not eviction.is_tracked(weight)
+        )
 
     def plan(self, *request: Any) -> Plan:
         """`Map.plan` for the next generation. The lock must be held."""

@@ -22,7 +22,7 @@ from .._torch import PLAIN_TYPES
 from .._weight.published import PublishedWeight
 from . import direct_gpu, eager
 
-_BOUNDS = Tensor, type(None)
+BOUNDS = Tensor, type(None)  # the types of offsets and lengths that it takes
 GAPS = object()  # in place of padding_idx: the number of rows stands for an id that is left out
 
 
@@ -63,7 +63,7 @@ def pool(
             if not (is_column and (pair := arrow_bags(ids, torch.is_grad_enabled()))):
                 return None
             (ids, offsets), open_end = pair, False
-        if type(offsets) not in _BOUNDS or type(lengths) not in _BOUNDS:
+        if type(offsets) not in BOUNDS or type(lengths) not in BOUNDS:
             return None
         if options.mode is not UNPOOLED:
             if ids.dim() > (2 if offsets is None else 1):

@@ -33,7 +33,6 @@ from .hashed_edits import HashedEdits
 from .protocol import Trainable, Unpooled
 
 _SETTINGS = "padding_idx", "sparse", "admit_after", "init_std", "shrink_on_load"
-_BOUNDS = Tensor, type(None)
 
 
 class _CallableBuffer:
@@ -115,9 +114,9 @@ class _Hashed(HashedEdits, is_base=True):
 
     def __contains__(self, raw_id: Any) -> bool:
         ids, index = asked_id(raw_id), self._id_index
-        return bool(len(self)) and reading([index], lambda: index.current().find(ids).absent) < len(
-            ids
-        )
+        if not len(self):
+            return False
+        return reading([index], lambda: index.current().find(ids).absent) < len(ids)
 
     def extra_repr(self) -> str:
         mode = f", mode={self.mode!r}" if self._is_pooled else ""
@@ -177,7 +176,7 @@ class _Hashed(HashedEdits, is_base=True):
                     kernels.map_apply(own, number, rows, clock)
                 return out
             # New rows are drawn before they are pooled, so all else is checked first.
-            if not (type(offsets) in _BOUNDS and type(lengths) in _BOUNDS):
+            if not (type(offsets) in direct.BOUNDS and type(lengths) in direct.BOUNDS):
                 return None
             bags = new(Bags, (rows, offsets, lengths, open_end, NO_PADDING))
             is_flat = ids.dim() <= (2 if offsets is None else 1) and ids.dim() > 0

@@ -273,10 +273,9 @@ def new_state(kind: State, parameter: Tensor) -> Tensor:
 
 def _resized(state: Tensor, table: Tensor) -> Tensor:
     """A state by row, for a hashed table that may have been loaded from another capacity."""
-    if (origin := (index := record.read(table).index()) and index.origin) and origin[0] == len(
-        state
-    ):
-        return moved(lambda _: state.detach(), origin[1], len(table))
+    index = record.read(table).index()
+    if index and index.origin and index.origin[0] == len(state):
+        return moved(lambda _: state.detach(), index.origin[1], len(table))
     growth = max(len(table) - len(state), 0), *state.shape[1:]
     return torch.cat([state, state.new_zeros(growth)]) if growth[0] else state
 

@@ -12,9 +12,9 @@ from .._core.changes import Gate
 from .._core.layout import Place
 from .._core.ranks import is_spread
 from .._index.map import Map
-from .._index.stored import NAMES
 from .._tables.convert import is_pooled
 from .._tables.hashed_state import HashedState
+from .._tables.indexed import Indexed
 from .._tables.packed_table import PackedTable
 from .._tables.protocol import Table
 from ..distributed._names import TABLES, Names
@@ -93,11 +93,7 @@ def slots_of(model: nn.Module) -> dict[str, Slot]:
             raise TypeError(f"{path or 'the model'!r} saves extra state; keep that in buffers")
         own = _torch.stored_tensors(module)
         if isinstance(module, TABLES):
-            parts = (
-                {*NAMES, "size", "format"}
-                if isinstance(module, HashedState | PackedTable)
-                else set()
-            )
+            parts = {*module._entry_names()} - {"weight"} if isinstance(module, Indexed) else set()
             parts |= set() if "weight" in own else _COMPUTED_FROM
             own = {"weight": own.get("weight")} | {k: x for k, x in own.items() if k not in parts}
             if is_parametrized(module, "weight"):
