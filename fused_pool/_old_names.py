@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-# Each released module that is gone, and where the things that it defined are.
+# Each released module that is gone or has lost something, and where those things are.
 MOVED = {
     "_modules": {
         "_tables.plain": "EmbeddingBag",
@@ -22,6 +22,7 @@ MOVED = {
     "_collection": {"_tables.collection": "EmbeddingBagCollection _forward"},
     "_owners": {"_grad.eviction": "track_evictions"},
     "_faults": {"_backends.faults": "deferred_checks"},
+    "distributed._sharded": {"distributed._model": "shard"},
     "distributed._layout": {"_core.layout": "Place"},
 }
 

@@ -7,7 +7,6 @@ gradient knows torch's foreach functions by their names.
 """
 
 import contextlib
-import functools
 import inspect
 import pkgutil
 import sys
@@ -101,7 +100,8 @@ count_change = _find(
     torch.autograd.graph.increment_version,
 )
 no_torch_function = _find("_C._disabled_torch_function_impl")
-VERSION, PARAMETERS, BUFFERS = "_version", "_parameters", "_buffers"  # names of attributes
+# Names of attributes.
+VERSION, PARAMETERS, BUFFERS, MODULES = "_version", "_parameters", "_buffers", "_modules"
 _modes = _find("utils._python_dispatch._get_current_dispatch_mode_stack")
 backward_pass = _find("_C._current_graph_task_id")  # the number of this thread's, or -1
 below_autograd = _find("_C._AutoDispatchBelowAutograd")
@@ -113,6 +113,10 @@ without_subclasses = _find("_C.DisableTorchFunctionSubclass")
 with_subclasses = _find("_C._EnableTorchFunction")
 after_backward = _find("autograd.variable:Variable._execution_engine.queue_callback")
 running_node = _find("_C._current_autograd_node")
+will_run = _find("_C._will_engine_execute_node")  # it raises for a leaf under `autograd.grad`
+make_subclass = _find("Tensor._make_subclass")
+without_dispatch = _find("_C._DisableTorchDispatch")
+arguments_of = attrgetter("_schema.arguments")  # of an operator
 foreach_norm = _find("_foreach_norm")
 foreach_mul_ = _find("_foreach_mul_")
 map_only = _find("utils._pytree.tree_map_only")
@@ -123,8 +127,8 @@ TENSOR_FACTS = [x for x in ("_version", "_backward_hooks") if hasattr(Tensor, x)
 is_view = _find("Tensor._is_view")
 sparse_values = _find("Tensor._values")
 unscale = _find("_amp_foreach_non_finite_check_and_unscale_")
-UNSCALE = "aten::_amp_foreach_non_finite_check_and_unscale_"  # how GradScaler finds an overflow
 DDP_IGNORES = "_ddp_params_and_buffers_to_ignore"  # an attribute of the model
+WRAPPER_PREFIXES = "_orig_mod.", "_checkpoint_wrapped_module."  # which keys get from torch's
 fake_mode = _find("_guards.detect_fake_mode")
 FakeTensor = _find("_subclasses.FakeTensor")
 tensor_hooks = attrgetter("_backward_hooks")
@@ -407,10 +411,6 @@ def has_state_hooks(module: nn.Module) -> bool:
     return bool(saving or module._load_state_dict_pre_hooks or module._load_state_dict_post_hooks)
 
 
-def has_gradient_hooks(tensor: Tensor) -> bool:
-    return bool(tensor._backward_hooks or tensor._post_accumulate_grad_hooks)
-
-
 def with_last_load_hook(owner: Any, hook: Any, load: Callable[[], None]) -> None:
     """Load a module or an optimizer with one more pre-hook, which no interrupt leaves behind."""
     is_module = isinstance(owner, nn.Module)
@@ -435,24 +435,17 @@ def after_accumulation(parameter: Tensor, hook: Callable[[Tensor], None]) -> Any
     return handle
 
 
-def before_clipping(notice: Callable[[], None]) -> None:
-    """Have ``notice`` called whenever `clip_grad_norm_` is about to take the norm."""
-    clipping, notice = torch.nn.utils.clip_grad, untraced(notice)
-    if (measure := getattr(clipping, "_get_total_norm", None)) is None:
-        return
-
-    @functools.wraps(measure)
-    def noticed(*arguments: Any, **options: Any) -> Any:
-        notice()
-        return measure(*arguments, **options)
-
-    clipping._get_total_norm = noticed
+def renewed_hooks(parameter: Tensor) -> Iterator[dict[int, Any]]:
+    """Join a parameter to each dict of its gradient's hooks again, as `swap_tensors` does not."""
+    for name in "_backward_hooks", "_post_accumulate_grad_hooks":
+        if (hooks := getattr(parameter, name)) is not None:
+            setattr(parameter, name, hooks)
+            yield hooks
 
 
-def is_within(function: Callable[..., Any]) -> bool:
-    """Whether this thread is inside one of torch's functions, which does not otherwise show."""
-    code, frames = inspect.unwrap(function).__code__, traceback.walk_stack(inspect.currentframe())
-    return any(frame.f_code is code for frame, _ in frames)
+def set_turn(node: Any, number: int) -> None:
+    """Of the nodes that are ready, autograd runs the one with the highest number first."""
+    node._set_sequence_nr(number)
 
 
 def backward_inputs(given: Any) -> Any:
@@ -466,18 +459,17 @@ def backward_inputs(given: Any) -> Any:
     return next(frame for frame, _ in frames if frame.f_code is code).f_locals["inputs_tuple"]
 
 
-def timeout_of(group: Any, device: torch.device) -> Any:
-    """A process group's timeout, or None if its back end does not tell."""
-    return getattr(getattr(group._get_backend(device), "options", None), "_timeout", None)
-
-
 def active_ddp() -> Any:
     """The DistributedDataParallel whose forward pass is running, if any."""
     return _DDP._active_ddp_module
 
 
-def is_replicated_by_ddp(parameter: Tensor) -> bool:
-    """Whether the forward pass of a DistributedDataParallel of several ranks has the parameter."""
-    ddp = active_ddp()
+def averaged_by(ddp: Any) -> set[int]:
+    """The id() of each parameter that a DistributedDataParallel, if any, takes for a replica."""
     is_spread = ddp is not None and ddp.process_group.size() > 1
-    return is_spread and any(p is parameter for p in ddp._module_parameters)
+    return set(map(id, ddp._module_parameters)) if is_spread else set()
+
+
+def is_joining(ddp: Any) -> bool:
+    """Whether a DistributedDataParallel is within `join`, where ranks may run out of batches."""
+    return ddp._join_config.enable

@@ -17,8 +17,24 @@ def powers(dtype=torch.float32):
     return T([[1.0], [10.0], [100.0], [1000.0]], dtype=dtype, requires_grad=True)
 
 
+def own(x):
+    """A tensor, or a list or dict of them, with this rank's rows of each shard as a plain copy."""
+    if isinstance(x, dict):
+        return {key: own(value) for key, value in x.items()}
+    if isinstance(x, list):
+        return list(map(own, x))
+    is_shard = hasattr(x, "_shard") or (hasattr(x, "_pending") and x._pending.shard())
+    return x.to_local().detach().clone() if is_shard else x
+
+
+def own_state(model):
+    """A copy of this rank's part of a state dict."""
+    state = own(model.state_dict(keep_vars=True))
+    return {k: x.detach().clone() if isinstance(x, torch.Tensor) else x for k, x in state.items()}
+
+
 def column(tensor):
-    return tensor.to_dense().flatten().tolist()
+    return own(tensor).to_dense().flatten().tolist()
 
 
 def random_bags(lengths, rows):

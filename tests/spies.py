@@ -31,6 +31,6 @@ def back_ends_used():
         watch(kernels, "accumulate", backward, mkl_at=1)
         for name in "reply", "combine":
             watch(kernels, name, forward)
-        for name in "keep", "collect", "spread":
+        for name in "keep", "spread":
             watch(kernels, name, backward)
         yield forward, backward

@@ -118,7 +118,9 @@ Owned spread(Arguments arguments) {
       transposes.emplace_back(std::move(parts));
       sums.push_back(call.joined(t, rooms.emplace_back()));
     }
-    const auto output = [&](size_t i) { return Transpose::Output{sums[i]}; };
+    // The owners add up what they get, which is to be the mean over the ranks.
+    const auto ranks = static_cast<double>(call.layout.tables[0].shares.size());
+    const auto output = [&](size_t i) { return Transpose::Output{sums[i], nullptr, false, ranks}; };
     multiply(pointers_to(entries), pointers_to(transposes), output, active_kernels().reduce);
     for (size_t t = first; t < end; ++t) call.copy(t, sums[t - first], false);
   });

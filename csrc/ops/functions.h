@@ -19,7 +19,6 @@ Owned advance(Arguments);     // idle.cpp
 Owned catch_up(Arguments);
 Owned request(Arguments);  // requests.cpp
 Owned reply(Arguments);    // replies.cpp
-Owned collect(Arguments);
 Owned combine(Arguments);  // combine.cpp
 Owned spread(Arguments);
 Owned map_build(Arguments);  // id_map.cpp

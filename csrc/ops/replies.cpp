@@ -1,4 +1,4 @@
-// An owner's side of a sharded call: B @ shard and its gradient, for all the tables at once.
+// An owner's side of a sharded call: B @ shard, for all the tables at once.
 #include <deque>
 
 #include "cpu/isa.h"
@@ -55,49 +55,6 @@ Owned reply(Arguments arguments) {
   }
   Pooling::run(poolings.data(), poolings.size(), active_kernels().reduce);
   return result;
-}
-
-Owned collect(Arguments arguments) {
-  Reader in;
-  std::vector<int64_t> rows, dims, idle;
-  for (PyObject* learner : items(arguments[2])) {
-    rows.push_back(integer(field<"rows">(learner)));
-    dims.push_back(integer(field<"dim">(learner)));
-    idle.push_back(integer(field<"idle">(learner)));
-  }
-  Layout layout(in, arguments[1], dims);
-  const int64_t* words = words_of(in.flat(arguments[0]), layout);
-  layout.read(in, arguments[3]);
-  require(layout.dtype == sum_type(layout.dtype), "expected float32 or float64");
-  std::deque<SparseResult> means;
-  const auto collect_wave = [&](size_t first, size_t end) {
-    std::deque<Bags> bags;
-    std::deque<Entries> entries;
-    std::deque<Transpose> transposes;
-    for (size_t t = first; t < end; ++t) {
-      if (dims[t] == 0) continue;
-      std::vector<const Entries*> parts;
-      for (const Layout::Share& share : layout.tables[t].shares) {
-        bags.emplace_back(requests_of(words, share, rows[t], idle[t]));
-        const Matrix own = layout.rows_of(t, share);
-        parts.push_back(&entries.emplace_back(bags.back(), Mode::kSum, own, nullptr));
-      }
-      transposes.emplace_back(std::move(parts));
-    }
-    const auto output = [&](size_t i) {
-      Transpose::Output out = means.emplace_back(transposes[i], scalar_type(layout.dtype)).output();
-      out.divisor = static_cast<double>(layout.tables[0].shares.size());
-      return out;
-    };
-    multiply(pointers_to(entries), pointers_to(transposes), output, active_kernels().reduce);
-  };
-  {
-    const WithoutGil released;
-    layout.in_waves(collect_wave);
-  }
-  std::vector<Owned> results;
-  for (SparseResult& mean : means) results.push_back(mean.pair());
-  return tuple_of(results);
 }
 
 }  // namespace fp::functions

@@ -68,7 +68,6 @@ PyObject* make_module() {
                                   method<catch_up, 4>("catch_up"),
                                   method<request, 2>("request"),
                                   method<reply, 3>("reply"),
-                                  method<collect, 4>("collect"),
                                   method<combine, 4>("combine"),
                                   method<spread, 4>("spread"),
                                   method<map_build, 2>("map_build"),

@@ -1,7 +1,6 @@
 """Small collectives, and the way that ranks fail together."""
 
 import sys
-import weakref
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -14,7 +13,6 @@ from .. import _torch
 from . import errors
 
 Group = Any  # a process group, or None for the default one
-_twins = weakref.WeakKeyDictionary[Group, Group]()
 
 
 def is_spread(tensor: Any) -> bool:
@@ -59,22 +57,16 @@ def table_device(group: Group) -> torch.device:
     return _current(own[0], group) if own else torch.device("cpu")
 
 
-def twin(group: Group) -> Group:
-    """A second group of the same ranks, whose collectives are ordered apart from the first's."""
-    if (group := group or dist.group.WORLD) not in _twins:
-        _twins[group] = dist.new_group(
-            dist.get_process_group_ranks(group),
-            _torch.timeout_of(group, device_of(group)),
-            dist.get_backend_config(group),
-            use_local_synchronization=group.size() < dist.get_world_size(),
-        )
-    return _twins[group]
-
-
 def gather(tensor: Tensor, group: Group) -> list[Tensor]:
     parts = [torch.empty_like(tensor) for _ in range(dist.get_world_size(group))]
     dist.all_gather(parts, tensor, group)
     return parts
+
+
+def gather_ragged(flat: Tensor, sizes: Sequence[int], group: Group) -> list[Tensor]:
+    """Each rank's vector, whose ``sizes`` all know."""
+    padded = torch.cat([flat, flat.new_zeros(max(*sizes, 1) - len(flat))])
+    return [x[:size] for x, size in zip(gather(padded, group), sizes, strict=True)]
 
 
 def gather_objects(value: Any, group: Group) -> list[Any]:

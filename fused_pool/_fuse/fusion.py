@@ -4,10 +4,12 @@ import weakref
 from collections.abc import Iterable
 from typing import Any
 
+import torch.distributed as dist
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from .._grad.eviction import wrapped
+from ..distributed._ddp import keep_out
 from .hooks import Stepper
 from .table import candidates
 
@@ -62,6 +64,9 @@ def fuse(model: nn.Module, optimizer: Optimizer | Iterable[Optimizer]) -> Fusion
     read, so the cost hardly depends on the table's size. Anything else runs as it does in torch.
     When that costs a large table its gain, one warning says where and why.
 
+    On several ranks, call it before DistributedDataParallel wraps the model. The ranks then
+    exchange only the rows that they have touched.
+
     Args:
         model: any module. Its tables are the weights of `torch.nn.Embedding` and
             `torch.nn.EmbeddingBag`, and any other tall Parameter that is looked up by row.
@@ -88,4 +93,7 @@ def fuse(model: nn.Module, optimizer: Optimizer | Iterable[Optimizer]) -> Fusion
         raise ValueError(
             "the optimizer has none of the model's parameters; give fuse the model that it trains"
         )
-    return Fusion(model, optimizers)
+    fusion = Fusion(model, optimizers)
+    if dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1:
+        keep_out(model)
+    return fusion

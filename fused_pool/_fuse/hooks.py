@@ -17,7 +17,7 @@ from .._core.changes import commit
 from .._core.closures import followed_by
 from .._grad.eviction import track_evictions
 from .._weight.hidden import LOCK
-from . import step
+from . import peers, step
 from .table import Table, candidates
 
 
@@ -103,6 +103,7 @@ class Stepper:
             _torch.set_grad_mode(False)
             each = (step.prepare(optimizer, groups[i], x) for x, i in self.places if not x.left)
             with LOCK, _torch.without_subclasses():
+                peers.align([x for x, _ in self.places if not x.left])
                 if jobs := list(filter(None, each)):
                     step.run(optimizer, jobs)
                 self._taken = [(job.table.weight, job.table.weight.grad) for job in jobs]

@@ -17,6 +17,7 @@ from .._tables.protocol import Table as OurTable
 from .._weight import gain, guard, record
 from .._weight.gain import Cause
 from .._weight.published import PublishedWeight
+from .._weight.share import shard_of
 from ..optim._base import RowOptimizer
 from ..optim._plan import Group
 from . import idle, rules
@@ -93,7 +94,7 @@ class Table:
             return _UNSHAPED
         if not gain.is_large(weight, kind is torch.optim.SGD or bool(group.get("fused"))):
             return _SMALL
-        if self.record.is_hashed or self.record.is_shard:
+        if self.record.is_hashed or shard_of(weight):
             return _OWN_ROWS
         if type(weight) not in (nn.Parameter, guard.GuardedWeight, PublishedWeight):
             return Cause(

@@ -20,6 +20,7 @@ from .._core.bags import HALF_DTYPES, new, row_sparse, sum_dtype
 from .._core.changes import commit, setting
 from .._core.parts import Gradient, Part, Product
 from .._weight.record import nobody, records
+from .._weight.share import Share, retyped
 from . import eviction
 from .deferred import stand_in, unmultiplied
 from .pending import Pending
@@ -48,7 +49,7 @@ def widen_gradient(table: Any) -> None:
 class Edge:
     """The way from one call's node to one of its tables."""
 
-    __slots__ = "claimed", "dtype", "guard", "record", "shape", "sparse"
+    __slots__ = "claimed", "dtype", "guard", "record", "shape", "shard", "sparse"
 
     def __init__(self, table: Tensor, sparse: bool) -> None:
         self.shape, self.dtype, self.sparse = table.shape, table.dtype, sparse  # of its gradient
@@ -57,7 +58,9 @@ class Edge:
         self.claimed: Tensor | None = None  # the table, if an optimizer wants its gradient deferred
         self.guard: Any = None  # a hashed table's index, its generation now, and whether it is idle
         self.record: Any = records.get(id(table), nobody)()
+        self.shard = table._shard if type(table) is Share else None
         if record := self.record:
+            record.shard = self.shard
             record.is_sparse_due |= sparse
             if record.claim():
                 self.claimed = table
@@ -72,10 +75,9 @@ class Edge:
         if (not table.is_cpu or self.dtype is torch.float16) and not default(table).is_queued:
             return False
         # To native code it is strided, so it must meet no hook's result, and no sparse one DDP.
-        # A shard's sparse gradient has the norm of all the ranks only as a real tensor.
         if _torch.tensor_hooks(table):
             return False
-        if self.sparse and _has_process_group() and (self.record.is_shard or _torch.is_held(table)):
+        if self.sparse and _has_process_group() and _torch.is_held(table):
             return False
         if self.guard and self.guard[0].generation != self.guard[1]:
             return False
@@ -136,9 +138,12 @@ class FusedLookup(_torch.Function):
         written = iter(backend.accumulate(rest) if is_plain else map(_by_operator, rest))
         sent = []
         for edge, is_deferred in zip(edges, defers, strict=True):
-            grad = stand_in(Pending(next(kept), edge.record)) if is_deferred else next(written)
-            is_guarded = edge.guard and not is_deferred
-            sent.append(eviction.without_evicted(grad, *edge.guard[:2]) if is_guarded else grad)
+            if is_deferred:
+                sent.append(stand_in(Pending(next(kept), edge.record)))
+                continue
+            grad = next(written)
+            grad = eviction.without_evicted(grad, *edge.guard[:2]) if edge.guard else grad
+            sent.append(retyped(grad, edge.shard) if edge.shard else grad)
         return None, *sent
 
 

@@ -15,7 +15,8 @@ from .. import _torch
 from .._core.bags import sum_dtype
 from .._core.parts import Erasure, Gradient, Part, Rows
 from .._weight import gain
-from . import light, scaling, shares
+from .._weight.share import Share, local
+from . import light, scaling
 from .pending import Pending, no_rows
 
 _aten = torch.ops.aten
@@ -36,25 +37,24 @@ class DeferredGradient(Tensor):
     def layout(self) -> torch.layout:  # type: ignore[override]
         return torch.sparse_coo if self._pending.is_sparse() else torch.strided
 
+    def to_local(self) -> Tensor:
+        """For a sharded table's, this rank's rows as a plain tensor."""
+        return local(self._pending.tensor())
+
     def data_ptr(self) -> int:
         return self._pending.tensor().data_ptr()
-
-    def _untagged(self) -> Tensor:
-        return stand_in(self._pending)
 
     @classmethod
     @_torch.untraced
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         own, kwargs = args[0] if args else None, kwargs or {}
-        if func in shares.NORMS and shares.is_tagged(own):
-            return shares.NORMS[func](*args, **kwargs)
         if pending := unmultiplied(own):
             if func in light.FACTS:
                 with _torch.without_functions():
                     return func(*args, **kwargs)
             # What is added to a sparse gradient would not reach its `.data`, so that is written.
             if func == _DATA.__get__ and not pending.is_sparse():
-                return shares.tag_alias(func, args, stand_in(pending))
+                return stand_in(pending)
             if func == _DATA.__set__ and unmultiplied(args[1]) is pending:  # `grad.data /= n`
                 return None
             if func is _torch.sparse_values and pending.is_sparse() and pending.is_queued():
@@ -68,12 +68,14 @@ class DeferredGradient(Tensor):
         each, others = light.FOR_EACH.get(func.__name__), (*args[1:], *kwargs.values())
         if each and args and not any(isinstance(x, list | tuple) for x in others):
             return tuple(each(x, *args[1:], **kwargs) for x in args[0])
+        if type(real(own)) is Share and func is getattr(Tensor, func.__name__, None):
+            func = getattr(Share, func.__name__)  # which may have its own
         result = func(*real(args), **real(kwargs))
         if func == _DATA.__set__ and isinstance(own, DeferredGradient):  # as a module's to() does
             with _torch.without_functions(), torch.inference_mode(False):
                 own.data = stand_in(own._pending, real(own).device)
         is_in_place = func.__name__.endswith("_") and result is real(own)
-        return own if is_in_place else shares.tag_alias(func, args, result)
+        return own if is_in_place else result
 
     @classmethod
     def __torch_dispatch__(  # type: ignore[override]
@@ -162,6 +164,7 @@ def _parts_for(pending: Pending, term: Any) -> tuple[Part, ...] | None:
         fits = (*other[1:3], other.device()) == (value.shape, value.dtype, pending.device)
         return other.parts if fits and Erasure not in map(type, other.parts) else None
     term = real(term)
+    term = term if getattr(term, "requires_grad", True) else local(term)
     if not (type(term) is Tensor and term.is_sparse and not term.requires_grad):
         return None
     facts = term.shape, term.dtype, term.device, term.sparse_dim()

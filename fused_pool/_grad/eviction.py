@@ -18,6 +18,7 @@ from .. import _torch
 from .._core.bags import row_sparse
 from .._core.changes import Steps, setting
 from .._weight import record
+from .._weight.share import Share, local, shard_of, typed
 from .._weight.writable import writable
 from .deferred import real, unmultiplied
 
@@ -95,7 +96,11 @@ def _cleared(x: Tensor, rows: Tensor, value: Any) -> Tensor:
 
     if x.grad_fn is None:
         with torch.inference_mode(False):
-            return x if (new := _without(plain := x.detach(), is_among)) is plain else new
+            return (
+                x
+                if (new := _without(plain := local(x).detach(), is_among)) is plain
+                else typed(new, shard_of(x))
+            )
     # Checkpointing counts what a call saves, and its recomputation will not come here.
     hooks = saved_tensors_hooks(Tensor.detach, Tensor.detach)
     with torch.inference_mode(False), torch.enable_grad(), hooks:
@@ -123,7 +128,7 @@ def _states(table: Tensor, is_strict: bool) -> Iterator[tuple[dict[str, Any], st
     for optimizer in list(optimizers):
         state = optimizer.state.get(table, {})
         for name, x in state.items():
-            is_floats = type(x) is Tensor and x.is_floating_point() and x.dim()
+            is_floats = type(x) in (Tensor, Share) and x.is_floating_point() and x.dim()
             if is_floats and name in _FIRST_VALUES and x.shape[0] == table.shape[0]:
                 setting = _FIRST_VALUES[name]
                 yield state, name, (setting and _group(optimizer, table).get(setting, 0)) or 0
@@ -182,11 +187,11 @@ def following(
         if id(x := state[name]) not in wanted:
             continue
         every, to, back = (each.to(x.device) for each in (rows, rows[is_known], sources[is_known]))
-        values = x.detach().index_select(0, back)
+        values = (plain := local(x).detach()).index_select(0, back)
         if x.is_sparse:
             places, values = _torch.coo_parts(values)
             moved = row_sparse(to[places], values, x.shape, is_sorted=False)
-            steps += setting(x, data=_cleared(x.detach(), every, 0) + moved)
+            steps += setting(x, data=_cleared(plain, every, 0) + moved)
         else:
             plain = writable(x.data)
             steps += [partial(plain.index_fill_, 0, every, first)]

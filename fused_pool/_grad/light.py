@@ -28,7 +28,8 @@ def _norm(func: Any, pending: Pending, p: Any = None, *more: Any, **options: Any
         return decay.norm_with(listed)
     if not (isinstance(order, int | float) and order > 0 and (rows := pending.rows())):
         return NotImplemented
-    return norm.of_values(rows.values.to(pending.value.dtype), order, dtype)
+    own = norm.of_values(rows.values.to(pending.value.dtype), order, dtype)
+    return shard.norm(own, order) if (shard := pending.shard()) else own
 
 
 def _is_setting(x: Any) -> bool:

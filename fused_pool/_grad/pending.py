@@ -19,6 +19,7 @@ from .._extension import ops
 from .._torch import backward_pass, coo_parts, is_eager
 from .._weight import gain
 from .._weight.record import Record, nobody
+from .._weight.share import Shard, typed
 from .decay import Decay
 
 _T = TypeVar("_T")
@@ -92,6 +93,10 @@ class Pending:
         self.lent: Callable[[], Values | None] = nobody
         # A graph refreshes the parts, but nothing that the host derives from them outside it.
         self.is_replayed = bool(faults.captured) and faults.is_capturing(self.device)
+
+    def shard(self) -> Shard | None:
+        """Whose rows it has, if its table is sharded."""
+        return self.owner.shard if self.owner else None
 
     def check_graph(self) -> None:
         """Raise unless the parts and their use are both within a capture, or both outside."""
@@ -230,7 +235,7 @@ class Pending:
                 cause = gain.READ_IN_BACKWARD if backward_pass() >= 0 else gain.READ
                 gain.blame(None if gradient.sparse else self.owner, cause)
                 written = _unobserved(self.device, _written, gradient, self.decay)
-                self.value, self.decay = written, None
+                self.value, self.decay = typed(written, self.shard()), None
                 if values := self.lent():
                     values.tensor = coo_parts(self.value)[1]
             return self.value

@@ -7,13 +7,13 @@ from .._backends import default
 from .._core.bags import TABLE_DTYPES, row_sparse, sum_dtype
 from .._core.parts import Rows
 from .._torch import coo_parts
+from .._weight.share import local
 from .deferred import real
-from .shares import plain
 
 
 def checked_gradient(parameter: Tensor) -> Tensor | Rows:
     """The parameter's gradient, dense or as rows. Raises if it is malformed; changes nothing."""
-    grad, shape = real(parameter.grad), parameter.shape
+    grad, shape = local(real(parameter.grad)), parameter.shape
     assert grad is not None
     if grad.shape != shape or grad.device != parameter.device:
         raise ValueError(
@@ -23,7 +23,7 @@ def checked_gradient(parameter: Tensor) -> Tensor | Rows:
     if not grad.is_sparse:
         if grad.layout is not torch.strided:
             raise ValueError(f"a gradient must be dense or sparse COO, not {grad.layout}")
-        return plain(grad)
+        return grad
     if parameter.dtype not in TABLE_DTYPES or parameter.layout is not torch.strided:
         raise TypeError(f"a sparse gradient needs a dense float parameter, not {parameter.dtype}")
 

@@ -10,7 +10,7 @@ from typing import Any
 from torch import Tensor
 
 from .. import _torch
-from . import shares
+from .._weight.share import agree_on_overflow, local, shard_of
 from .pending import Pending, Values, sum_together
 
 
@@ -60,18 +60,18 @@ def values_of(pending: Pending) -> Tensor:
     return values
 
 
-def unscale(grads: Sequence[Any], *args: Any, **kwargs: Any) -> None:
+def unscale(grads: Sequence[Any], found: Tensor, scale: Tensor) -> None:
     """torch's kernel, on the summed rows of each gradient that is still deferred."""
     pendings = [getattr(x, "_pending", None) for x in grads]
-    # A shard's overflow must reach the other ranks, which takes its real gradient.
-    light = [None if shares.is_tagged(x) else own for x, own in zip(grads, pendings, strict=True)]
-    sum_together(light)
+    sum_together(pendings)
     tensors = []
-    for grad, pending, own in zip(grads, pendings, light, strict=True):
+    for grad, own in zip(grads, pendings, strict=True):
         if own and (rows := own.listed()) and rows.values.dtype is own.value.dtype:
             tensors += [rows.values, own.decay.factor] if own.decay else [rows.values]
         elif type(grad) is DeferredValues:
             tensors.append(grad._real())
         else:
-            tensors.append(pending.tensor() if pending else grad)
-    _torch.unscale(tensors, *args, **kwargs)
+            tensors.append(own.tensor() if own else grad)
+    _torch.unscale(list(map(local, tensors)), found, scale)
+    shards = (own.shard() if own else shard_of(x) for x, own in zip(grads, pendings, strict=True))
+    agree_on_overflow(list(filter(None, shards)), found)

@@ -50,10 +50,6 @@ class Index(Gate):
             holding([self], self._refresh)
         return self.map
 
-    def following_states(self) -> list[Tensor]:
-        """The optimizers' states that a load would change along with the ids."""
-        return []
-
     def _refresh(self) -> None:
         if self.is_current():
             return

@@ -17,6 +17,7 @@ from .._extension import kernels, use_huge_pages
 from .._grad import eviction
 from .._weight import record
 from .._weight.published import unseen
+from .._weight.share import shard_of
 from .._weight.writable import is_read_only, writable
 from . import stored
 from .base import Index
@@ -80,9 +81,6 @@ class LruIndex(Index):
             raise RuntimeError(f"the table's raw ids were written from outside, and {_AVERAGED}")
         return own
 
-    def following_states(self) -> list[Tensor]:
-        return eviction.unwritten(self._used_with[1])
-
     def note_gradient(self) -> None:
         if not self.awaits_step and (weight := self.parameters.get("weight")) is not None:
             self.rows_seen = _torch.version(weight)
@@ -134,7 +132,15 @@ class LruIndex(Index):
         state = stored.checked(self.buffers)
         if len(state["ids"]) != self.capacity:
             raise ValueError(f"they are for {len(state['ids'])} rows, not for {self.capacity}")
+        self._check_owners(state)
         return self._taking(state, self.buffers, self._comparable(), is_load=False)
+
+    def _check_owners(self, state: stored.State) -> None:
+        """Raise if this is a shard's index, and the state is of ids that no call would bring here."""
+        if shard := shard_of(self.parameters.get("weight")):
+            owners = shard.place.owners(state["ids"][state["recency"] >= 0])
+            if (owners != shard.place.rank).any():
+                raise ValueError("they are another rank's, as after a broadcast of the buffers")
 
     def _comparable(self) -> Map | None:
         """The map, unless it was another weight's, as it is around a `functional_call`."""
@@ -143,6 +149,7 @@ class LruIndex(Index):
 
     def loading(self, writes: Steps, state: stored.State, places: Mapping[str, Any]) -> Steps:
         """The steps that load a checked state into ``places``, after those that write the rows."""
+        self._check_owners(state)
         steps = writes + self._taking(state, places, self._comparable())
         if (counts := places["counts"]).is_cpu and counts.is_shared() and counts.dim() == 1:
             steps.insert(0, partial(counts.fill_, -1))  # so that other processes refuse meanwhile
@@ -184,7 +191,8 @@ class LruIndex(Index):
         if not is_load and _torch.version(weight) == self.rows_seen and is_in_ddp(weight):
             raise ValueError("its rows were not, as when DDP broadcasts buffers that differ")
         sources = old.rows_of(new.ids[rows]).masked_fill_(~has_id, self.capacity)
-        steps = eviction.following(weight, rows, sources, self.following_states(), displaces)
+        states = eviction.unwritten(self._used_with[1])
+        steps = eviction.following(weight, rows, sources, states, displaces)
         # A write from outside has moved the weight's version itself.
         is_unsafe = self.awaits_step and not eviction.is_tracked(weight)
         if displaces and (is_unsafe or (is_load and self.may_have_other_optimizer(weight))):

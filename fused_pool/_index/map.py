@@ -130,6 +130,6 @@ def drawing(table: Tensor, rows: Tensor, ids: Tensor, seed: int, deviation: floa
 
 def drawn(table: Tensor, ids: Tensor, seed: int, deviation: float) -> Tensor:
     """The first vectors of these ids, with the table's width, dtype and device."""
-    values = table.new_empty((len(ids), table.shape[1]), device="cpu")
+    values = torch.empty(len(ids), table.shape[1], dtype=table.dtype, device="cpu")
     accepted(kernels.draw_rows(values, torch.arange(len(ids), device="cpu"), ids, seed, deviation))
     return values.to(table.device)

@@ -30,14 +30,7 @@ def has_own_steps(table: nn.Module) -> bool:
     return not all(isinstance(x, _COMPUTE_WEIGHTS) for x in before.values())
 
 
-def carry_over(
-    old: nn.Module,
-    new: nn.Module,
-    name: str,
-    with_backward: bool,
-    depth: int = 0,
-    keeps_weights: bool = False,
-) -> None:
+def carry_over(old: nn.Module, new: nn.Module, with_backward: bool, depth: int) -> None:
     """Give a module's replacement its hooks, and warn of what cannot be moved."""
     hooks = _torch.hooks(old)
     for key, hook in hooks.before.items():
@@ -56,7 +49,6 @@ def carry_over(
         for hook in hooks.after_backward.values():
             is_full = _torch.has_full_backward_hooks(old)
             (new.register_full_backward_hook if is_full else new.register_backward_hook)(hook)
-    if with_backward and not keeps_weights:
-        lost["hooks on its weight"] = any(map(_torch.has_gradient_hooks, old.parameters()))
     if what := " and ".join(key for key, is_lost in lost.items() if is_lost):
-        warnings.warn(f"{name} has {what}, which its replacement lacks", stacklevel=3 + depth)
+        message = f"the {type(old).__name__} has {what}, which its replacement lacks"
+        warnings.warn(message, stacklevel=3 + depth)

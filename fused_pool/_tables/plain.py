@@ -19,14 +19,13 @@ from .._core.forms import Call, check_renorm, padding_row, read_call
 from .._core.layout import Place
 from .._core.modes import mode_named
 from .._extension import use_huge_pages
-from .._index.map import drawn
 from .._pool import route
-from .._weight import record
+from .._weight import draws, record
 from .._weight.journal import write_rows
+from .._weight.published import unseen
+from .._weight.share import local
 from .._weight.writable import READ_ONLY, check_writable, guard_if_read_only, would_crash
 from .protocol import Trainable, Unpooled
-
-_DRAWN_AT_ONCE = 1 << 14
 
 
 class _Plain(Trainable, is_base=True):
@@ -62,7 +61,7 @@ class _Plain(Trainable, is_base=True):
         if self._is_shard:
             nn.init.normal_(self.weight)
             if (row := self._padding_row()) is not None:
-                self.weight.detach()[row] = 0
+                unseen(self.weight)[row] = 0
         else:
             super().reset_parameters()  # type: ignore[misc]
         self._intact_at = None
@@ -80,13 +79,14 @@ class _Plain(Trainable, is_base=True):
         if loaded and (gate := self._table_gate):  # so that its subscriber knows
             holding([gate], partial(commit, [], [gate]))
         for parameter in self.parameters(recurse=False):
-            use_huge_pages(parameter)
+            use_huge_pages(local(parameter))
             guard_if_read_only(parameter)
+        self._type_shard()
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
         if (weight := _torch.parameters(self).get("weight")) is not None:
-            use_huge_pages(weight)
+            use_huge_pages(local(weight))
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         if not keep_vars:
@@ -118,8 +118,9 @@ class _Plain(Trainable, is_base=True):
     def _commit_batch(self, batch: Batch) -> list[Lookup]:
         if self.max_norm is not None:
             for lookup in batch.lookups:
-                renormalise = partial(route.renormalise, lookup, self.max_norm, self.norm_type)
-                if route.is_eager(table := stored(lookup.table), lookup.bags.ids):
+                own = lookup._replace(table=local(table := stored(lookup.table)))
+                renormalise = partial(route.renormalise, own, self.max_norm, self.norm_type)
+                if route.is_eager(stored(own.table), lookup.bags.ids):
                     write_rows(table, Batch([lookup]).ids, renormalise)
                 else:
                     renormalise()
@@ -137,10 +138,7 @@ class _Plain(Trainable, is_base=True):
         if not whole.is_meta:
             weight.copy_(whole[rank::world])
         else:
-            # By row number: the ranks' generators may all have the same seed.
-            for start in range(0, len(weight), _DRAWN_AT_ONCE):
-                rows = torch.arange(start, min(start + _DRAWN_AT_ONCE, len(weight)), device="cpu")
-                weight[start : start + len(rows)] = drawn(weight, rows * world + rank, seed, 1.0)
+            draws.fill(weight, place, seed)
             if self.padding_idx is not None and self.padding_idx % world == rank:
                 weight[self.padding_idx // world] = 0
         shard = copy.copy(self)

@@ -17,7 +17,7 @@ from .._core.forms import Call, Ids, check_table, read_options, unpooled_options
 from .._core.layout import WHOLE, Moves, Place
 from .._extension import use_huge_pages
 from .._grad.attach import widen_gradient
-from .._weight import record
+from .._weight import record, share
 from .._weight.writable import guard_if_read_only
 from . import wrappers
 from .driver import _forward
@@ -179,38 +179,26 @@ class Trainable(Table, is_base=True):
     num_embeddings: int
     _place = WHOLE  # of a shard
     _shard_group: Any = None
-    _is_managed = False  # a shard that `shard_tables` keeps out of DDP
     _shard_name = ""  # the same on all ranks, and different for every table
-    # Its count of changes, if another rank's rows may be copied over these.
-    _intact_at: int | None = None
+    _intact_at: int | None = None  # any number, once its rows are mixed with other ranks'
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if isinstance(value, nn.Parameter) and (self._is_shard or self._has_raw_ids()):
+        if isinstance(value, nn.Parameter) and self._has_raw_ids():
             wrappers.on_new_parameter(self, value)
         super().__setattr__(name, value)
 
     def __getstate__(self) -> dict[str, Any]:
         state = super().__getstate__()
         state.pop("_shard_group", None)  # which its `Sharded` has
-        if self._intact_at is not None:  # a copy counts its changes afresh
-            state["_intact_at"] = (
-                None if self._intact_at == self._count_changes() else wrappers.MIXED
-            )
         return state
 
-    def _count_changes(self) -> int:
-        return sum(map(_torch.version, self.parameters()))
-
     def _confirm_rows(self) -> None:
-        if self._intact_at is None:
-            return
-        if self._intact_at != self._count_changes():
+        if self._intact_at is not None:
             raise ValueError(
                 "DistributedDataParallel or FSDP would mix the rows of different ids, and has "
                 "copied another rank's over this table's. Load the table again on every rank, and "
                 "keep it out of the wrapper unless all the ranks hold the same ids"
             )
-        self._intact_at = None
 
     def _pooled_rows(self, weight: Tensor) -> Matrix:
         if self.sparse and torch.is_grad_enabled() and not is_compiling():
@@ -225,10 +213,17 @@ class Trainable(Table, is_base=True):
 
     def _prepare_table(self) -> None:
         if (weight := _torch.parameters(self).get("weight")) is not None:
-            use_huge_pages(weight)
+            use_huge_pages(share.local(weight))
             guard_if_read_only(weight)
             if self.sparse:
                 widen_gradient(weight)
+            self._type_shard()
+
+    def _type_shard(self) -> None:
+        """Have a shard's weight say what it is, also if it has been replaced."""
+        if self._is_shard and (weight := _torch.parameters(self).get("weight")) is not None:
+            rows = len(weight) * self._place.world if self._has_raw_ids() else self.num_embeddings
+            share.adopt(weight, self._place, rows, self._shard_group)
 
     def _padding_row(self) -> int | None:
         """The row of the weight that gets no gradient, which a raw id or another rank's is not."""

@@ -120,7 +120,7 @@ def _from_float(kind: type[_Quantized], module: Any, bits: int, theirs: type) ->
         raise TypeError(f"expected an {theirs.__name__}, not {type(module).__name__}")
     gates = [gate] if is_ours and (gate := module._table_gate) else []
     result = holding(gates, lambda: _packed(kind, module, bits))
-    carry_over(module, result, f"the {type(module).__name__}", with_backward=False, depth=1)
+    carry_over(module, result, with_backward=False, depth=1)
     return result.train(module.training)
 
 

@@ -10,6 +10,7 @@ import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
+import torch
 from torch import Tensor
 
 from .. import _torch
@@ -25,6 +26,7 @@ _C = TypeVar("_C", bound=CatchUp)
 COMPILED = Cause("a graph from torch.compile reads it or its state")
 _CAPTURED = Cause("a CUDA graph reads it or its state")
 _USED = Cause("all of it or its state is used between steps")
+_MOST_NOTED = 1 << 22  # ids beyond a table's rows, after which catching all up costs less
 _lagging: "weakref.WeakSet[Behind]" = weakref.WeakSet()
 
 
@@ -33,6 +35,7 @@ class Behind:
 
     used_by: Cause | None = None  # the first use of all its rows since `watch`
     catch_up: CatchUp | None = None  # while rows are behind
+    looked_up: list[Tensor] | None = None  # the ids since `note_lookups`, while rows were behind
 
     def __init__(self, weight: Tensor) -> None:
         self.weight = weight
@@ -52,8 +55,22 @@ class Behind:
                 watched.watch(self._watched, weakref.WeakMethod(self.use))
                 self.used_by, self._states = None, states
 
-    def is_watching(self, states: Sequence[Tensor]) -> bool:
-        """Whether it has been watching these very states, and has seen no use."""
+    def note_lookups(self) -> None:
+        """Begin a new list of the ids that are looked up."""
+        self.looked_up, self._noted = [], 0
+
+    def rows_for(self, ids: Tensor | None) -> Tensor:
+        """The table's rows, of which those that some unchecked ids name are current."""
+        if self.catch_up and self.looked_up is not None and ids is not None:
+            self.looked_up.append(ids.reshape(-1).to(self.weight.device, torch.int64, copy=True))
+            self._noted += ids.numel() + 1
+            if self._noted > _MOST_NOTED + len(self.weight):
+                self.use()
+        return catch_up(ids) if (catch_up := self.catch_up) else self.weight.detach()
+
+    def is_watching(self, states: Sequence[Tensor] | None = None) -> bool:
+        """Whether it has been watching these very states, or else any, and has seen no use."""
+        states = (self._states or ()) if states is None else states
         own = [id(x) for x in states if type(x) is watched.Watched]  # which a swap may have ended
         return self._states is not None and [*map(id, self._states)] == own
 

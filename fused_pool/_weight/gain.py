@@ -53,7 +53,8 @@ READ = Cause(
 )
 READ_IN_BACKWARD = Cause(
     "DistributedDataParallel or a hook needs all of its gradient during backward",
-    "Remove the hook; on several ranks, use fused_pool.distributed.shard_tables",
+    "Remove the hook. On several ranks, call fused_pool.fuse after init_process_group and before "
+    "DistributedDataParallel, on the very module that it wraps",
 )
 _HOOKED = Cause(
     "it has a hook from register_hook, which needs all of its gradient",

@@ -122,7 +122,7 @@ class Guard:
         with LOCK, _torch.without_subclasses():
             if ids is None or faults.is_capturing(self.weight.device):
                 self.behind.use()
-            return catch_up(ids) if (catch_up := self.behind.catch_up) else self.weight.detach()
+            return self.behind.rows_for(ids)
 
     def snapshot(self) -> Snapshot:
         """The rows as they are now, for as long as it is held."""

@@ -17,7 +17,10 @@ from .. import _torch
 from .._core.changes import Steps, noting_version
 from .._extension import ops
 from . import record
-from .published import PublishedWeight
+from .published import PublishedWeight, unseen
+from .share import Share
+
+_TELLING = PublishedWeight, Share  # the types that tell of their writers
 
 
 class _Changed(NamedTuple):
@@ -119,7 +122,7 @@ class Journal:
             self._restart()
         self.open()
         self.close()
-        is_watched = type(self.table) is PublishedWeight or (self._watch() and self._is_lost)
+        is_watched = type(self.table) in _TELLING or (self._watch() and self._is_lost)
         if (
             not is_watched
             or self.is_compiled
@@ -213,7 +216,7 @@ def _take_marks(marks: Tensor) -> Tensor:
 
 
 def _bytes(rows: Tensor) -> Tensor:
-    flat = rows.detach().contiguous().view(-1).view(torch.uint8)
+    flat = unseen(rows).contiguous().view(-1).view(torch.uint8)
     return flat.view(len(rows), rows.shape[1] * rows.element_size())
 
 

@@ -15,6 +15,7 @@ from torch.compiler import is_dynamo_compiling
 from .. import _torch
 from . import record
 from .guard import is_for_a_parameter
+from .share import local
 from .watched import FACTS
 
 # What neither writes the rows unseen nor gives a way to. The extension calls the first two.
@@ -91,6 +92,6 @@ def _serve(func: Any, types: Any, args: Any, kwargs: dict[str, Any]) -> Any:
 def unseen(weight: Tensor) -> Tensor:
     """The rows, for our own code that only reads them, or that tells the journal what it writes."""
     if not issubclass(type(weight), SeeingWeight):
-        return weight.detach()
+        return local(weight).detach()
     with _torch.without_subclasses():
         return weight.detach()

@@ -14,8 +14,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._core.ranks import Group
-
 nobody: Any = type(None)  # called, it answers as a dead weak reference does, and as quickly
 
 
@@ -25,12 +23,7 @@ class Record:
     # Of a table of raw ids.
     is_hashed = False
     index: Callable[[], Any] = nobody  # a weak reference
-    # Of a shard.
-    is_shard = False
-    group: Group = None
-    has_peers = False  # the group has other ranks
-    is_managed = False  # by `shard_tables`
-    is_hooked = False  # to recognise its dense gradient
+    shard: Any = None  # whose rows it had at its last lookup, which its deferred gradient must say
     # Of its optimizers and publishers, which end these weak references by letting go.
     claim: "Callable[[], Claim | None]" = nobody
     journal: Callable[[], Any] = nobody
@@ -38,6 +31,7 @@ class Record:
     is_replayed = False  # a CUDA graph steps it, which the host does not see
     is_captured = False  # a CUDA graph reads it, or its state
     is_sparse_due = False  # a call has asked for a sparse gradient since the last step
+    averaged_over: Any = None  # the ranks that have shared its gradient since its last fused step
     # Of its gain from deferral.
     is_looked_up = False  # by us, ever, while it was claimed
     name = ""  # in a fused model
@@ -102,7 +96,7 @@ def for_life(parameter: Tensor) -> Record:
 
 
 def _end(key: int, record: Record) -> None:
-    _forget(records, key, weakref.ref(record))  # a shard's gradient may go on holding it
+    _forget(records, key, weakref.ref(record))  # a deferred gradient may go on holding it
 
 
 @contextmanager
@@ -123,8 +117,3 @@ def swappable(parameter: Tensor | None, always: bool = False) -> Iterator[None]:
 def swap(a: Tensor, b: Tensor) -> None:
     with swappable(a, always=True), swappable(b, always=True):
         torch.utils.swap_tensors(a, b)
-
-
-def shards() -> list[Tensor]:
-    endings = [x.ending for ref in list(records.values()) if (x := ref()) and x.is_shard]
-    return [alive[0] for ending in endings if ending and (alive := ending.peek())]

@@ -5,7 +5,6 @@ Every function here is a collective: all the ranks of the group must call it, in
 
 from ._average import average_gradients
 from ._checkpoint import load, save
-from ._model import shard_tables
-from ._sharded import shard
+from ._model import shard, shard_tables
 
 __all__ = ["average_gradients", "load", "save", "shard", "shard_tables"]

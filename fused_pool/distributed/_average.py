@@ -2,6 +2,7 @@
 
 import zlib
 from collections.abc import Iterable
+from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -10,21 +11,58 @@ from torch import Tensor
 from .._backends import default
 from .._core import ranks
 from .._core.bags import row_sparse, sum_dtype
-from .._core.parts import Rows
+from .._core.parts import Gradient, Rows, unpadded
+from .._grad.decay import Decay
+from .._grad.deferred import stand_in, unmultiplied
+from .._grad.pending import Pending
 from .._grad.rows import checked_gradient
 from .._weight import record
+from .._weight.guard import guard
+from .._weight.share import shard_of
 
 _NONE, _DENSE = -1, -2  # in place of a number of rows
 
 
-def _checked(parameter: Tensor) -> Tensor | Rows | None:
-    if record.read(parameter).is_shard:
+class _Kind(NamedTuple):
+    """What a rank tells the others of one gradient."""
+
+    rows: int = _NONE  # that it lists
+    is_deferred: bool = False
+    is_dense: bool = False  # it is deferred, and its other rows are zeros to an optimizer
+    has_decay: bool = False
+    decay: float = 0  # the factor of its L2 term
+
+
+def _checked(parameter: Tensor) -> tuple[_Kind, Rows | None]:
+    if shard_of(parameter):
         raise ValueError("a sharded table's gradient is already the mean; leave it out")
     if record.read(parameter).is_hashed:
         raise ValueError(
             "a hashed table's replicas give one id different rows; use fused_pool.distributed.shard"
         )
-    return None if parameter.grad is None else checked_gradient(parameter)
+    if parameter.grad is None:
+        return _Kind(), None
+    if (pending := unmultiplied(parameter.grad)) and pending.value.shape == parameter.shape:
+        decay, is_dense = pending.decay, not pending.is_sparse()
+        if (not decay or decay.weight.is_current_in(parameter)) and (listed := pending.listed()):
+            rows, factor = unpadded(listed, len(parameter)), float(decay.factor) if decay else 0
+            return _Kind(len(rows.values), True, is_dense, bool(decay), factor), rows
+    grad = checked_gradient(parameter)
+    return (_Kind(len(grad.values)), grad) if isinstance(grad, Rows) else (_Kind(_DENSE), None)
+
+
+def _gradient(parameter: Tensor, rows: Rows, kinds: list[_Kind]) -> Tensor:
+    """The mean of gradients that list rows. It is deferred if any of them was."""
+    shape, dtype = parameter.shape, parameter.grad_dtype or parameter.dtype
+    if not any(x.is_deferred for x in kinds):
+        return row_sparse(rows.indices, rows.values.to(dtype), shape)
+    mean, decay = Gradient((rows,), shape, dtype, not any(x.is_dense for x in kinds)), None  # type: ignore[arg-type]
+    if any(x.has_decay for x in kinds):
+        factor = rows.values.new_tensor(sum(x.decay for x in kinds) / len(kinds))
+        decay = Decay(factor, guard(parameter).snapshot())
+    pending = Pending(mean, record.hold(parameter), decay)
+    pending.replace(rows)  # which are sorted already
+    return stand_in(pending)
 
 
 def _padded_bytes(tensor: Tensor) -> Tensor:
@@ -49,10 +87,9 @@ def _mean_rows(
     ]
     device = ranks.carrier([p for p, _, _ in sparse], group)
     parts = [_padded_bytes(x).to(device) for _, rows, _ in sparse for x in rows or ()]
-    spare = max(*map(sum, sizes), 8) - sum(map(len, parts))
-    parts.append(torch.zeros(spare, dtype=torch.uint8, device=device))
-    buffers = ranks.gather(torch.cat(parts), group)
-    fields = [x[: sum(own)].split(own) for x, own in zip(buffers, sizes, strict=True)]
+    own = torch.cat([torch.empty(0, dtype=torch.uint8, device=device), *parts])
+    buffers = ranks.gather_ragged(own, list(map(sum, sizes)), group)
+    fields = [x.split(own) for x, own in zip(buffers, sizes, strict=True)]
 
     means = []
     for i, (parameter, _, counts) in enumerate(sparse):
@@ -72,7 +109,8 @@ def average_gradients(parameters: Tensor | Iterable[Tensor], group: ranks.Group 
     """Replace each gradient by its mean over the ranks, sending only the rows that were touched.
 
     Every rank gets the same bits, as sorted, distinct rows. A missing gradient counts as zero, and
-    stays missing only if no rank has one. One that is dense on any rank is all-reduced.
+    stays missing only if no rank has one. A deferred one stays deferred, and one that is dense on
+    any rank is all-reduced.
 
     Raises:
         ValueError: on every rank, with no gradient changed, for a hashed or sharded table, or if
@@ -83,33 +121,31 @@ def average_gradients(parameters: Tensor | Iterable[Tensor], group: ranks.Group 
     world, device = dist.get_world_size(group), ranks.device_of(group)
     with ranks.together(group):
         listed = list(dict.fromkeys([parameters] if isinstance(parameters, Tensor) else parameters))
-        grads = list(map(_checked, listed))
-    kinds = repr([(p.shape, p.dtype) for p in listed]).encode()
-    summary = torch.tensor([len(listed), zlib.crc32(kinds)], device=device)
+        checked = list(map(_checked, listed))
+    shapes = repr([(p.shape, p.dtype) for p in listed]).encode()
+    summary = torch.tensor([len(listed), zlib.crc32(shapes)], device=device)
     if any(not torch.equal(other, summary) for other in ranks.gather(summary, group)):
         raise ValueError(
             "the ranks must list parameters of the same shapes and dtypes, in one order"
         )
     if not listed:
         return
-    own = [_NONE if g is None else len(g.values) if isinstance(g, Rows) else _DENSE for g in grads]
-    counts = torch.stack(ranks.gather(torch.tensor(own, device=device), group), 1).tolist()
+    own = torch.tensor([kind for kind, _ in checked], dtype=torch.float64, device=device)
+    told = torch.stack(ranks.gather(own, group), 1).tolist()
+    kinds = {p: [_Kind(*x) for x in each] for p, each in zip(listed, told, strict=True)}
 
     sparse, results = [], {}
-    for parameter, grad, numbers in zip(listed, grads, counts, strict=True):
-        if _DENSE in numbers:
-            dense = torch.zeros_like(parameter) if grad is None else parameter.grad
-            assert dense is not None
+    for parameter, (_, rows) in zip(listed, checked, strict=True):
+        if _DENSE in (counts := [int(x.rows) for x in kinds[parameter]]):
+            dense = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
             dense = dense.to_dense().to(parameter.grad_dtype or parameter.dtype)
             mean = (dense / world).contiguous().to(ranks.carrier([dense], group))
             dist.all_reduce(mean, group=group)
             results[parameter] = mean.to(dense.device)
-        elif max(numbers) > _NONE:
-            assert not isinstance(grad, Tensor)
-            sparse.append((parameter, grad, [max(n, 0) for n in numbers]))
+        elif max(counts) > _NONE:
+            sparse.append((parameter, rows, [max(n, 0) for n in counts]))
     means = _mean_rows(sparse, group) if sparse else []
     for (parameter, _, _), rows in zip(sparse, means, strict=True):
-        values = rows.values.to(parameter.grad_dtype or parameter.dtype)
-        results[parameter] = row_sparse(rows.indices, values, parameter.shape)
+        results[parameter] = _gradient(parameter, rows, kinds[parameter])
     for parameter, mean in results.items():
         parameter.grad = mean

@@ -8,17 +8,19 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
 from .. import _torch
+from .._core import ranks
 from .._core.bags import Lookup, Matrix, sum_dtype
 from .._core.batch import Batch
 from .._core.forms import Call, drop_in_offsets, shaped
-from .._grad import shares
 from .._pool import route
-from .._tables import driver, wrappers
+from .._tables import driver
 from .._tables.collection import weight_for_call
 from .._tables.protocol import Trainable
+from .._weight.share import local, shard_of
 from ._combine import as_lookups, in_one_call
 from ._exchange import agree
 from ._replies import serve
@@ -33,9 +35,11 @@ _SIGNATURE = inspect.signature(Trainable.forward)
 
 def _whole(table: Any, rows: Matrix) -> Matrix:
     """A stand-in with the whole table's shape, to check a call against."""
-    if table._has_raw_ids() or not (table._is_shard and isinstance(rows, Tensor)):
+    if not (table._is_shard and isinstance(rows, Tensor)):
         return rows
-    return rows.new_empty_strided((table.num_embeddings, rows.shape[1]), (0, 0))
+    if table._has_raw_ids():
+        return local(rows)
+    return local(rows).new_empty_strided((table.num_embeddings, rows.shape[1]), (0, 0))
 
 
 def _alone(table: Trainable, call: Call) -> list[driver.Feature]:
@@ -64,15 +68,31 @@ def _request(
 ) -> Requests:
     """Check all that this rank can, and sort its ids by their owners."""
     for table in batches:
-        wrappers.refuse_ddp(table, table.weight)
+        if getattr(shard_of(table.weight), "weight", 0) != id(table.weight):
+            table._type_shard()  # it has been replaced
         table._confirm_rows()
-    if local := [x for x in zip(features, lookups, strict=True) if x[0].table not in batches]:
-        driver.check_values(*zip(*local, strict=True))
+    if whole := [x for x in zip(features, lookups, strict=True) if x[0].table not in batches]:
+        driver.check_values(*zip(*whole, strict=True))
     try:
         return request(batches, world)
     except (IndexError, ValueError):
         driver.check_values(features, lookups)  # to name the culprit
         raise
+
+
+def _check_ddp(ddp: Any, tables: list[Trainable], group: ranks.Group) -> None:
+    if _torch.averaged_by(ddp).intersection(id(p) for x in tables for p in x.parameters()):
+        raise ValueError(
+            "DistributedDataParallel would mix the rows of a sharded table; call "
+            "fused_pool.distributed.shard_tables last, on the very module that it wraps"
+        )
+    groups = ddp.process_group, group or dist.group.WORLD
+    theirs, own = map(dist.get_process_group_ranks, groups)
+    if set(own) != set(theirs):
+        raise ValueError(
+            f"a table is sharded over the ranks {own}, but DistributedDataParallel is on {theirs}; "
+            "give both the same group"
+        )
 
 
 def forward(module: Sharded, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Tensor:
@@ -85,32 +105,40 @@ def forward(module: Sharded, arguments: tuple[Any, ...], keywords: dict[str, Any
         return shard(*arguments, **keywords)
     read: Any = _read_table if tables[0]._is_pooled else _read_unpooled
     read = read if names is None else _read_collection
-    world, error = module._place.world, None
+    world, error, call = module._place.world, None, None
     try:
+        if (ddp := _torch.active_ddp()) is not None:
+            _check_ddp(ddp, tables, module._group)
         lookups = driver.read(features := read(shard, *arguments, **keywords))
         whole = driver.by_table(features, lookups)
         batches = {table: whole.pop(table) for table in tables}
         sizes = (requests := _request(features, lookups, batches, world)).sizes
+        call = module._recent.repeated(requests)
     except Exception as caught:
         error, sizes = caught, torch.zeros(world, len(tables), 2, dtype=torch.int64, device="cpu")
-    learns, weights = torch.is_grad_enabled(), [table.weight for table in tables]
+    weights = [table.weight for table in tables]
+    if call is None:
+        exchange = agree(sizes, _number(module, tables), error, module._group)
+        module._token += 1
+        replies = serve(tables, requests.message.to(weights[0].device), exchange)
+        if ddp is not None and world > 1:
+            call = module._recent.add(requests, replies)
+    replies, late = call[1:] if call else (replies, None)
+    own = dict(zip(tables, map(iter, uses_of(requests, batches, replies)), strict=True))
+    uses = [next(own[x.table]) for x in features if x.table in own]
+    if whole or (out := in_one_call(replies, uses, late)) is None:
+        out = _pool(features, as_lookups(replies, uses, late), whole, weights[0].dtype)
+    out = route.cast(out, weights[0].dtype)
+    return shaped(out, lookups[0], features[0].call.ids) if names is None else out
+
+
+def _number(module: Sharded, tables: list[Trainable]) -> int:
+    """What tells this call from all others, and from one with other settings."""
     states = [
         (x.training, x._calls_change_it(), x._repeats_counted(), x._table_backend) for x in tables
     ]
-    learners = [learns and weight.requires_grad for weight in weights]
-    call = zlib.crc32(f"{module._token} {states} {learners}".encode())
-    exchange = agree(sizes, call, error, module._group)
-    module._token += 1
-
-    for weight in weights:  # the Parameter may have been replaced
-        shares.mark(weight, module._group, world, module._is_managed)
-    replies = serve(tables, requests.message.to(weights[0].device), exchange)
-    own = dict(zip(tables, map(iter, uses_of(requests, batches, replies)), strict=True))
-    uses = [next(own[x.table]) for x in features if x.table in own]
-    if whole or (out := in_one_call(replies, uses)) is None:
-        out = _pool(features, as_lookups(replies, uses), whole, weights[0].dtype)
-    out = route.cast(out, weights[0].dtype)
-    return shaped(out, lookups[0], features[0].call.ids) if names is None else out
+    learners = [torch.is_grad_enabled() and x.weight.requires_grad for x in tables]
+    return zlib.crc32(f"{module._token} {states} {learners}".encode())
 
 
 def _pool(

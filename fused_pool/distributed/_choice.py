@@ -1,11 +1,9 @@
 """Decides which of a model's tables are sharded, and which stay whole on every rank."""
 
 import copy
-import gc
 from typing import Any, NamedTuple
 
 from torch import nn
-from torch.nn.parallel import DistributedDataParallel
 
 from .. import _torch
 from .._core import ranks
@@ -15,7 +13,7 @@ from .._tables.indexed import Indexed
 from .._tables.protocol import Table, Trainable, has_own_forward
 from ._sharded import Sharded
 
-_WRAPPED = "shard the tables before DistributedDataParallel or FSDP wraps them"
+WRAPPED = "shard the tables before DistributedDataParallel or FSDP wraps them"
 
 
 class Choice(NamedTuple):
@@ -34,18 +32,18 @@ def as_ours(table: Any) -> Trainable:
     return table
 
 
-def choose(model: nn.Module, min_rows: int) -> Choice:
-    """Raises if a table can be neither sharded nor replicated."""
+def choose(model: nn.Module, min_rows: int, is_strict: bool) -> Choice:
+    """Raises if a table can be neither sharded nor replicated, or with ``is_strict`` not sharded."""
     named = tables_of(model, True)
     if any(ranks.is_spread(p) for x in named.values() for p in x.parameters()):
-        raise ValueError(_WRAPPED)
+        raise ValueError(WRAPPED)
     done = {x for held in model.modules() if isinstance(held, Sharded) for x in held.modules()}
     tables = {
         table: name for name, table in named.items() if table not in done and _has_floats(table)
     }
     reasons = {table: why for table in tables if (why := _refusal(table))}
     for module in model.modules():
-        if isinstance(module, EmbeddingBagCollection) and not _is_plain(module):
+        if isinstance(module, EmbeddingBagCollection) and not _is_plain(module, is_strict):
             why = f"is in a {type(module).__name__} that is more than a plain collection"
             reasons |= {x: why for x in module._tables().values() if x in tables}
     for tie in ties(model):
@@ -67,41 +65,25 @@ def choose(model: nn.Module, min_rows: int) -> Choice:
         elif table in reasons and (is_hashed or table.weight.is_meta):
             kind = "has raw ids" if is_hashed else "is on the meta device"
             raise ValueError(f"{name} {kind}, but cannot be sharded: it {reasons[table]}")
+        elif table in reasons and is_strict:
+            raise ValueError(f"{name} cannot be sharded: it {reasons[table]}")
         elif table in reasons:
             choice.refused[table] = f"{name} {reasons[table]}, and stays whole on every rank"
         else:
             choice.sharded[table] = name
-    if choice.sharded and _outside_use(model, choice.sharded):
-        gc.collect()  # it may be by garbage
-        if why := _outside_use(model, choice.sharded):
-            raise ValueError(why)
     return choice
-
-
-def _outside_use(model: nn.Module, tables: dict[Any, str]) -> str | None:
-    """Why not, if any module outside the model would take a shard for the whole weight."""
-    names = {id(table.weight): name for table, name in tables.items()}
-    own = {id(_torch.parameters(x)) for x in model.modules()}
-    # Nothing else tells who holds a Parameter. A module may be only half built.
-    modules = (x for x in gc.get_objects() if issubclass(type(x), nn.Module))
-    for x in (x for x in modules if "training" in vars(x)):
-        if isinstance(x, DistributedDataParallel) and names.keys() & map(id, x.parameters()):
-            return _WRAPPED
-        held = _torch.parameters(x)
-        if id(held) not in own and (tied := names.keys() & map(id, held.values())):
-            return (
-                f"the weight of {names[tied.pop()]} is tied to a {type(x).__name__} outside the "
-                "model; shard a model that has both"
-            )
-    return None
 
 
 def _has_floats(table: Any) -> bool:
     return isinstance(table, Trainable) or not isinstance(table, Table)
 
 
-def _is_plain(collection: EmbeddingBagCollection) -> bool:
-    if type(collection) is not EmbeddingBagCollection or "forward" in vars(collection):
+def _is_plain(collection: EmbeddingBagCollection, takes_subclass: bool) -> bool:
+    kind = type(collection)
+    is_same = kind is EmbeddingBagCollection or takes_subclass
+    if not (is_same and kind.forward is EmbeddingBagCollection.forward) or "forward" in vars(
+        collection
+    ):
         return False
     has_tensors = _torch.parameters(collection) or _torch.buffers(collection)
     return not has_tensors and len(_torch.submodules(collection)) == 1

@@ -8,15 +8,16 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from .. import _torch
-from .._backends import default
-from .._backends.base import Backend, written
+from .._backends import choose, default
 from .._core.bags import Bags, Lookup, Options
-from .._core.parts import Gradient, Rows
+from .._core.modes import SUM
+from .._core.parts import Product
 from .._extension import accepted, kernels
-from .._grad.attach import attach
+from .._grad.attach import Edge, attach
 from .._pool import eager
 from ._exchange import Flats
-from ._replies import Replies
+from ._late import delayed
+from ._replies import Replies, WayBack
 
 
 class Use(NamedTuple):
@@ -28,7 +29,14 @@ class Use(NamedTuple):
     options: Options
 
 
-def in_one_call(replies: Replies, uses: Sequence[Use]) -> Tensor | None:
+class Late(NamedTuple):
+    """Of a call whose exchange is to end the backward pass, what a repeat of it must keep."""
+
+    number: int  # which orders the exchanges
+    edges: list[Edge]  # by table
+
+
+def in_one_call(replies: Replies, uses: Sequence[Use], late: Late | None) -> Tensor | None:
     """The results side by side from one native call and one node, or None if it cannot be."""
     learners = replies.learners()
     if not (replies.is_native and _torch.is_eager() and len(learners) in (0, len(replies.widths))):
@@ -43,19 +51,20 @@ def in_one_call(replies: Replies, uses: Sequence[Use]) -> Tensor | None:
         return out
     # They are saved too, so that autograd refuses any that has changed.
     saved = [x for use in uses for x in (use.weights, *use.bags[1:3]) if x is not None]
-    return _attach(out, replies, learners, saved, lambda x: accepted(kernels.spread(x, *layout)))
+    return _attach((out,), replies, saved, lambda x: accepted(kernels.spread(x, *layout)), late)[0]
 
 
-def as_lookups(replies: Replies, uses: Sequence[Use]) -> list[Lookup]:
+def as_lookups(replies: Replies, uses: Sequence[Use], late: Late | None) -> list[Lookup]:
     """The features' lookups on a matrix for each table, which any route can pool."""
     layout, learners = replies.exchange.asking, replies.learners()
     tables = layout.by_table(replies.flats, replies.widths)
 
     def gradient(*grads: Tensor) -> Flats:
-        return layout.by_rank(dict(zip(learners, map(_every_row, grads), strict=True)))
+        means = (_every_row(x) / len(layout.words) for x in grads)
+        return layout.by_rank(dict(zip(learners, means, strict=True)))
 
     if learners:
-        attached = _attach(tuple(tables[t] for t in learners), replies, learners, (), gradient)
+        attached = _attach(tuple(tables[t] for t in learners), replies, (), gradient, late)
         for t, own in zip(learners, attached, strict=True):
             tables[t] = own
     return [Lookup(tables[x.table], *x[1:]) for x in uses]
@@ -70,30 +79,25 @@ def _every_row(grad: Tensor) -> Tensor:
 
 
 def _attach(
-    results: Any, replies: Replies, learners: list[int], saved: Sequence[Tensor], gradient: Any
-) -> Any:
-    """``gradient`` gives the replies', from the results'."""
-    weights, _, _, sparse, _ = zip(*(replies.shards[t] for t in learners), strict=True)
-    parts_of = partial(_parts, replies.way_back(learners), gradient)
-    return attach(results, weights, sparse, saved, parts_of, _Summed())
+    results: tuple[Tensor, ...], replies: Replies, saved: Any, gradient: Any, late: Late | None
+) -> tuple[Tensor, ...]:
+    """``gradient`` gives the replies', divided by the number of ranks, from the results'."""
+    learners = replies.learners()
+    weights, _, _, sparse, names = zip(*(replies.shards[t] for t in learners), strict=True)
+    backend = choose(names[0] if len(set(names)) == 1 else None, results[0], SUM)
+    parts_of = partial(_parts, replies.way_back(), gradient)
+    if not (late and all(x.is_leaf for x in weights)):
+        return attach(results, weights, sparse, saved, parts_of, backend)
+    results = attach(results, weights, sparse, (), parts_of, backend)
+    vars(node := results[0].grad_fn)["edges"] = [late.edges[t] for t in learners]
+    _torch.set_turn(node, late.number)
+    return delayed(results, weights, saved)
 
 
-def _parts(collect: Any, gradient: Any, _: Any, *grads: Tensor) -> list[tuple[Rows]]:
-    means: list[Rows] = []
-    values = _means(collect, gradient, means, *grads)
-    values = [values] if isinstance(values, Tensor) else values  # torch unwraps one
-    return [(Rows(mean.indices, own),) for mean, own in zip(means, values, strict=True)]
+def _parts(way: WayBack, gradient: Any, _: Any, *grads: Tensor) -> list[tuple[Product, ...]]:
+    return way.parts(_sent(way, gradient, *grads))
 
 
 @once_differentiable
-def _means(collect: Any, gradient: Any, means: list[Rows], *grads: Tensor) -> Any:
-    """Adds each shard's rows to ``means``, and returns their values."""
-    means += collect(gradient(*grads))
-    return tuple(x.values for x in means)
-
-
-class _Summed(Backend):
-    """The back end of gradients whose only part is new, sorted rows, as a shard's is."""
-
-    def accumulate(self, gradients: Sequence[Gradient]) -> list[Tensor]:
-        return [written(rows, x) for x in gradients for rows in x.parts if isinstance(rows, Rows)]
+def _sent(way: WayBack, gradient: Any, *grads: Tensor) -> tuple[Tensor, ...]:
+    return tuple(way.exchange.to_owners(gradient(*grads), way.widths))

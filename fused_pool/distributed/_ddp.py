@@ -1,103 +1,88 @@
-"""Takes the tables of `shard_tables` out of a DistributedDataParallel that wraps their model."""
+"""Tells DistributedDataParallel to leave a model's tables alone, through the model's own list.
 
-import functools
-from collections.abc import Iterator
+DDP reads that list once, as it wraps the model. Only then is it worked out, so it is never stale.
+"""
+
+import weakref
+from collections.abc import Iterable, Iterator
 from typing import Any
 
-import torch.distributed as dist
 from torch import Tensor, nn
-from torch.nn.parallel import DistributedDataParallel
 
 from .. import _torch
-from .._tables import wrappers
-from .._tables.protocol import Trainable
-from ._replicas import keep_equal, replicas_of
+from .._tables.protocol import Table
+from . import _replicas
 
 
-@functools.cache
-def watch() -> None:
-    wrappers.before_ddp_wraps(_take_out)
-    setattr(nn.Module, _torch.DDP_IGNORES, _Ignored())
+def keep_out(model: nn.Module) -> None:
+    """Have any DDP that wraps this very module ignore its sharded, replicated and fused tables."""
+    if type(own := vars(model).get(_torch.DDP_IGNORES, ())) is not _Ignored:
+        vars(model)[_torch.DDP_IGNORES] = _Ignored(model, own)
 
 
-def _shards(model: nn.Module) -> dict[str, tuple[Tensor, Trainable]]:
-    """The tensors of the model's shards, by each of their names."""
-    owners = wrappers.owners()
-    named = (*model.named_parameters(remove_duplicate=False), *model.named_buffers())
-    return {
-        key: (x, own)
-        for key, x in named
-        if (own := owners.get(id(x))) is not None and own._is_managed
-    }
+class _Ignored(list[str]):
+    """The user's own names of what DDP is to ignore. Whoever goes through them also gets ours."""
 
+    def __init__(self, model: nn.Module, own: Iterable[str]) -> None:
+        super().__init__(own)
+        self._model = weakref.ref(model)
 
-class _Ignored:
-    """Any module's list of what DDP leaves alone, with the shards added for other readers.
+    def __reduce_ex__(self, _: Any) -> Any:
+        return list, (self.copy(),)
 
-    Before it tests or predicts, Lightning copies all else from the first rank to the others. It
-    asks the outermost module, which `shard_tables` may never have seen.
-    """
+    def __deepcopy__(self, memo: dict[int, Any]) -> list[str]:
+        twin = memo.get(id(self._model()))
+        return self.copy() if twin is None else _Ignored(twin, self.copy())
 
-    def __get__(self, module: nn.Module | None, _: Any = None) -> Any:
-        if module is None:
-            return self
-        own, shards = vars(module).setdefault(_torch.DDP_IGNORES, []), _shards(module)
-        if not shards:
-            return own
-        # DDP would refuse a model of nothing but shards before it could be lent a parameter.
-        if _torch.is_within(DistributedDataParallel.__init__):
-            return [key for key in own if key not in shards]
-        own = own if isinstance(own, list) else list(own)  # the caller may mean to add to it
-        own += sorted(shards.keys() - own)
-        return own
-
-    def __set__(self, module: nn.Module, names: Any) -> None:
-        vars(module)[_torch.DDP_IGNORES] = names
-
-    def __delete__(self, module: nn.Module) -> None:
-        vars(module).pop(_torch.DDP_IGNORES, None)
-
-
-def _take_out(ddp: Any, model: nn.Module) -> None:
-    group, shards = ddp.process_group, _shards(model)
-    for key, (_, table) in shards.items():
-        groups = group, table._shard_group or dist.group.WORLD
-        theirs, own = map(dist.get_process_group_ranks, groups)
-        if set(own) != set(theirs):
-            raise ValueError(
-                f"{key} is sharded over the ranks {own}, but DistributedDataParallel is on "
-                f"{theirs}; give both the same group"
-            )
-    keep_equal(model, group)
-    for weight in (replicas := [p for p in replicas_of(model) if p.requires_grad]):
-        dist.broadcast(weight.detach(), group=group, group_src=0)
-    if not (ours := dict.fromkeys([*(x for x, _ in shards.values()), *replicas])):
-        return
-    named, ignored = list(model.named_parameters(remove_duplicate=False)), ddp.parameters_to_ignore
-    # In one place, DDP names the model's own parameters with a leading dot.
-    ignored.update(shards, (x for key, p in named if p in ours for x in (key, f".{key}")))
-    if not any(p.requires_grad and key not in ignored for key, p in named):
-        _lend_parameter(ddp, model, next(iter(ours)))
+    def __iter__(self) -> Iterator[str]:
+        names = self.copy()
+        if (model := self._model()) is None:
+            return iter(names)
+        shards = [x for x in model.modules() if isinstance(x, Table) and x._is_shard]
+        whole = {k: p for k, p in _replicas.whole_tables(model).items() if k not in names}
+        ours = {
+            *whole.values(),
+            *(x for own in shards for x in (*own.parameters(), *own.buffers())),
+        }
+        every = {"remove_duplicate": False}
+        named = [*model.named_parameters(**every), *model.named_buffers(**every)]  # type: ignore[arg-type]
+        # In one place, DDP names the model's own parameters with a leading dot.
+        prefixes = "", ".", *_torch.WRAPPER_PREFIXES
+        names += [prefix + key for key, x in named if x in ours for prefix in prefixes]
+        if whole:
+            _replicas.await_ddp(model, list(whole))
+        learners = [x for key, x in named if x.requires_grad]
+        if ours and not any(x.requires_grad for key, x in named if key not in names):
+            _StandIn.lend(model, next(iter(learners or ours)))
+        return iter(names)
 
 
 class _StandIn(nn.Module):
-    """Has a parameter only for whoever asks this very module, as DDP does and optimizers do not."""
+    """Lends a parameter to DDP, which refuses a model that has nothing but our tables.
 
-    def __init__(self, like: Tensor) -> None:
+    DDP first lists the model's parameters, and then asks each module for its own. So it shows in
+    one listing, answers whoever asks it directly, and leaves once DDP's reducer has the parameter.
+    """
+
+    def __init__(self, holder: nn.Module, like: Tensor) -> None:
         super().__init__()
-        self._lent = [("stand_in", nn.Parameter(like.new_zeros(1)))]
+        self.lent = nn.Parameter(like.new_zeros(1))
+        self._kept = holder, self.lent
+
+    @classmethod
+    def lend(cls, model: nn.Module, weight: Tensor) -> None:
+        own = (x for x in model.modules() if id(weight) in map(id, _torch.parameters(x).values()))
+        holder = next(own, model)
+        holder.add_module("stand_in", cls(holder, weight))
 
     def named_parameters(self, *_: Any, **__: Any) -> Iterator[tuple[str, nn.Parameter]]:
-        return iter(self._lent)
+        yield "lent", self._kept[1]
 
-
-def _lend_parameter(ddp: Any, model: nn.Module, weight: Tensor) -> None:
-    """DDP cannot be built with nothing to average, and a model may be nothing but tables."""
-    holder = next(x for x in model.modules() if weight in set(x.parameters(recurse=False)))
-    holder.add_module("stand_in", _StandIn(weight))
-
-    def take_back(*_: Any) -> None:
-        hook.remove()
-        _torch.submodules(holder).pop("stand_in", None)
-
-    hook = ddp.register_forward_pre_hook(take_back)
+    def named_modules(self, memo: Any = None, prefix: str = "", *_: Any, **__: Any) -> Any:
+        holder, lent = self._kept
+        if _torch.is_held_natively(lent):  # a new dict, since the old one is being gone through
+            others = {k: x for k, x in _torch.submodules(holder).items() if x is not self}
+            vars(holder)[_torch.MODULES] = others
+            return
+        yield prefix, self
+        _torch.parameters(self).clear()

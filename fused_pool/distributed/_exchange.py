@@ -10,7 +10,6 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from .. import _torch
 from .._core import ranks
 from .._extension import ops
 
@@ -32,13 +31,16 @@ class Layout(NamedTuple):
         splits[self.rank] = 0
         return splits
 
-    def by_table(self, flats: Flats, widths: Sequence[int]) -> list[Tensor]:
-        """A matrix for each table, with all the ranks' rows."""
+    def pieces(self, flats: Flats, widths: Sequence[int]) -> list[tuple[Tensor, ...]]:
+        """Each table's rows, flat, by rank."""
         by_rank = list(flats[0].split_with_sizes(self.splits(widths)))
         by_rank[self.rank] = flats[1]
         sizes = (list(map(int.__mul__, own, widths)) for own in self.requests)
-        parts = zip(*map(Tensor.split_with_sizes, by_rank, sizes), strict=True)
-        totals = map(sum, zip(*self.requests, strict=True))
+        return list(zip(*map(Tensor.split_with_sizes, by_rank, sizes), strict=True))
+
+    def by_table(self, flats: Flats, widths: Sequence[int]) -> list[Tensor]:
+        """A matrix for each table, with all the ranks' rows."""
+        parts, totals = self.pieces(flats, widths), map(sum, zip(*self.requests, strict=True))
         return list(map(Tensor.view, map(_joined, parts), totals, widths))
 
     def by_rank(self, matrices: dict[int, Tensor]) -> Flats:
@@ -61,7 +63,6 @@ class Exchange(NamedTuple):
     asked: Layout
     call: int  # tells this call from all others
     group: ranks.Group
-    backward_group: ranks.Group
 
     def send(self, message: Tensor) -> Tensor:
         outgoing, incoming = (list(map(sum, x.words)) for x in (self.asking, self.asked))
@@ -74,13 +75,13 @@ class Exchange(NamedTuple):
     def to_owners(self, grads: Flats, widths: Sequence[int]) -> Flats:
         """Raises if the ranks are not all in this call's backward pass."""
         if len(self.asked.words) > 1:
-            call = torch.tensor([self.call], device=ranks.device_of(self.backward_group))
-            if set(torch.cat(ranks.gather(call, self.backward_group)).tolist()) != {self.call}:
+            call = torch.tensor([self.call], device=ranks.device_of(self.group))
+            if set(torch.cat(ranks.gather(call, self.group)).tolist()) != {self.call}:
                 raise RuntimeError(
                     "the ranks must run sharded tables' backward passes in one order"
                 )
         splits = self.asking.splits(widths), self.asked.splits(widths)
-        return [_all_to_all(grads[0], *splits, self.backward_group), grads[1]]
+        return [_all_to_all(grads[0], *splits, self.group), grads[1]]
 
 
 def agree(sizes: Tensor, call: int, error: Exception | None, group: ranks.Group) -> Exchange:
@@ -98,15 +99,8 @@ def agree(sizes: Tensor, call: int, error: Exception | None, group: ranks.Group)
         raise RuntimeError(
             "the ranks must call the same module, in the same mode and grad mode, on one back end"
         )
-    backward_group = ranks.twin(group) if world > 1 and _may_differ_in_order() else group
     asking, asked = (_layout(x, dist.get_rank(group)) for x in (sizes, answer[:, 1:]))
-    return Exchange(asking, asked, call, group, backward_group)
-
-
-def _may_differ_in_order() -> bool:
-    """Whether DDP allows the ranks different graphs, and so starts its collectives at any time."""
-    ddp = _torch.active_ddp() if torch.is_grad_enabled() else None
-    return ddp is not None and (ddp.find_unused_parameters or ddp.static_graph)
+    return Exchange(asking, asked, call, group)
 
 
 def _all_to_all(

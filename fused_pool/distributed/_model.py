@@ -4,7 +4,6 @@ import warnings
 from collections.abc import Container
 from typing import Any, TypeVar
 
-import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
@@ -13,26 +12,52 @@ from .._core import ranks
 from .._core.layout import WHOLE, Place
 from .._core.raw_ids import INT64, integer
 from .._tables.collection import EmbeddingBagCollection
-from .._tables.convert import unusable_weight
+from .._tables.convert import OURS, unusable_weight
+from .._tables.hooks import carry_over
 from .._tables.protocol import Trainable
 from .._weight import record
-from . import _ddp
-from ._choice import as_ours, choose
+from ._choice import WRAPPED, as_ours, choose
+from ._ddp import keep_out
 from ._replicas import keep_equal
-from ._sharded import SETTINGS, Sharded, take_hooks
-from ._split import agree_on, describe_table, describe_weight, split_table
+from ._sharded import SETTINGS, Sharded
+from ._split import agree_on, describe, describe_table, split_table
 
 _Model = TypeVar("_Model", bound=nn.Module)
 _CALLS = 2**40  # between two modules' tokens, which each call raises by one
 
 
+def shard(module: _Model, group: ranks.Group = None) -> _Model:
+    """Spread the rows of one table or collection over the ranks, in place, and return it.
+
+    It is `shard_tables` for a module that is nothing else, and raises where that would leave a
+    table whole. Each rank calls the result as before, on its own batch.
+
+    Raises:
+        TypeError: the module is no trainable table or collection.
+        ValueError: as in `shard_tables`, or a table cannot be sharded.
+
+    >>> shard(fp.EmbeddingBag(1000, 8, sparse=True))(torch.tensor([[1, 2, 999]])).shape
+    torch.Size([1, 8])
+    """
+    with ranks.together(group):
+        if not isinstance(module, (Trainable, EmbeddingBagCollection, Sharded, *OURS)):
+            raise TypeError(
+                f"expected a trainable table or a collection, not {type(module).__name__}; "
+                "shard_tables takes a whole model"
+            )
+    return _spread(module, group, 0, is_strict=True)
+
+
 def shard_tables(model: _Model, group: ranks.Group = None, *, min_rows: int = 0) -> _Model:
     """Spread the rows of every table in ``model`` over the ranks, in place, and return ``model``.
 
-    It takes torch's tables and ours, pooled or not, hashed or in collections. Each becomes what
-    `shard` would return and keeps its Parameter, so shared tables stay shared. The model can then
-    be wrapped whole in DDP, and torch's ``clip_grad_norm_`` gets the norm over all ranks. On
-    several ranks its ``state_dict()`` raises, since that would hold only one's rows: use `save`.
+    It takes torch's tables and ours, pooled or not, hashed or in collections. Each keeps its
+    Parameter, which then has this rank's rows and gets the mean gradient over the ranks. Tables on
+    the meta device are initialised in their shards, and are never whole. All the ranks must call
+    each table, and run its backward pass, together. The model can be wrapped whole in DDP.
+
+    Norms of a shard's weight or gradient cover all the ranks, and whatever would take its rows for
+    the table raises. On several ranks so does ``state_dict()``: use `save`.
 
     Args:
         min_rows: tables with fewer rows stay whole on every rank, unless they are hashed or have
@@ -40,16 +65,21 @@ def shard_tables(model: _Model, group: ranks.Group = None, *, min_rows: int = 0)
             warning, those that cannot be sharded, such as one that is tied to a linear layer.
 
     Raises:
-        ValueError: the ranks' tables differ, a table is wrapped already or tied to a module outside
-            the model, or a hashed one cannot be sharded. The model is then unchanged on every rank.
+        ValueError: the ranks' tables differ, a table is wrapped already, or a hashed one cannot be
+            sharded. The model is then unchanged on every rank.
 
     >>> model = torch.nn.Sequential(torch.nn.Embedding(1000, 8), torch.nn.Linear(8, 1))
     >>> torch.nn.parallel.DistributedDataParallel(shard_tables(model))(torch.tensor([1, 999])).shape
     torch.Size([2, 1])
     """
+    return _spread(model, group, min_rows, is_strict=False)
+
+
+def _spread(model: _Model, group: ranks.Group, min_rows: int, is_strict: bool) -> _Model:
     place = Place(dist.get_rank(group), dist.get_world_size(group))
     with ranks.together(group):
-        sharded, small, refused = choose(model, integer("min_rows", min_rows, 0, INT64[1]))
+        min_rows = integer("min_rows", min_rows, 0, INT64[1])
+        sharded, small, refused = choose(model, min_rows, is_strict)
         drawn = [x for x in small if _can_draw(x)]
         twins = {table: as_ours(table) for table in (*sharded, *drawn)}
         collections = {
@@ -59,7 +89,7 @@ def shard_tables(model: _Model, group: ranks.Group = None, *, min_rows: int = 0)
         }
         lines = [describe_table(name, twins[x]) for x, name in sharded.items()]
         for x, name in (small | refused).items():
-            lines.append(f"{name} whole {unusable_weight(x) or describe_weight(x.weight)}")
+            lines.append(f"{name} whole {unusable_weight(x) or describe(x.weight)}")
         lines += [f"{name} {x._features}" for x, name in collections.items()]
         own_seeds = [twin._shard_seed() for twin in twins.values()]
     token, seeds = agree_on(lines, own_seeds, group)
@@ -69,13 +99,12 @@ def shard_tables(model: _Model, group: ranks.Group = None, *, min_rows: int = 0)
             for (table, twin), seed in zip(twins.items(), seeds, strict=True)
         }
         for table, new in made.items():
-            for _ in range(2 * table.weight.is_meta):  # to learn now if torch would refuse
-                record.swap(table.weight, new.weight)
+            _check_swap(table.weight, new.weight)
         for notice in refused.values():
-            warnings.warn(notice, stacklevel=2)
+            warnings.warn(notice, stacklevel=3)
         is_new = not any(isinstance(x, Sharded) for x in model.modules())
         if is_new and not (sharded or small or refused):
-            warnings.warn("shard_tables changed nothing: the model has no table", stacklevel=2)
+            warnings.warn("shard_tables changed nothing: the model has no table", stacklevel=3)
 
     _hand_over(made, sharded)
     for table in (*small, *refused):
@@ -86,12 +115,25 @@ def shard_tables(model: _Model, group: ranks.Group = None, *, min_rows: int = 0)
         shards[collection] = EmbeddingBagCollection(tables, collection._features)
     for number, (module, own) in enumerate(shards.items()):
         _become(module, Sharded(own, place, group, token + number * _CALLS))
-    for module in model.modules():
-        if isinstance(module, Sharded):
-            module._manage()
-    _ddp.watch()
+    for module in model.modules():  # DDP may be given any part of the model
+        if any(isinstance(x, Sharded) or "_is_replica" in vars(x) for x in module.modules()):
+            keep_out(module)
     keep_equal(model, group)
     return model
+
+
+def _check_swap(weight: Tensor, new: Tensor) -> None:
+    """Learn now if torch would refuse to give a Parameter other contents."""
+    if guard := record.read(weight).guard():
+        guard.lower()
+    try:
+        for _ in range(2):
+            record.swap(weight, new)
+    except RuntimeError as error:
+        raise ValueError(
+            f"something else holds a table's weight: {WRAPPED}, and let go of any graph, script "
+            "module or weak reference that has it"
+        ) from error
 
 
 def _can_draw(table: Any) -> bool:
@@ -109,20 +151,16 @@ def _hand_over(made: dict[Any, Trainable], sharded: Container[Any]) -> None:
             weight.grad = None
             if (own := record.read(weight)).is_hashed:
                 own.index = record.nobody  # the shard's takes its place
-            if weight.is_meta:  # which cannot be given another device's data
-                record.swap(weight, new.weight)
-            else:
-                # Only a change of dtype makes autograd forget the old shape while a graph lives.
-                weight.data = weight.new_empty(0, dtype=torch.complex64)
-                weight.data = new.weight.detach()
+            attributes = vars(weight).copy()
+            record.swap(weight, new.weight)
+            vars(weight).update(attributes)
         if table in sharded:
             new.weight = weight
-            new._prepare_table()
 
 
 def _become(module: nn.Module, sharded: Sharded) -> None:
     """Turn the very object into the sharded one, so that nothing is left holding a stale table."""
-    take_hooks(module, sharded, keeps_weights=True)
+    carry_over(module, sharded, with_backward=True, depth=2)
     public = {name: x for name, x in vars(module).items() if not name.startswith("_")}
     vars(sharded).update({name: x for name, x in public.items() if name not in SETTINGS})
     object.__setattr__(module, "__class__", Sharded)

@@ -1,6 +1,6 @@
 """An owner's part in a call: it commits the ids that arrive, replies, and sums their gradients."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from functools import partial
 from typing import NamedTuple
 
@@ -12,10 +12,11 @@ from .._core import ranks
 from .._core.bags import NO_PADDING, Bags, Lookup, Options, sum_dtype
 from .._core.batch import Batch
 from .._core.modes import SUM, UNPOOLED
-from .._core.parts import Product, Rows
+from .._core.parts import Product
 from .._extension import accepted, kernels
 from .._tables import driver
 from .._tables.protocol import Trainable
+from .._weight.share import local
 from ._exchange import Exchange, Flats
 
 _OPTIONS = Options(UNPOOLED, sparse=True)
@@ -31,40 +32,40 @@ class Served(NamedTuple):
     backend: str | None
 
 
-class Learner(NamedTuple):
-    """One shard, as it collects its gradient. One that has none has a dim of 0."""
-
-    rows: int = 0
-    dim: int = 0
-    idle: int = NO_PADDING
-    backend: str | None = None
-
-
 class _Inbox:
-    """The message that has arrived. Only tables that are asked for single rows can be read."""
+    """The message that has arrived."""
 
     def __init__(self, message: Tensor, exchange: Exchange) -> None:
         self.message, self._layout = message, exchange.asked
         self._parts: list[Tensor] = []
 
     def _shares(self, t: int) -> list[tuple[Tensor, Tensor]]:
-        """Each rank's repeats, which are empty unless they are counted, and its ids."""
+        """Each rank's lengths of sums or counts of repeats, if it has sent any, and its ids."""
         *_, requests, words = self._layout
         if not self._parts:
             sizes = zip(requests, words, strict=True)
-            pairs = ((w - n, n) for own in sizes for n, w in zip(*own, strict=True))
+            pairs = (
+                (n, w - n) if w > n else (0, n) for own in sizes for n, w in zip(*own, strict=True)
+            )
             self._parts += self.message.split_with_sizes([n for pair in pairs for n in pair])
         step = 2 * len(words[0])
         return list(zip(self._parts[2 * t :: step], self._parts[2 * t + 1 :: step], strict=True))
 
     def ids(self, t: int, most_repeats: int = 1) -> Tensor:
-        """Each request's id, and then their repeats."""
+        """Each request's id, and then their repeats, of a table that is asked for single rows."""
         repeats, ids = zip(*self._shares(t), strict=True)
         joined = torch.cat(ids)
         if most_repeats == 1:
             return joined
         more = joined.repeat_interleave(torch.cat(repeats).clamp(max=most_repeats) - 1)
         return torch.cat([joined, more])
+
+    def requests(self, t: int, padding: int) -> list[Bags]:
+        """Each rank's requests, once they are by row number."""
+        return [
+            Bags(ids, None, lengths, False, padding) if len(lengths) else _singly(ids, padding)
+            for lengths, ids in self._shares(t)
+        ]
 
     def replace_ids(self, t: int, rows: Tensor) -> Tensor:
         """Put row numbers in place of raw ids. Returns those that it has used."""
@@ -99,13 +100,31 @@ class Replies(NamedTuple):
         learns = torch.is_grad_enabled()
         return [t for t, x in enumerate(self.shards) if learns and x.weight.requires_grad]
 
-    def way_back(self, learners: list[int]) -> Callable[[Flats], list[Rows]]:
-        """What turns the gradient of these tables' replies into that of their shards."""
-        each = [Learner()] * len(self.shards)
-        for t in learners:
-            weight, _, idle, _, backend = self.shards[t]
-            each[t] = Learner(weight.shape[0], weight.shape[1], idle, backend)
-        return partial(_collect, self.exchange, self.inbox, each, self.is_native)
+    def way_back(self) -> "WayBack":
+        widths = [0] * len(self.widths)
+        for t in self.learners():
+            widths[t] = self.widths[t]
+        return WayBack(self.exchange, self.inbox, self.shards, widths)
+
+
+class WayBack(NamedTuple):
+    """What a call's backward pass needs at the owners. A table that does not learn has width 0."""
+
+    exchange: Exchange
+    inbox: _Inbox
+    shards: list[Served]
+    widths: list[int]
+
+    def parts(self, flats: Flats) -> list[tuple[Product, ...]]:
+        """Each learning shard's gradient, as a part for each rank, from what its replies got."""
+        pieces, gradients = self.exchange.asked.pieces(flats, self.widths), []
+        for t, width in enumerate(self.widths):
+            if width:
+                weight, _, idle, sparse, backend = self.shards[t]
+                rest = None, None, Options(SUM, sparse, False, backend), weight.shape[0]
+                each = zip(pieces[t], self.inbox.requests(t, idle), strict=True)
+                gradients.append(tuple(Product(x.view(-1, width), own, *rest) for x, own in each))
+        return gradients
 
 
 def serve(tables: list[Trainable], message: Tensor, exchange: Exchange) -> Replies:
@@ -132,7 +151,8 @@ def _commit(
     for t, table in enumerate(tables):
         if table._shortcut_options() is None:
             bags = _singly(inbox.ids(t, table._repeats_counted()))
-            batches[table] = Batch([Lookup(table.weight, None, bags, Options(SUM))])
+            weight = local(table.weight) if table._has_raw_ids() else table.weight
+            batches[table] = Batch([Lookup(weight, None, bags, Options(SUM))])
     if any(table._has_raw_ids() for table in batches):  # the senders have checked row numbers
         with ranks.together(group):
             for table, batch in batches.items():
@@ -156,23 +176,6 @@ def _reply(served: list[Served], inbox: _Inbox, exchange: Exchange, is_native: b
         return accepted(kernels.reply(inbox.message, exchange.asked, served))
     replies = {}
     for t, (weight, padding, _, _, backend) in enumerate(served):
-        lookup = Lookup(weight.detach(), None, _singly(inbox.ids(t), padding), _OPTIONS)
-        replies[t] = choose(backend, weight, SUM).pool([lookup], False)[0]
+        lookup = Lookup(local(weight), None, _singly(inbox.ids(t), padding), _OPTIONS)
+        replies[t] = choose(backend, lookup.table, SUM).pool([lookup], False)[0]
     return exchange.asked.by_rank(replies)
-
-
-def _collect(
-    exchange: Exchange, inbox: _Inbox, learners: list[Learner], is_native: bool, own: Flats
-) -> list[Rows]:
-    """The gradient of each shard that has one: the mean over ranks of what its replies got."""
-    dims, asked = [x.dim for x in learners], exchange.asked
-    flats = exchange.to_owners(own, dims)
-    if is_native:
-        return [Rows(*x) for x in accepted(kernels.collect(inbox.message, asked, learners, flats))]
-    arrived, means = asked.by_table(flats, dims), []
-    for t, (rows, dim, idle, backend) in enumerate(learners):
-        if dim:
-            product = Product(arrived[t], _singly(inbox.ids(t), idle), None, None, _OPTIONS, rows)
-            means += choose(backend, arrived[t], SUM).multiply([product])
-            means[-1].values.div_(len(asked.words))
-    return means

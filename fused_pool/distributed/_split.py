@@ -1,20 +1,20 @@
-"""Makes one rank's shard of a table or of a collection."""
+"""Makes one rank's shard of a table, once the ranks have agreed that they have the same one."""
 
 import secrets
-import warnings
 import zlib
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from .. import _torch
 from .._core import ranks
 from .._core.layout import Place
 from .._tables.collection import EmbeddingBagCollection
-from .._tables.protocol import Trainable, check_member
+from .._tables.indexed import Indexed
+from .._tables.protocol import Trainable
+from .._weight.published import unseen
 
-_SAMPLED_ROWS = 4096  # to see that the ranks have the same table
+_CHUNK = 1 << 18  # elements copied at once
 
 
 def layout_of(module: Any) -> tuple[dict[str, Any], dict[str, str] | None]:
@@ -24,33 +24,20 @@ def layout_of(module: Any) -> tuple[dict[str, Any], dict[str, str] | None]:
     return {"": module}, None
 
 
-def describe_weight(weight: Tensor) -> str:
-    kind = f"{list(weight.shape)} {weight.dtype}"
-    if weight.is_meta:
-        return kind
-    sample = weight.detach()[:: len(weight) // _SAMPLED_ROWS + 1].to("cpu", torch.float64)
-    return f"{kind}; values {zlib.crc32(sample.numpy().tobytes()):x}"
+def describe(x: Tensor) -> str:
+    """A tensor's shape and dtype, and a checksum of all its values."""
+    checksum, rows = 0, torch.atleast_1d(unseen(x))
+    for part in () if x.is_meta else rows.split(max(_CHUNK * len(rows) // max(x.numel(), 1), 1)):
+        flat = torch.empty(part.numel(), dtype=part.dtype, device="cpu")
+        flat.view(part.shape).copy_(part)
+        checksum = zlib.crc32(flat.view(torch.uint8).numpy().data, checksum)
+    return f"{list(x.shape)} {x.dtype}" + ("" if x.is_meta else f"; values {checksum:x}")
 
 
 def describe_table(name: str, table: Trainable) -> str:
     table._confirm_rows()
-    return f"{name} {table._shard_settings()} {describe_weight(table.weight)}"
-
-
-def describe(module: nn.Module) -> list[str]:
-    """What the ranks must agree on. Raises if the module cannot be sharded."""
-    tables, features = layout_of(module)
-    if features is not None and type(module).forward is not EmbeddingBagCollection.forward:
-        message = f"a {type(module).__name__} has its own forward, which its shard will not run"
-        warnings.warn(message + "; shard a plain EmbeddingBagCollection inside it", stacklevel=3)
-    lines, owners = [repr(features)], dict[int, Trainable]()
-    for name, table in tables.items():
-        check_member(name, table, Trainable)
-        weight = _torch.parameters(table).get("weight")
-        if weight is None or owners.setdefault(id(weight), table) is not table:
-            raise ValueError("a table whose weight is parametrized or tied cannot be sharded")
-        lines.append(describe_table(name, table))
-    return lines
+    ids = describe(table._id_index.buffers["ids"]) if isinstance(table, Indexed) else ""
+    return f"{name} {table._shard_settings()} {describe(table.weight)} {ids}"
 
 
 def agree_on(lines: list[str], seeds: list[int], group: ranks.Group) -> tuple[int, list[int]]:
@@ -74,13 +61,3 @@ def split_table(table: Trainable, place: Place, seed: int, group: ranks.Group) -
     shard.weight.requires_grad_(table.weight.requires_grad)
     vars(shard).pop("_is_replica", None)
     return shard
-
-
-def split(module: nn.Module, place: Place, seeds: list[int], group: ranks.Group) -> nn.Module:
-    """This rank's shard of a table, or a collection of those of a collection's tables."""
-    (tables, features), shards = layout_of(module), dict[Trainable, Trainable]()
-    for table, seed in zip(tables.values(), seeds, strict=True):
-        if table not in shards:
-            shards[table] = split_table(table, place, seed, group)
-    own = {name: shards[table] for name, table in tables.items()}
-    return own[""] if features is None else EmbeddingBagCollection(own, features)

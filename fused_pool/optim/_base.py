@@ -20,6 +20,7 @@ from .._grad.deferred import DeferredGradient, real, unmultiplied
 from .._grad.rows import checked_gradient
 from .._weight import gain
 from .._weight.published import unseen
+from .._weight.share import Share, local
 from .._weight.writable import READ_ONLY, is_read_only
 from . import _device
 from ._plan import Group, GroupPlan, Slot, facts_of
@@ -212,6 +213,8 @@ class RowOptimizer(StatefulOptimizer):
                 grad = grad.to(sum_dtype(parameter.dtype))
             if is_whole and type(parameter) not in _torch.PLAIN_TYPES and is_spread(parameter):
                 parameter, grad, states = _own_pieces(parameter, grad, states)
+            if type(slot.parameter) is Share:
+                parameter, states = local(parameter), tuple(map(local, states))
             clock = None
             if slot.is_queued:
                 clock = _device.clock_of(plan, slot, state, self.state, rates)
@@ -296,14 +299,16 @@ def _read(slot: Slot, rule: Rule, defers: bool, trusting: bool) -> tuple[Any, Ru
     is_whole = pending is None or (pending.decay and slot.is_capturable)
     if pending and not is_whole and (found := pending.for_step(parameter, rule, not trusting)):
         return found
-    grad: Any = real(parameter.grad)
+    grad: Any = local(real(parameter.grad))
     if trusting and grad.is_sparse and grad.sparse_dim() == 1 and grad.shape == parameter.shape:
         return new(Rows, _torch.coo_parts(grad)), rule
     return checked_gradient(parameter), rule
 
 
 def _suits_our_kernel(parameter: Tensor, grad: Tensor) -> bool:
-    is_plain = type(parameter) in _torch.PLAIN_TYPES and type(grad) is Tensor and parameter.is_cpu
+    is_plain = (
+        type(local(parameter)) in _torch.PLAIN_TYPES and type(grad) is Tensor and parameter.is_cpu
+    )
     if not (is_plain and parameter.dtype in TABLE_DTYPES and parameter.layout is torch.strided):
         return False
     return parameter.numel() > 0 and parameter.is_contiguous() and grad.is_contiguous()

@@ -18,7 +18,7 @@ from .._grad.deferred import real, unmultiplied
 from .._grad.pending import sum_together
 from .._grad.rows import checked_gradient, store_gradient
 from .._torch import coo_parts, foreach_mul_, untraced
-from .._weight import record
+from .._weight.share import local, shard_of
 from ._norm import Shards, joint_norm, unread_norm
 
 
@@ -67,7 +67,7 @@ def _store(parameter: Tensor, grad: Tensor | Rows, values: Tensor) -> None:
         if (pending := unmultiplied(parameter.grad)) and pending.replace(grad):
             return
         values = (grad := unpadded(grad, len(parameter))).values
-    old = real(parameter.grad)
+    old = local(real(parameter.grad))
     if isinstance(grad, Rows) and not old.is_sparse:  # another thread has multiplied it out
         old.index_copy_(0, grad.indices[0], values.to(old.dtype))
     elif old.is_sparse and values.data_ptr() != coo_parts(old)[1].data_ptr():
@@ -139,8 +139,9 @@ def clip_grad_norm_(
     """
     listed = [parameters] if isinstance(parameters, Tensor) else list(parameters)
     shards: Shards = {}
-    for parameter in (p for p in listed if record.read(p).is_shard):
-        shards.setdefault(record.read(parameter).group, []).append(parameter)
+    for parameter in listed:
+        if shard := shard_of(parameter):
+            shards.setdefault(shard.group, []).append(parameter)
     with contextlib.ExitStack() as stack:
         for group in shards:
             stack.enter_context(ranks.together(group))

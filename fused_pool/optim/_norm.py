@@ -12,7 +12,7 @@ from .._backends.base import widest_float
 from .._core import ranks
 from .._core.bags import HALF_DTYPES
 from .._grad import norm
-from .._weight import record
+from .._weight.share import shard_of
 
 Shards = dict[ranks.Group, list[Tensor]]  # the sharded tables' parameters, by their group
 
@@ -65,7 +65,7 @@ def _joint(
         if ranks.is_spread(x):
             groups, piece = _piece(x)
             spread.setdefault(groups, []).append(_norm(piece, order, unit))
-        elif record.read(parameter).is_shard:
+        elif shard_of(parameter):
             by_parameter[parameter] = _norm(x, order, unit)
         elif unit == 1 and x.is_floating_point():
             together.setdefault((x.device, x.dtype), []).append(x)
@@ -82,5 +82,5 @@ def _joint(
         dtype = functools.reduce(torch.promote_types, (p.dtype for p in own), torch.float32)
         zero = own[0].new_zeros((), dtype=dtype)
         local = torch.stack([by_parameter.get(p, zero).to(zero) for p in dict.fromkeys(own)])
-        norms += torch.cat(ranks.gather(local, group)).unbind()
+        norms += torch.cat(ranks.gather(local.to(ranks.carrier([local], group)), group)).unbind()
     return torch.linalg.vector_norm(torch.stack([n.to(norms[0].device) for n in norms]), order)

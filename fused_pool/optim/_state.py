@@ -19,6 +19,7 @@ from .._extension import empty_cache, use_huge_pages
 from .._grad import eviction
 from .._weight import record
 from .._weight.published import unseen
+from .._weight.share import check_place, local, shard_of, typed
 from ._plan import Group, GroupPlan
 
 FORMAT_VERSION = 1  # of state dicts. A group that does not say has version 1
@@ -223,8 +224,9 @@ class StatefulOptimizer(torch.optim.Optimizer):
             check_number("step", step := int(saved.get("step", 1)))
             state["step"] = step
         for name, tensor in tensors.items():
+            check_place(tensor, parameter)
             if record.read(parameter).is_hashed and isinstance(tensor, Tensor) and tensor.dim():
-                tensor = _resized(tensor, parameter)
+                tensor = _resized(local(tensor), parameter)
             _check_state(kinds[name], parameter, tensor)
             copy = new_state(kinds[name], parameter).copy_(tensor.detach().to_dense())
             state[name] = _Loaded(copy)
@@ -249,6 +251,7 @@ class StatefulOptimizer(torch.optim.Optimizer):
 
 
 def _check_state(kind: State, parameter: Tensor, state: Any) -> None:
+    check_place(state, parameter)
     shape = parameter.shape[:1] if kind.by_row else parameter.shape
     if not isinstance(state, Tensor) or state.shape != shape:
         raise ValueError(
@@ -268,7 +271,7 @@ def new_state(kind: State, parameter: Tensor) -> Tensor:
         like = like.new_empty(len(like), dtype=torch.bool)
     empty_cache()  # which torch could not ask for, if memory is short
     use_huge_pages(state := torch.empty_like(like, dtype=_state_dtype(parameter)))
-    return state
+    return typed(state, shard_of(parameter))
 
 
 def _resized(state: Tensor, table: Tensor) -> Tensor:

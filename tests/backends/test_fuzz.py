@@ -22,7 +22,7 @@ from fused_pool._index import stored
 from fused_pool._index.map import BATCH, EDIT, build
 from fused_pool.distributed._combine import Use
 from fused_pool.distributed._exchange import Layout
-from fused_pool.distributed._replies import Learner, Served
+from fused_pool.distributed._replies import Served
 from fused_pool.distributed._requests import Asking
 
 NUMBERS = [-1, 0, 1, 2, 3, 4, 8, 2**31, -(2**63), 2**63 - 1]
@@ -70,7 +70,6 @@ def valid_calls():
         "request": [[Asking([bags, lines], 4, 8, 1, True, False)], 3],
         "request sums": [[Asking([long], 40, 2**14, 1, False, True)], 3],
         "reply": [message, layout, [Served(table, 1, 1, True, None)]],
-        "collect": [message, layout, [Learner(4, 3, 1)], flats],
         "combine": [flats, layout, [3], uses],
         "spread": [grad.repeat(1, 2), layout, [3], uses],
         "_cpu_owners": [ids, 3],

@@ -17,14 +17,14 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
-from helpers import T
-from ranks import on_ranks
+from helpers import T, own
+from ranks import scenario
 from torch import nn
 from torch.testing import assert_close
 
 import fused_pool as fp
 from fused_pool.distributed import load, save, shard
-from fused_pool.distributed._checkpoint import stored, undo
+from fused_pool.distributed._checkpoint import stored
 
 PACKAGE = os.path.dirname(fp.__file__)
 RELEASED = Path(__file__).parents[1] / "release" / "28154d3" / "checkpoint"
@@ -34,19 +34,17 @@ SAMPLED = pytest.mark.parametrize(
 
 
 class Noted(nn.Linear):
-    """A module with state of its own, which it changes before it can fail."""
+    """A module with state of its own."""
 
     def __init__(self, note):
         super().__init__(2, 2)
-        self.notes, self.fails = {"note": note}, False
+        self.notes = {"note": note}
 
     def get_extra_state(self):
         return self.notes
 
     def set_extra_state(self, state):
         self.notes.update(state)
-        if self.fails:
-            raise ZeroDivisionError("its own")
 
 
 def build(seed, wrap=lambda table: table):
@@ -71,11 +69,13 @@ def build(seed, wrap=lambda table: table):
 def listed(value):
     if isinstance(value, dict):
         return {key: listed(x) for key, x in value.items()}
-    return value.to_dense().tolist() if isinstance(value, torch.Tensor) else copy.deepcopy(value)
+    return (
+        own(value).to_dense().tolist() if isinstance(value, torch.Tensor) else copy.deepcopy(value)
+    )
 
 
 def contents(model, optimizers=()):
-    found = [model.state_dict(), *(x.state_dict() for x in optimizers)]
+    found = [model.state_dict(keep_vars=True), *(x.state_dict() for x in optimizers)]
     if "served" in dict(model.named_children()):
         found.append(model.served(T([[10], [11], [20], [21]])))  # through its cached map
     return [listed(x) for x in found]
@@ -226,22 +226,9 @@ def fail(*_):
     raise ZeroDivisionError("its own")
 
 
-FAILURES = {
-    "pre-hook": lambda model, _: model.last.register_load_state_dict_pre_hook(fail),
-    "post-hook": lambda model, _: model.register_load_state_dict_post_hook(fail),
-    "table's pre-hook": lambda model, _: model.raw.register_load_state_dict_pre_hook(fail),
-    "table's post-hook": lambda model, _: model.plain.register_load_state_dict_post_hook(fail),
-    "optimizer's hook": lambda _, optimizers: optimizers[1].register_load_state_dict_post_hook(
-        fail
-    ),
-    "extra state": lambda model, _: setattr(model.last, "fails", True),
-}
-
-
-@pytest.mark.parametrize("failure", FAILURES)
-def test_a_failure_of_the_models_own_changes_nothing(saved, failure):
+def test_a_failing_hook_of_an_optimizer_changes_nothing(saved):
     pair, twin, ids = build(0), build(0), T([[10, 99]])
-    FAILURES[failure](*pair)
+    pair[1][1].register_load_state_dict_post_hook(fail)
     pending = [model.raw(ids).sum() for model, _ in (pair, twin)]
     with refused(pair, ZeroDivisionError):
         load(saved, *pair)
@@ -250,6 +237,15 @@ def test_a_failure_of_the_models_own_changes_nothing(saved, failure):
         model.raw(torch.arange(30, 37)[None])  # evicts, which must still reach the optimizer
         optimizers[0].step()
     assert contents(*pair) == contents(*twin)
+
+
+def test_a_failing_hook_of_the_model_runs_once_and_a_second_load_mends_it(saved):
+    pair, calls = build(0), []
+    with pair[0].raw.register_load_state_dict_pre_hook(lambda *_: calls.append(1) or fail()):
+        with pytest.raises(ZeroDivisionError):
+            load(saved, *pair)
+    load(saved, *pair)
+    assert calls == [1] and contents(*pair) == contents(*build(1))
 
 
 def test_what_does_not_fit_changes_nothing(saved):
@@ -290,21 +286,15 @@ def test_hooks_run_once_and_see_what_they_do_in_torch(saved):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-def test_shared_and_tied_tables_are_put_back_without_a_copy(tmp_path, monkeypatch, dtype):
+def test_shared_and_tied_tables_load_in_any_dtype(tmp_path, dtype):
     def tables(seed):
         torch.manual_seed(seed)
         bag, head, tied = fp.EmbeddingBag(7, 3), nn.Linear(3, 2, bias=False), nn.Embedding(2, 3)
         head.weight = tied.weight
         return nn.Sequential(bag, bag, tied, head, nn.Embedding(9, 3), fp.HashedEmbeddingBag(6, 3))
 
-    copied, keep = [], undo._Copy.__init__
-    monkeypatch.setattr(undo._Copy, "__init__", lambda s, x: copied.append(x.shape) or keep(s, x))
-    monkeypatch.setattr(undo, "_CHUNK", 6)
     save(tmp_path, tables(1))
     model = tables(0).to(dtype)
-    with model.register_load_state_dict_post_hook(fail), refused((model, []), ZeroDivisionError):
-        load(tmp_path, model)
-    assert [shape for shape in copied if shape[1:] == (3,)] == [(2, 3)]
     load(tmp_path, model)
     assert contents(model) == contents(tables(1).to(dtype))
 
@@ -331,8 +321,7 @@ def lines_of(call):
     """The file of each of the package's lines that the call runs."""
     files = []
     with tracing(lambda frame: files.append(Path(frame.f_code.co_filename).name)):
-        with contextlib.suppress(ZeroDivisionError):
-            call()
+        call()
         return files
 
 
@@ -346,21 +335,14 @@ def raising_at(line, error):
 
 
 @SAMPLED
-@pytest.mark.parametrize("fails", [False, True])
-def test_an_interrupt_leaves_all_or_nothing(saved, monkeypatch, fails, sampled):
+def test_an_interrupt_leaves_all_or_nothing(saved, sampled):
     # Raising on a handler's last line leaves its exception current for the rest of the thread.
     with ThreadPoolExecutor(1) as thread:
-        thread.submit(interrupt_loads, saved, monkeypatch, fails, sampled).result()
+        thread.submit(interrupt_loads, saved, sampled).result()
 
 
-def interrupt_loads(saved, monkeypatch, fails, sampled):
-    def fresh():
-        pair = build(0)
-        pair[0].last.fails = fails  # so that the taking back is interrupted too
-        return pair
-
-    monkeypatch.setattr(undo, "_CHUNK", 6)
-    pair, before, after, outcomes = fresh(), contents(*build(0)), contents(*build(1)), set()
+def interrupt_loads(saved, sampled):
+    pair, before, after, outcomes = build(0), contents(*build(0)), contents(*build(1)), set()
     load(saved, *build(0))  # the first also runs imports
     files = lines_of(lambda: load(saved, *pair))
     lines, first = range(len(files)), files.index("_state.py")
@@ -369,45 +351,46 @@ def interrupt_loads(saved, monkeypatch, fails, sampled):
     errors = itertools.cycle([KeyboardInterrupt, MemoryError])
     for line in lines:
         for error in itertools.islice(errors, 1 if sampled else 2):
-            pair = fresh()
-            with pytest.raises((error, OSError, ZeroDivisionError)), raising_at(line, error):
+            pair = build(0)
+            with pytest.raises((error, OSError)), raising_at(line, error):
                 load(saved, *pair)
             found = contents(*pair)
             assert found in (before, after), (line, files[line], error)
             assert pickle.dumps(pair[0].plain)  # no hook is left
             outcomes.add(found == after)
-    assert outcomes == ({False} if fails else {False, True})
+    assert outcomes == {False, True}
 
 
-def _damage_on_ranks(rank, folder):
+@scenario()
+def test_damage_on_ranks(rank, tmp_path):
     def change(name, data):
         dist.barrier()
         if rank == 0:
-            (folder / "a" / name).write_bytes(data)
+            (tmp_path / "a" / name).write_bytes(data)
         dist.barrier()
 
-    save(folder / "a", *build(1, shard))
-    save(folder / "b", *build(2, shard))
+    save(tmp_path / "a", *build(1, shard))
+    save(tmp_path / "b", *build(2, shard))
     pair, name = build(0, shard), "__1_0.distcp"
-    data, pieces = (folder / "a" / name).read_bytes(), stored.Stored(folder / "a")._pieces
+    data, pieces = (tmp_path / "a" / name).read_bytes(), stored.Stored(tmp_path / "a")._pieces
     unread = next(x for index, x in pieces.items() if index.fqn.endswith("step@1of2"))
-    for damaged in ((folder / "b" / name).read_bytes(), flipped(data, 8 * unread.offset + 800)):
+    for damaged in ((tmp_path / "b" / name).read_bytes(), flipped(data, 8 * unread.offset + 800)):
         change(name, damaged)
         with refused(pair, OSError, f"rank 1: .*{name} is damaged, or is from another save"):
-            load(folder / "a", *pair)
+            load(tmp_path / "a", *pair)
     change(name, data)
 
     with pytest.MonkeyPatch.context() as patch:
         summed, checksum = [], stored._checksum
         patch.setattr(stored, "_checksum", lambda *x: summed.append(x[1]) or checksum(*x))
-        load(folder / "a", *pair)
+        load(tmp_path / "a", *pair)
     assert contents(*pair) == contents(*build(1, shard))
     read = {index.fqn for index, piece in pieces.items() if piece in summed}
     others = {x.rpartition("/")[2] for x in read if x.endswith(f"@{1 - rank}of2")}
     assert others == ({"step@0of2"} if rank else set())
 
     with pytest.MonkeyPatch.context() as patch:  # as if each rank had a disk of its own
-        patch.chdir(folder / "ab"[rank])
+        patch.chdir(tmp_path / "ab"[rank])
         with refused(pair, OSError, "different checkpoints"):
             load(".", *pair)
         with pytest.raises(OSError, match="share the folder"):
@@ -415,19 +398,25 @@ def _damage_on_ranks(rank, folder):
         assert not Path("local", ".metadata").exists()
 
 
-def _failures_on_ranks(rank, folder):
+@scenario()
+def test_failures_on_ranks(rank, tmp_path):
     def interrupt(*_):
         raise KeyboardInterrupt
 
+    save(tmp_path / "a", *build(1, shard))
     pair = build(0, shard)
     for hook, errors in [
         (fail, [ZeroDivisionError] * 2),
         (interrupt, [RuntimeError, KeyboardInterrupt]),
     ]:
-        for holder in (pair[0], pair[1][1]):
-            handle = holder.register_load_state_dict_post_hook(hook if rank else lambda *_: None)
-            with handle, refused(pair, errors[rank]):
-                load(folder / "a", *pair)
+        for holder in pair[1][1], (other := build(0, shard))[0]:
+            target = pair if holder is pair[1][1] else other
+            check = refused(pair, errors[rank]) if target is pair else pytest.raises(errors[rank])
+            with (
+                holder.register_load_state_dict_post_hook(hook if rank else lambda *_: None),
+                check,
+            ):
+                load(tmp_path / "a", *target)
 
     class Waited:
         """A signal that arrives while this rank waits for the other."""
@@ -440,19 +429,21 @@ def _failures_on_ranks(rank, folder):
             if rank and self.signals:
                 raise self.signals.pop()
 
-    for vote, expected in enumerate([contents(*pair), contents(*build(1, shard))]):
+    for vote in range(2):  # either comes when all has been checked
+        pair, expected = build(0, shard), contents(*build(1, shard))
         votes, reduce, raised = itertools.count(), dist.all_reduce, None
         with pytest.MonkeyPatch.context() as patch:
             patch.setattr(dist, "all_reduce", lambda *x, f=reduce, **y: Waited(f(*x, **y)))
             try:
-                load(folder / "a", *pair)
+                load(tmp_path / "a", *pair)
             except (KeyboardInterrupt, RuntimeError) as error:
                 raised = type(error)
         assert raised is (KeyboardInterrupt if rank else [RuntimeError, None][vote])
         assert contents(*pair) == expected
 
 
-def _replicas_on_ranks(rank, folder):
+@scenario()
+def test_replicas_on_ranks(rank, tmp_path):
     def replicas():
         model, optimizers = build(0)
         del model["raw"]
@@ -473,15 +464,15 @@ def _replicas_on_ranks(rank, folder):
         if rank:
             change(model, optimizers[0])
         with pytest.raises(ValueError, match=f"{entry}.* between ranks 0 and 1.*average_gradients"):
-            save(folder / "differing", model, optimizers)
-        assert not (folder / "differing").exists()
+            save(tmp_path / "differing", model, optimizers)
+        assert not (tmp_path / "differing").exists()
 
     model, optimizers = replicas()
     expected = contents(model, optimizers)
     if rank:  # the first rank steps for all
         optimizers[0].state.clear()
-    save(folder / "one state", model, optimizers)
-    load(folder / "one state", model, optimizers)
+    save(tmp_path / "one state", model, optimizers)
+    load(tmp_path / "one state", model, optimizers)
     assert contents(model, optimizers) == expected
 
     model, optimizers = replicas()
@@ -489,24 +480,25 @@ def _replicas_on_ranks(rank, folder):
     model.last.notes["note"], optimizers[1].param_groups[0]["lr"] = rank, 1 + rank
     with warnings.catch_warnings():
         warnings.simplefilter("error")
-        save(folder / "buffers", model, optimizers, extra=rank)
+        save(tmp_path / "buffers", model, optimizers, extra=rank)
     first = [contents(model, optimizers)]
     dist.broadcast_object_list(first)
-    assert load(folder / "buffers", model, optimizers) == 0
+    assert load(tmp_path / "buffers", model, optimizers) == 0
     assert [contents(model, optimizers)] == first
 
     model.plain.max_norm = 0.1
     model.plain(T([[rank]]))
     model.first.bias.data += rank
     with pytest.warns(UserWarning, match="first.bias.*plain.weight.*first rank's"):
-        save(folder / "drifted", model)
+        save(tmp_path / "drifted", model)
     first = [contents(model)]
     dist.broadcast_object_list(first)
-    load(folder / "drifted", model)
+    load(tmp_path / "drifted", model)
     assert [contents(model)] == first
 
 
-def _fully_sharded_on_ranks(rank, folder):
+@scenario()
+def test_fully_sharded_on_ranks(rank, tmp_path):
     from torch.distributed.fsdp import fully_shard
 
     def pair(seed, wrap):
@@ -522,20 +514,7 @@ def _fully_sharded_on_ranks(rank, folder):
         return [(x.full_tensor() if hasattr(x, "full_tensor") else x).tolist() for x in found]
 
     wrap = functools.partial(fully_shard, mesh=dist.device_mesh.init_device_mesh("cpu", (2,)))
-    save(folder / "fsdp", *(source := pair(1, wrap)))
+    save(tmp_path / "fsdp", *(source := pair(1, wrap)))
     for target in (pair(0, wrap), pair(0, lambda model: model)):
-        before = whole(*target)
-        with target[0].register_load_state_dict_post_hook(fail), pytest.raises(ZeroDivisionError):
-            load(folder / "fsdp", *target)
-        assert whole(*target) == before
-        load(folder / "fsdp", *target)
+        load(tmp_path / "fsdp", *target)
         assert whole(*target) == whole(*source)
-
-
-def _on_two_ranks(rank, world, folder):
-    for case in (_damage_on_ranks, _failures_on_ranks, _replicas_on_ranks, _fully_sharded_on_ranks):
-        case(rank, folder)
-
-
-def test_two_ranks(tmp_path):
-    on_ranks(2, _on_two_ranks, tmp_path, timeout=20)

@@ -1,16 +1,17 @@
 """What `shard_tables` refuses, leaves whole, or must not disturb."""
 
 import copy
+import gc
 import io
-import warnings
 import weakref
 
 import pytest
 import torch
 import torch.distributed as dist
 from helpers import T, column, powers
-from ranks import on_ranks
+from ranks import scenario
 from torch import nn
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.nn.parallel import DistributedDataParallel
 from torch.nn.utils import prune
 from torch.testing import assert_close
@@ -23,32 +24,33 @@ def bag(**options):
     return fp.EmbeddingBag.from_pretrained(powers().detach(), False, mode="sum", **options)
 
 
-def _one_share_is_no_checkpoint(rank):
+@scenario()
+def test_one_share_is_no_checkpoint(rank):
     model = shard_tables(nn.Sequential(bag(), nn.Linear(1, 1)))
     for write in model.state_dict, lambda: torch.save(model, io.BytesIO()):
         with pytest.raises(RuntimeError, match=r"only this rank's rows.*distributed\.save"):
             write()
     assert column(copy.deepcopy(model)[0](T([[0, 1]]))) == [11]
 
-    model = nn.Sequential(shard(bag()), nn.Linear(1, 1))
-    keys = list(model.state_dict())
-    DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(model, keys[:1])
-    wrapped = DistributedDataParallel(model)
-    with pytest.warns(UserWarning, match="only this rank's rows"):
-        assert list(wrapped.module.state_dict()) == keys
+    with pytest.raises(RuntimeError, match="only this rank's rows"):
+        shard(bag()).state_dict()
 
 
-def _tables_that_shard_made(rank):
+@scenario()
+def test_tables_that_shard_made(rank):
     model = nn.Sequential(shard(bag()), nn.Linear(1, 1))
-    with pytest.raises(ValueError, match="shard_tables"):
-        DistributedDataParallel(model)(T([[0]]))
+    for options in {}, {"init_sync": False}:
+        with pytest.raises(ValueError, match="shard_tables last"):
+            DistributedDataParallel(model, **options)(T([[0]]))
+    gc.collect()
     for _ in range(2):
         assert shard_tables(model) is model
     DistributedDataParallel(model)(T([[0]])).sum().backward()
     assert column(model[0](torch.arange(4)[:, None])) == [1, 10, 100, 1000]
 
 
-def _a_model_that_is_a_table(rank):
+@scenario()
+def test_a_model_that_is_a_table(rank):
     calls, table = [], bag(sparse=True)
     table.register_forward_hook(lambda *_: calls.append(1))
     wrapped = DistributedDataParallel(shard_tables(table.eval()))
@@ -61,7 +63,8 @@ def _a_model_that_is_a_table(rank):
         _ = table.weight
 
 
-def _a_half_collection_with_whole_tables(rank):
+@scenario()
+def test_a_half_collection_with_whole_tables(rank):
     tables = {"a": bag().half(), "b": fp.EmbeddingBag(2, 1, dtype=torch.half)}
     nn.init.constant_(tables["b"].weight, 4)
     both = shard_tables(fp.EmbeddingBagCollection(tables), min_rows=3)
@@ -74,7 +77,8 @@ def _a_half_collection_with_whole_tables(rank):
     assert column(shard_tables(both)({"a": T([1]), "b": T([2])})) == [10, 100]
 
 
-def _tables_that_stay_whole(rank):
+@scenario()
+def test_tables_that_stay_whole(rank):
     class Doubled(nn.Embedding):
         def forward(self, ids):
             return 2 * super().forward(ids)
@@ -104,7 +108,8 @@ def _tables_that_stay_whole(rank):
         shard_tables(nn.Linear(1, 1))
 
 
-def _bad_models_stay_as_they_are(rank):
+@scenario()
+def test_bad_models_stay_as_they_are(rank):
     class Own(fp.HashedEmbedding):
         def forward(self, ids):
             return super().forward(ids)
@@ -131,20 +136,26 @@ def _bad_models_stay_as_they_are(rank):
         shard_tables([bag()])
     alone = shard_tables(nn.Sequential(bag(), nn.Linear(1, 1)), dist.new_subgroups(1)[0])
     with pytest.raises(ValueError, match="same group"):
-        DistributedDataParallel(alone)
+        DistributedDataParallel(alone)(T([[0]]))
 
 
-def _what_else_holds_a_table(rank):
-    inside, outside = bag(), bag()
-    outside.weight = inside.weight
-    with pytest.raises(ValueError, match="outside the model"):
-        shard_tables(inside)
+@scenario()
+def test_what_else_holds_a_table(rank):
+    for spread in shard, shard_tables:
+        others = bag(), nn.EmbeddingBag(4, 1), nn.Embedding(4, 1), nn.Linear(1, 4)
+        inside = bag()
+        for outside in others:
+            outside.weight = inside.weight
+        spread(inside)
+        for outside, given in zip(others, [T([[0]])] * 3 + [T([[1.0]]).double()], strict=True):
+            with pytest.raises(ValueError, match="tied to another layer"):
+                outside(given)
     wrapped = DistributedDataParallel(nn.Sequential(bag()))
     with pytest.raises(ValueError, match="before"):
         shard_tables(wrapped.module)
     model = nn.Sequential(bag(), nn.Embedding(4, 1, device="meta"))
     held = weakref.ref(model[1].weight)
-    with pytest.raises(RuntimeError, match="weakref"):
+    with pytest.raises(ValueError, match="weak reference"):
         shard_tables(model)
     assert len(model[0].weight) == 4 and held().is_meta
 
@@ -163,28 +174,80 @@ def _what_else_holds_a_table(rank):
     assert column(tied[0](T([[1], [2]]))) == [10, 100]
 
 
-def _other_code_is_left_alone(rank):
+@scenario()
+def test_other_code_is_left_alone(rank):
     model = shard_tables(nn.Sequential(bag(), nn.Linear(1, 1)))
     compiled = torch.compile(DistributedDataParallel(model), backend="eager")
     assert torch.equal(compiled(T([[rank]])), model(T([[rank]])))
-    (layer := nn.Linear(1, 1))._ddp_params_and_buffers_to_ignore.append("bias")
-    assert DistributedDataParallel(layer).parameters_to_ignore == {"bias"}
+    (layer := nn.Linear(1, 1))._ddp_params_and_buffers_to_ignore = ["bias"]
+    nn.init.constant_(layer.bias, rank)
+    assert "bias" in DistributedDataParallel(checkpoint_wrapper(layer)).parameters_to_ignore
+    assert layer.bias == rank and not hasattr(nn.Linear(1, 1), "_ddp_params_and_buffers_to_ignore")
+
+    layer(torch.ones(1)).backward()
+    clip = torch.compile(nn.utils.clip_grad_norm_, backend="eager", fullgraph=True)
+    assert float(clip(list(layer.parameters()), 1.0)) == pytest.approx(2**0.5)
 
 
-def _all(rank, world):
-    warnings.simplefilter("error", UserWarning)
-    for case in (
-        _one_share_is_no_checkpoint,
-        _tables_that_shard_made,
-        _a_model_that_is_a_table,
-        _a_half_collection_with_whole_tables,
-        _tables_that_stay_whole,
-        _bad_models_stay_as_they_are,
-        _what_else_holds_a_table,
-        _other_code_is_left_alone,
-    ):
-        case(rank)
+def _torch_now():
+    owners = (
+        torch,
+        torch.Tensor,
+        nn.Parameter,
+        nn.Module,
+        nn.modules.module,
+        DistributedDataParallel,
+    )
+    owners += torch.optim.Optimizer, nn.init, nn.utils, nn.utils.clip_grad, dist
+    kernels = "linalg_vector_norm", "_amp_foreach_non_finite_check_and_unscale_"
+    return {x: torch._C._dispatch_dump(f"aten::{x}") for x in kernels} | {
+        (owner, name): len(x) if "hook" in name and isinstance(x, dict) else id(x)
+        for owner in owners
+        for name, x in vars(owner).items()
+    }
 
 
-def test_on_two_ranks():
-    on_ranks(2, _all, timeout=20)
+@scenario(alone=True)
+def test_torch_is_left_as_it_was(rank):
+    def train(model):
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        wrapped = DistributedDataParallel(model, find_unused_parameters=True)
+        wrapped(T([[0]])).sum().backward()
+        nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        optimizer.step()
+
+    train(nn.EmbeddingBag(4, 1))  # which imports more of torch
+    before = _torch_now()
+    for table in bag(), bag(sparse=True), fp.HashedEmbeddingBag(4, 1):
+        train(shard(table))
+    train(shard_tables(bag(), min_rows=9))
+    assert _torch_now() == before
+
+
+@scenario()
+def test_tables_that_differ_in_one_row_are_refused(rank):
+    for spread, rows in (shard, 4096), (shard_tables, 100_003):
+        table = nn.Embedding.from_pretrained(torch.zeros(rows, 3))
+        table.weight[1, 2] = 7 * (rank == 0)
+        with pytest.raises(ValueError, match="modules differ"):
+            spread(table)
+
+
+@scenario()
+def test_shard_keeps_the_module_and_its_optimizer(rank):
+    optimizer = torch.optim.SGD((table := bag()).parameters(), 1)
+    assert shard(table) is table and shard(table) is table
+    table(T([[0, 1]])).sum().backward()
+    optimizer.step()
+    assert column(table(T([[0], [1]]))) == [0, 9]
+
+
+@scenario()
+def test_a_hashed_shard_refuses_another_ranks_ids(rank):
+    table = shard(fp.HashedEmbeddingBag(20, 1))
+    table(torch.arange(8)[None])
+    for buffer in table.buffers():
+        dist.broadcast(buffer, 0)
+    for _ in range(2):
+        with pytest.raises(RuntimeError, match="rank 1: .*another rank"):
+            table(torch.arange(8)[None])

@@ -13,7 +13,7 @@ from pathlib import Path
 import pytest
 import torch
 from devices import DEVICE
-from helpers import T, same_bits
+from helpers import T, own, same_bits
 from ranks import on_ranks
 from torch import nn
 from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
@@ -79,7 +79,7 @@ def _deferred(rank, world):
             assert are_deferred == [False, defer]
             average_gradients(beside.parameters())
             optimizer.step()
-        results.append([p.detach() for p in model.parameters()])
+        results.append([own(p.detach()) for p in model.parameters()])
     assert_close(results[1::2], results[::2])
 
 

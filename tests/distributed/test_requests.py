@@ -1,5 +1,6 @@
 """Both ways to ask the owners, rows and partial sums, against torch's own lookups."""
 
+import copy
 import itertools
 
 import pytest
@@ -91,7 +92,10 @@ def _long_bags(rank, world):
             )
             (theirs,) = torch.autograd.grad(sum(expected) / world, weight, factors)
             assert_close(
-                ours, theirs[rank::world].to(dtype), rtol=100 * torch.finfo(dtype).eps, atol=0
+                ours.to_local(),
+                theirs[rank::world].to(dtype),
+                rtol=100 * torch.finfo(dtype).eps,
+                atol=0,
             )
 
 
@@ -120,7 +124,7 @@ def _each_its_own_way(rank, world):
         whole = fp.EmbeddingBagCollection(
             tables, {x: "long" if len(x) == 1 else x for x in inputs(0)}
         )
-        sharded, batches = shard(whole), list(map(inputs, range(world)))
+        sharded, batches = shard(copy.deepcopy(whole)), list(map(inputs, range(world)))
         weights = torch.ones(40, 1, dtype=torch.float64, requires_grad=learns_weights)
         batches[0]["short"] = {"ids": batches[0]["short"], "weights": 2 * weights}
         for model, own in (sharded, batches[rank : rank + 1]), (whole, batches):
@@ -153,9 +157,10 @@ def test_the_requests_hold_each_bags_ids(ranks):
 
 
 def _without_native_calls(rank, world):
-    _replies.NATIVE = ()
-    _trains_as_one_process(rank, world)
-    return _single_bags(rank, world)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(_replies, "NATIVE", ())
+        _trains_as_one_process(rank, world)
+        return _single_bags(rank, world)
 
 
 def test_the_way_that_other_devices_take():

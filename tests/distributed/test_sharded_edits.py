@@ -4,7 +4,7 @@ import copy
 
 import pytest
 import torch
-from helpers import T
+from helpers import T, own_state
 from ranks import on_ranks
 from torch.nn.parallel import DistributedDataParallel
 from torch.testing import assert_close
@@ -58,7 +58,7 @@ def _errors(rank, world):
     tables = {"raw": build(8), "more": build(8), "plain": fp.EmbeddingBag(4, 2)}
     sharded = fp.distributed.shard(fp.EmbeddingBagCollection(tables))
     sharded.assign([1, 2], torch.ones(2, 2), table="raw")
-    before = sharded.state_dict()
+    before = own_state(sharded)
     for name in (None, "plain"):
         with pytest.raises(ValueError, match=r"which has \['raw', 'more'\]"):
             sharded.remove([1], table=name if rank else "raw")
@@ -75,7 +75,7 @@ def _errors(rank, world):
     sharded.freeze(rank == 0, table="raw")
     with pytest.raises(RuntimeError, match="same mode"):
         sharded({"raw": T([[9]]), "more": T([[9]]), "plain": T([[1]])})
-    assert_close(sharded.state_dict(), before)
+    assert_close(own_state(sharded), before)
     shard, _ = (x for x in sharded.modules() if isinstance(x, fp.HashedEmbeddingBag))
     assert shard.remove([1, 2][: 2 * rank]) == 2
 
@@ -88,7 +88,7 @@ def _in_a_group(rank, world):
     group = torch.distributed.new_group([1, 2])
     if rank:
         sharded = fp.distributed.shard(build(), group)
-        sharded.load_state_dict(sharded.state_dict(), assign=True)
+        sharded.load_state_dict(own_state(sharded), assign=True)
         sharded.assign([rank], torch.ones(1, 2))
         copy.deepcopy(next(sharded.children()))
         return sharded.remove([1, 2])

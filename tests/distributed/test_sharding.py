@@ -8,7 +8,7 @@ import time
 import pytest
 import torch
 import torch.distributed as dist
-from helpers import MODES, T, column, powers, random_bags
+from helpers import MODES, T, column, own, own_state, powers, random_bags
 from ranks import on_ranks
 from torch import nn
 from torch.testing import assert_close
@@ -81,7 +81,7 @@ def every_row(model):
 def _trains_as_one_process(rank, world):
     for kind, options in RULES:
         whole = collection()
-        sharded = shard(whole)
+        sharded = shard(copy.deepcopy(whole))
         assert sharded.columns == whole.columns
         steps = [[batch(r, step) for r in range(world)] for step in range(4)]
         ours = train(sharded, kind(sharded.parameters(), 0.1, **options), [x[rank] for x in steps])
@@ -90,7 +90,7 @@ def _trains_as_one_process(rank, world):
             assert_close(out, expected.split([len(x["sum"][1]) - 1 for x in step])[rank])
         assert_close(ours[1::2], theirs[1::2])
         assert_close(every_row(sharded), every_row(whole))
-    assert_close(every_row(shard(whole)), every_row(whole))
+    assert_close(every_row(shard(copy.deepcopy(whole))), every_row(whole))
 
 
 @pytest.mark.parametrize("world", [1, 2, 3, 4])
@@ -106,13 +106,13 @@ def _single_bags(rank, world):
     assert column(bag(input=T([[3, -7]]), lengths=T([1]))) == [1000]
 
     whole = fp.EmbeddingBag(9, 3, max_norm=0.5)
-    bag, ids = shard(whole), torch.randint(9, (world, 4, 3))
+    bag, ids = shard(copy.deepcopy(whole)), torch.randint(9, (world, 4, 3))
     weights = [torch.ones(4, 3).cumsum(1).requires_grad_() for _ in range(2)]
     bag(ids[rank], None, weights[0]).sin().sum().backward()
     for r in range(world):
         whole(ids[r], None, weights[1] if r == rank else weights[1].detach()).sin().sum().backward()
-    (own,) = bag.parameters()
-    assert_close(own.grad, whole.weight.grad[rank::world] / world, atol=1e-4, rtol=1e-4)
+    (weight,) = bag.parameters()
+    assert_close(own(weight.grad), whole.weight.grad[rank::world] / world, atol=1e-4, rtol=1e-4)
     assert_close(weights[0].grad, weights[1].grad)
 
     bag = shard(fp.EmbeddingBag(4, 1, mode="sum", sparse=True, dtype=torch.bfloat16))
@@ -130,7 +130,7 @@ def _create_graph(rank, world):
     loss = bag(T([[0, 3]])).square().sum()
     (grad,) = torch.autograd.grad(loss, list(bag.parameters()), create_graph=True)
     with pytest.raises(RuntimeError, match="once_differentiable"):
-        grad.sum().backward()
+        grad.to_local().sum().backward()
     return column(grad.detach())
 
 
@@ -189,7 +189,7 @@ def test_fixed_number_of_collectives():
 def _bad_input(rank, world):
     model = shard(collection())
     good = batch(0, 0)
-    before = copy.deepcopy(model.state_dict())
+    before = own_state(model)
     for change, error, message in [
         ({"max": torch.full((5, 1), 11)}, IndexError, "rank 1: feature 'max'.* 11 rows"),
         ({"sum": torch.ones(5, 1)}, TypeError, "rank 1: feature 'sum'"),
@@ -200,12 +200,12 @@ def _bad_input(rank, world):
             model({**good, **change} if rank == 1 else good)
     with pytest.raises(RuntimeError, match="same mode"), torch.set_grad_enabled(rank == 1):
         model(good)
-    assert_close(model.state_dict(), before, rtol=0, atol=0)
+    assert_close(own_state(model), before, rtol=0, atol=0)
     model(good).sum().backward()
 
     torch.manual_seed(0)
     for module, error, message in [
-        (nn.EmbeddingBag(3, 3) if rank else fp.EmbeddingBag(3, 3), TypeError, "rank 1: .*convert"),
+        (nn.Linear(3, 3) if rank else fp.EmbeddingBag(3, 3), TypeError, "rank 1: .*shard_tables"),
         (fp.EmbeddingBag.from_pretrained(torch.ones(3, 3) * rank), ValueError, "same seed"),
         (fp.EmbeddingBag(3 + rank, 3), ValueError, "modules differ"),
         (fp.EmbeddingBag(3, 3, scale_grad_by_freq=True), ValueError, "scale_grad_by_freq"),
@@ -226,9 +226,8 @@ def _out_of_step(rank, world, folder):
     outs = [bag(ids) for bag in bags]
     with pytest.raises(RuntimeError, match="one order"):
         outs[rank].sum().backward()
-    for module in (bags[0], fp.HashedEmbeddingBag(4, 1, sparse=False)):
-        with pytest.raises(ValueError, match="mix the rows"):
-            nn.parallel.DistributedDataParallel(module)(ids)
+    with pytest.raises(ValueError, match="mix the rows"):
+        nn.parallel.DistributedDataParallel(fp.HashedEmbeddingBag(4, 1, sparse=False))(ids)
     for call in (save, load):
         with pytest.raises(ValueError, match="one folder"):
             call(folder / str(rank), bags[1])
@@ -286,10 +285,10 @@ def _refused(rank, world, path):
     ]:
         kind = fp.optim.RowwiseAdagrad if options.pop("wrong", False) else fp.optim.Adam
         model = nn.ModuleDict({"tables": shard(collection(**options)), "dense": nn.Linear(2, 2)})
-        optimizer, before = kind(model.tables.parameters()), copy.deepcopy(model.state_dict())
+        optimizer, before = kind(model.tables.parameters()), own_state(model)
         with pytest.raises(error, match=message):
             load(path, model, optimizer)
-        assert_close(model.state_dict(), before, rtol=0, atol=0)
+        assert_close(own_state(model), before, rtol=0, atol=0)
         assert not optimizer.state
     with pytest.raises(FileNotFoundError, match="no complete checkpoint"):
         load(path / "other", model)

@@ -5,9 +5,10 @@ import gc
 import pickle
 import weakref
 
+import pytest
 import torch
 from helpers import T, column
-from ranks import on_ranks
+from ranks import on_ranks, scenario
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import checkpoint
@@ -56,27 +57,44 @@ def unfrozen():
 
 def from_inside():
     small((model := Model()).small)
-    return DistributedDataParallel(model)
+    return DistributedDataParallel(small(model))
 
 
-def _histories(rank, world):
-    for make in (
-        lambda: small(small(Model())),
-        lambda: copy.deepcopy(small(Model())),
-        lambda: copy.deepcopy(DistributedDataParallel(small(Model()))),
-        lambda: DistributedDataParallel(small(Model())).module,
-        lambda: DistributedDataParallel(pickle.loads(pickle.dumps(small(Model())))),
-        swapped,
-        wrapped_twice,
-        unfrozen,
-        from_inside,
-    ):
-        model = make()
-        for is_nested in False, True:
-            model.zero_grad()
-            model(rank, is_nested).backward()
-            assert column(list(model.parameters())[1].grad) == [0, 0.5, 0], make
+HISTORIES = {
+    "twice": lambda: small(small(Model())),
+    "copied": lambda: copy.deepcopy(small(Model())),
+    "copied, then wrapped": lambda: DistributedDataParallel(copy.deepcopy(small(Model()))),
+    "wrapped, then copied": lambda: copy.deepcopy(DistributedDataParallel(small(Model()))),
+    "unwrapped": lambda: DistributedDataParallel(small(Model())).module,
+    "pickled": lambda: DistributedDataParallel(small(pickle.loads(pickle.dumps(small(Model()))))),
+    **{x.__name__: x for x in (swapped, wrapped_twice, unfrozen, from_inside)},
+}
 
+
+@pytest.mark.parametrize("history", HISTORIES)
+@scenario()
+def test_it_is_averaged(rank, history):
+    model = HISTORIES[history]()
+    for is_nested in False, True:
+        model.zero_grad()
+        model(rank, is_nested).backward()
+        assert column(list(model.parameters())[1].grad) == [0, 0.5, 0]
+
+
+@scenario()
+def test_ddp_copies_it_from_the_first_rank(rank):
+    nn.init.constant_((model := small(Model())).small.weight, 5 + rank)
+    assert DistributedDataParallel(model)(1) == 5
+
+
+@scenario()
+def test_a_ddp_around_a_larger_model_averages_it_itself(rank):
+    wrapped = DistributedDataParallel(nn.Sequential(small(nn.Embedding(2, 1))))
+    wrapped(T([rank])).backward()
+    assert column(wrapped.module[0].weight.grad) == [0.5, 0.5]
+
+
+def _freed(rank, world):
     (model := shard_tables(small(Model())))(1).backward()
     assert column(list(model.parameters())[1].grad) == [[0, 0], [1]][rank]
 
@@ -88,8 +106,8 @@ def _histories(rank, world):
     return pickled
 
 
-def test_it_is_averaged_and_then_freed():
-    pickled = on_ranks(2, _histories, timeout=20)[0]
+def test_it_can_be_sharded_later_and_is_freed():
+    pickled = on_ranks(2, _freed, timeout=20)[0]
     assert b"fused_pool" not in pickled
     (model := pickle.loads(pickled))(1).backward()  # with no process group
     assert column(model.small.weight.grad) == [0, 1, 0]

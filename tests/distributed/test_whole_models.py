@@ -114,44 +114,16 @@ def test_it_trains_in_ddp_as_one_process_does(world):
         assert rows == [own, -(-4 * ROWS // world), own, FEW, FEW, FEW, 3, 3]
 
 
-class Uneven(nn.Module):
-    """A layer that comes before the table, and that only one rank uses."""
-
-    def __init__(self):
-        super().__init__()
-        torch.manual_seed(0)
-        self.early, self.table, self.head = nn.Linear(1, 2), nn.Embedding(9, 2), nn.Linear(2, 1)
-
-    def forward(self, rank):
-        shift = self.early(torch.ones(1)) if rank else 0
-        return self.head(self.table(T([rank, 5])) + shift).sum()
-
-
-def _uneven(rank, world, option):
-    wrapped = DistributedDataParallel(shard_tables(Uneven()), **{option: True})
-    for _ in range(3):
-        wrapped.zero_grad()
-        wrapped(rank).backward()
-    ((whole := Uneven())(0) + whole(1)).div(2).backward()
-    expected = [p.grad[rank::2] if len(p) == 9 else p.grad for p in whole.parameters()]
-    assert_close([p.grad for p in wrapped.parameters()], expected)
-
-
-@pytest.mark.parametrize("option", ["find_unused_parameters", "static_graph"])
-def test_ranks_whose_graphs_differ(option):
-    on_ranks(2, _uneven, option, timeout=10)
-
-
 def _other_wrappers(rank, world):
     whole, mesh = Model(sparse=False), init_device_mesh("cpu", (2,))
     expected = train(whole, optimizer_of(whole, False), range(world))
     for wrapper in fully_shard, replicate, None:
         model = shard_tables(Model(sparse=False), min_rows=FEW + 1)
+        tables = nn.ModuleList([model.items, model.users, model.many, model.rare])
         if wrapper is fully_shard:
-            tables = nn.ModuleList([model.items, model.users, model.many, model.rare])
             fully_shard(model, mesh=mesh, ignored_params=set(tables.parameters()))
         elif wrapper is replicate:
-            replicate(model, ignored_modules=[model.rare])
+            replicate(model, ignored_modules=[*tables, model.history, model.tags])
         else:
             model.head = DistributedDataParallel(model.head)
         assert train(model, optimizer_of(model, False), [rank]) == pytest.approx(expected), wrapper

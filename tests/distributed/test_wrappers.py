@@ -5,7 +5,7 @@ import copy
 import pytest
 import torch
 from helpers import T, column, powers
-from ranks import on_ranks
+from ranks import scenario
 from torch import nn
 from torch.distributed._composable import replicate
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
@@ -40,7 +40,8 @@ def under_fsdp(model, **options):
     return fully_shard(model, mesh=init_device_mesh("cpu", (2,)), **options)
 
 
-def _hashed_under_fsdp(rank):
+@scenario()
+def test_hashed_under_fsdp(rank):
     with pytest.raises(ValueError, match="ignored_params"):
         under_fsdp(nn.Sequential(hashed()))(T([[111 * (rank + 1)]]))
     with pytest.raises(ValueError, match="Load the table again"):
@@ -67,7 +68,8 @@ def _hashed_under_fsdp(rank):
         blank(T([[7]]))
 
 
-def _shards_under_wrappers(rank):
+@scenario()
+def test_shards_under_wrappers(rank):
     model = with_head(shard(bag()))
     with pytest.raises(ValueError, match="ignored_params"):
         under_fsdp(model)
@@ -77,26 +79,29 @@ def _shards_under_wrappers(rank):
     assert column(model[0](EVERY_ROW)) == [1, 10, 100, 1000]
 
     for wrap in (DistributedDataParallel, lambda x: replicate(x)(torch.ones(1))):
-        (model := nn.Linear(1, 1)).table = shard(bag())
-        prune.identity(next(model.table.children()), "weight")
-        wrap(model)
+        (model := nn.Linear(1, 1)).table = shard(bag().float())
+        with pytest.raises(ValueError, match="shard_tables last"):
+            wrap(model)
         assert column(model.table(EVERY_ROW)) == [1, 10, 100, 1000]
+
+    table = shard(bag())
+    prune.identity(next(table.children()), "weight")
+    DistributedDataParallel(table)(EVERY_ROW).sum().backward()
+    assert column(next(table.parameters()).grad) == [1, 1]
     with pytest.raises(ValueError, match="ignored_params"):
-        under_fsdp(model.table)
-    state = copy.deepcopy((table := shard(bag())).state_dict())
-    DistributedDataParallel(table)
-    for use in (
-        table.state_dict,
-        lambda: copy.deepcopy(table)(EVERY_ROW),
-        lambda: table(EVERY_ROW),
-    ):
-        with pytest.raises(ValueError, match="Load the table again"):
-            use()
-    table.load_state_dict(state)
-    assert column(table(EVERY_ROW)) == [1, 10, 100, 1000]
+        under_fsdp(shard(bag()))
 
 
-def _hashed_under_ddp(rank):
+@scenario()
+def test_fsdp_on_one_table_of_a_collection(rank):
+    both = fp.EmbeddingBagCollection({"a": bag(), "b": bag()})
+    under_fsdp(both.embedding_bags["a"])
+    with pytest.raises(ValueError, match="'a' by itself.*the whole collection"):
+        both({"a": EVERY_ROW, "b": EVERY_ROW})
+
+
+@scenario()
+def test_hashed_under_ddp(rank):
     ids, expected = T([[5]]), hashed(5)(T([[5]]))
     assert torch.equal(DistributedDataParallel(hashed(5).eval())(ids), expected)
     own = DistributedDataParallel(hashed(*[6] * rank, 5).eval(), init_sync=False)
@@ -124,7 +129,8 @@ def _hashed_under_ddp(rank):
         model.table(ids)  # beside DDP's call, whose backward pass would average it
 
 
-def _optimizers_on_fsdp(rank):
+@scenario()
+def test_optimizers_on_fsdp(rank):
     for name, dtype in ("Adam", torch.bfloat16), ("RowwiseAdagrad", None), ("FTRL", None):
         twin = nn.Sequential(fp.EmbeddingBag(5, 3), nn.Linear(3, 1)).to(dtype)
         model, results = under_fsdp(copy.deepcopy(twin)), []
@@ -160,35 +166,36 @@ def _optimizers_on_fsdp(rank):
     assert column(pieces.weight.grad.full_tensor()) == pytest.approx([0.6, 0.6])
 
 
-def _hooks_and_resets(rank):
+@scenario()
+def test_hooks_and_resets(rank):
     table, seen = bag(), []
     table.register_forward_pre_hook(lambda _, call: call[0] + 1)
     table.register_full_backward_pre_hook(lambda _, grads: (3 * grads[0],))
+    table.weight.register_hook(seen.append)
     sharded = shard(table)
     (out := sharded(T([[0, 1]]))).sum().backward()
     assert column(out) == [110]
     assert column(next(sharded.parameters()).grad) == [[0, 3], [3, 0]][rank]
     sharded.mode = "mean"
     assert column(sharded(T([[0, 1]]))) == [55]
-    table.weight.register_hook(seen.append)
-    with pytest.warns(UserWarning, match="hooks on its weight"):
-        shard(table)
+    assert list(map(column, seen)) == [[[0, 3], [3, 0]][rank]]
 
     class Doubled(fp.EmbeddingBagCollection):
         def forward(self, inputs):
             return 2 * super().forward(inputs)
 
-    with pytest.warns(UserWarning, match="its own forward"):
+    with pytest.raises(ValueError, match="cannot be sharded.*Doubled"):
         shard(Doubled({"a": bag()}))
 
     for padding in (0, 9):
         (own,) = shard(fp.EmbeddingBag(10, 2, padding_idx=padding)).children()
         own.reset_parameters()
-        zeros = (own.weight == 0).all(1).nonzero()[:, 0] * 2 + rank
+        zeros = (own.weight.to_local() == 0).all(1).nonzero()[:, 0] * 2 + rank
         assert zeros.tolist() == [padding] * (padding % 2 == rank)
 
 
-def _errors_and_modes(rank):
+@scenario()
+def test_errors_and_modes(rank):
     with pytest.raises(RuntimeError, match="rank 1: ids") as caught:
         shard(bag())(T([[4 * rank]]))
     assert isinstance(caught.value, IndexError)
@@ -196,19 +203,3 @@ def _errors_and_modes(rank):
     with FlopCounterMode(display=False):
         (out := table(T([[5]]))).sum().backward()
     assert torch.equal(out, hashed(5)(T([[5]])))
-
-
-def _all(rank, world):
-    for case in (
-        _hashed_under_fsdp,
-        _shards_under_wrappers,
-        _hashed_under_ddp,
-        _optimizers_on_fsdp,
-        _hooks_and_resets,
-        _errors_and_modes,
-    ):
-        case(rank)
-
-
-def test_on_two_ranks():
-    on_ranks(2, _all, timeout=20)

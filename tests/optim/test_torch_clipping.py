@@ -95,12 +95,8 @@ def _clip_a_shard(rank, world):
     table = fp.distributed.shard(fp.Embedding(6, 2, sparse=True))
     table(T([0, 2])).sum().backward()  # rank 1 gets no rows
     assert vector_norm(T([3.0, 0.0, -4.0]).to_sparse(), 1) == 7  # which is no rank's share
-    try:
-        return float(clip_grad_norm_(table.parameters(), 1.0))
-    except NotImplementedError as error:
-        return "use fused_pool.optim.clip_grad_norm_" in str(error)
+    return float(clip_grad_norm_(table.parameters(), 1.0))
 
 
 def test_one_ranks_share_is_not_taken_for_the_whole():
-    assert on_ranks(1, _clip_a_shard) == [pytest.approx(2)]
-    assert on_ranks(2, _clip_a_shard) == [True, True]
+    assert on_ranks(2, _clip_a_shard) == [pytest.approx(2)] * 2

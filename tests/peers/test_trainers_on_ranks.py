@@ -2,6 +2,7 @@
 
 import os
 import re
+import warnings
 from pathlib import Path
 
 import accelerate
@@ -20,7 +21,7 @@ import fused_pool as fp
 
 PAGE = (Path(__file__).parents[2] / "docs/trainers-and-data.md").read_text()
 SECTION = PAGE.partition("## Several ranks")[2].partition("\n## ")[0]
-RECIPES = {"fp": fp}
+RECIPES = {"fp": fp, "torch": torch}
 exec("".join(re.findall(r"```py\n(.*?)```", SECTION, re.DOTALL)), RECIPES)
 
 ROWS, BATCH, MICRO_BATCHES = 50, 6, 2
@@ -127,10 +128,10 @@ def in_accelerate(rank, world, kind, folder, resume):
 @pytest.mark.parametrize(("kind", "later"), [("sparse", 3), ("dense", 1), ("tables alone", 2)])
 @pytest.mark.parametrize("train", [in_lightning, in_accelerate])
 def test_it_trains_as_one_process_and_resumes_on_other_ranks(tmp_path, train, kind, later):
-    first = on_ranks(2, train, kind, tmp_path, False)
+    first = on_ranks(2, train, kind, tmp_path, False, alone=True)
     assert_close(first, [reference(kind)] * 2)
     exactly = {"rtol": 0, "atol": 0} if later == 2 else {}
-    assert_close(on_ranks(later, train, kind, tmp_path, True)[-1], first[0], **exactly)
+    assert_close(on_ranks(later, train, kind, tmp_path, True, alone=True)[-1], first[0], **exactly)
 
 
 class Inner(Lit):
@@ -159,9 +160,14 @@ def _without_the_recipe(rank, world, folder):
     assert not list(folder.rglob("*.ckpt"))
 
     options = {"strategy": "ddp", "enable_checkpointing": False}
-    (trainer := trainer_on(rank, world, folder, **options)).fit(
-        lit := Inner("tables alone"), loader(rank, world)
-    )
+    for kind, stage in ("sparse", "fit"), ("tables alone", "fit"), ("sparse", "test"):
+        lit = Inner(kind)
+        with pytest.raises(ValueError, match="shard_tables last"):
+            getattr(trainer_on(rank, world, folder, **options), stage)(lit, loader(rank, world))
+        assert torch.equal(lit.model.seen()[0], Model(kind).items.weight)
+
+    trainer = trainer_on(rank, world, folder, **options)
+    trainer.fit(lit := Lit("tables alone"), loader(rank, world))
     trainer.test(
         lit, loader(rank, world), verbose=False
     )  # which broadcasts the first rank's weights
@@ -184,18 +190,121 @@ def _without_the_recipe(rank, world, folder):
 
 
 def test_lightnings_own_ways_are_right_or_refused(tmp_path):
-    on_ranks(2, _without_the_recipe, tmp_path)
+    on_ranks(2, _without_the_recipe, tmp_path, alone=True)
 
 
 def _failed_load(rank, world, folder):
     accelerator, model = accelerate.Accelerator(cpu=True), Model("sparse")
     fp.distributed.save(folder, model, fp.optim.Adagrad(model.parameters(), 0.5))
     optimizer = accelerator.prepare(fp.optim.Adagrad(model.parameters(), 0.1))
-    model.register_load_state_dict_post_hook(lambda *_: 1 / 0)
+    optimizer.optimizer.register_load_state_dict_post_hook(lambda *_: 1 / 0)
     with pytest.raises(ZeroDivisionError):
         fp.distributed.load(folder, model, optimizer)
     return optimizer.param_groups[0]["lr"]
 
 
 def test_a_failed_load_leaves_a_wrapped_optimizer_alone(tmp_path):
-    assert on_ranks(1, _failed_load, tmp_path) == [0.1]
+    assert on_ranks(1, _failed_load, tmp_path, alone=True) == [0.1]
+
+
+class Large(nn.Module):
+    """Its table is large enough for the one line. Each rank builds another."""
+
+    def __init__(self, rank, has_layers):
+        super().__init__()
+        torch.manual_seed(rank)
+        self.items = nn.Embedding(1 << 17, 4, dtype=torch.float64)
+        self.head = nn.Linear(4, 4, dtype=torch.float64) if has_layers else nn.Identity()
+
+    def forward(self, ids, labels):
+        scores = self.head(self.items(ids[:, 0]) * self.items(ids[:, 1:]).sum(1))
+        return nn.functional.mse_loss(scores.sum(1), labels.double())
+
+
+class Plain(lightning.LightningModule):
+    def __init__(self, rank, has_layers, is_manual):
+        super().__init__()
+        self.model, self.automatic_optimization = Large(rank, has_layers), not is_manual
+
+    def training_step(self, batch):
+        if self.automatic_optimization:
+            return self.model(**batch)
+        for _ in range(2):
+            self.manual_backward(self.model(**batch))
+            (optimizer := self.optimizers()).step()
+            optimizer.zero_grad()
+
+    def validation_step(self, batch):
+        self.model(**batch)
+
+    def configure_optimizers(self):
+        return torch.optim.Adam(self.parameters())
+
+
+class Fused(RECIPES["Ranker"], Plain):
+    pass
+
+
+def fused_in_lightning(rank, world, folder, is_fused, resumes, has_layers=True, is_manual=False):
+    saving = ModelCheckpoint(folder, "{step}", save_top_k=-1, every_n_train_steps=2)
+    trainer = trainer_on(rank, world, folder, strategy="ddp", callbacks=saving)
+    trainer.fit_loop.max_epochs = 4
+    if is_manual:
+        trainer.gradient_clip_val, trainer.accumulate_grad_batches = None, 1
+    lit = (Fused if is_fused else Plain)(rank, has_layers, is_manual)
+    if resumes:
+        saving.save_top_k = 0
+    path = folder / "step=4.ckpt" if resumes else None
+    trainer.fit(lit, loader(rank, world), loader(1 - rank, world), ckpt_path=path)
+    return lit.model.state_dict()
+
+
+def fused_in_accelerate(rank, world, folder, is_fused, resumes, has_layers=True):
+    as_torchrun_does(rank, world)
+    accelerator = accelerate.Accelerator(cpu=True, gradient_accumulation_steps=MICRO_BATCHES)
+    optimizer = torch.optim.Adam((own := Large(rank, has_layers)).parameters())
+    if is_fused:
+        fp.fuse(own, optimizer)
+    model, optimizer, batches = accelerator.prepare(own, optimizer, DataLoader(SAMPLES, BATCH // 2))
+    if resumes:
+        accelerator.load_state(folder / "1")
+    for epoch in range(2 * resumes, 4):
+        for batch in batches:
+            with accelerator.accumulate(model):
+                accelerator.backward(model(**batch))
+                if accelerator.sync_gradients:
+                    accelerator.clip_grad_norm_(model.parameters(), 1.0)
+                optimizer.step()
+                optimizer.zero_grad()
+        if epoch == 1:
+            accelerator.save_state(folder / "1")
+    return own.state_dict()
+
+
+def _strictly(rank, world, train, *arguments):
+    warnings.filterwarnings("error", ".*speed-up")
+    return train(rank, world, *arguments)
+
+
+@pytest.mark.parametrize(
+    ("train", "options"),
+    [
+        *(
+            (x, (has_layers,))
+            for x in (fused_in_lightning, fused_in_accelerate)
+            for has_layers in (True, False)
+        ),
+        (fused_in_lightning, (True, True)),
+    ],
+)
+def test_the_one_line_is_plain_ddp_and_resumes_from_the_trainers_checkpoint(
+    tmp_path, train, options
+):
+    def run(name, *how):
+        return on_ranks(2, _strictly, train, tmp_path / name, *how, *options, alone=True)
+
+    plain = run("plain", False, False)[0]
+    for resumes in False, True:
+        first, second = run("fused", True, resumes)
+        assert_close(first, second, rtol=0, atol=0)
+        assert_close(first, plain)

@@ -70,7 +70,7 @@ def _sharded(rank, world):
     out = table(T([[4, 9 + rank]]))
     out.sum().backward()
     (shard,) = table.children()
-    return column(out), shard.weight.grad.to_dense(), shard.commits
+    return column(out), shard.weight.grad.to_local().to_dense(), shard.commits
 
 
 def test_as_a_shard():

@@ -15,10 +15,10 @@ from ..._core.changes import Gate, holding
 from ..._core.layout import Place
 from ..._tables.indexed import Indexed
 from ..._tables.protocol import Trainable
+from ..._weight.share import local
 from .._names import Names, suffix
 from .._sharded import Sharded
 from . import replicas
-from .undo import Undo
 from .vote import Vote, place_in
 
 Optimizers = Optimizer | Sequence[Optimizer]
@@ -68,7 +68,7 @@ def _entries(names: Names, optimizers: list[Optimizer]) -> dict[str, Any]:
         name, place = names(key)
         if shards.intersection(name.split(".")):
             raise ValueError(f"a wrapper has renamed {key}; pass the module that it wraps")
-        value = value.detach() if isinstance(value, Tensor) else value
+        value = local(value).detach() if isinstance(value, Tensor) else value
         entries[f"model.{name}{suffix(place)}"] = value
     for i, optimizer in enumerate(optimizers):
         own, keys = optimizer.state_dict(), names.of(optimizer)
@@ -78,7 +78,7 @@ def _entries(names: Names, optimizers: list[Optimizer]) -> dict[str, Any]:
         for number, key in (x for g, ks in groups for x in zip(g["params"], ks, strict=True)):
             name, place = names(key)
             for field, x in own["state"].get(number, {}).items():
-                x = x.to_dense() if isinstance(x, Tensor) else x
+                x = local(x).to_dense() if isinstance(x, Tensor) else x
                 entries[f"optimizer.{i}.{name}/{field}{suffix(place)}"] = x
     return entries
 
@@ -137,27 +137,39 @@ class _Load:
         self, path: Path, model: nn.Module, optimizers: list[Optimizer], place: Place
     ) -> None:
         self._path, self._model, self._optimizers, self._place = path, model, optimizers, place
-        self.undo = Undo()
+        # Loading replaces an optimizer's attributes. A trainer's own wraps the real one.
+        held = (x for own in optimizers for x in (own, *vars(own).values()))
+        self._before = [(vars(x), vars(x).copy()) for x in held if isinstance(x, Optimizer)]
+        self._is_settled = False
 
     def prepare(self) -> None:
         """Read everything, and load the optimizers, which check their state only as they do."""
         from .fit import Fit, load_optimizer  # slow to import
         from .stored import Stored
 
-        stored, self._names = Stored(self._path), Names(self._model)
-        fit, self._old = Fit(stored, self._names), self._model.state_dict(keep_vars=True)
-        self._new, (self.extra,) = fit.model(self._old), stored.read("extra")
+        fit = Fit(stored := Stored(self._path), Names(self._model))
+        self._new = fit.model(self._model.state_dict(keep_vars=True))
+        (self.extra,) = stored.read("extra")
         prefixes = [f"optimizer.{i}." for i in range(len(self._optimizers))]
         for prefix, optimizer in zip(prefixes, self._optimizers, strict=True):
-            for own in (optimizer, *vars(optimizer).values()):  # a trainer's wraps the real one
-                if isinstance(own, Optimizer):
-                    self.undo.keep(own)
             load_optimizer(optimizer, fit.optimizer(prefix, optimizer))
         stored.check_rest(("model.", *prefixes), self._place)
 
-    def apply(self) -> None:
-        self.undo.keep_model(self._names.modules, self._old, self._new)
-        self._model.load_state_dict(self._new)
+    def commit(self) -> None:
+        try:
+            self._model.load_state_dict(self._new)
+        except Exception as error:
+            self._is_settled = not isinstance(error, MemoryError)  # the model's own code has failed
+            raise
+        self._is_settled = True
+
+    def settle(self, is_checked: bool) -> None:
+        """Finish a commit that was cut short, or else put the optimizers back. It may be repeated."""
+        if not is_checked:
+            for attributes, before in self._before:
+                attributes.update(before)
+        elif not self._is_settled:
+            self.commit()
 
 
 def load(
@@ -170,8 +182,9 @@ def load(
     """Load what `save` wrote, on any number of ranks or into unsharded tables. Returns ``extra``.
 
     It also works without a process group. Like all of `torch.distributed.checkpoint` it unpickles,
-    so load only what you trust. Errors, a load hook's too, are raised on every rank and change
-    nothing. After an interrupt, either nothing has changed or everything has.
+    so load only what you trust. Errors are raised on every rank. All is checked before the model
+    changes, so only a failure of its own load hooks can leave it partly loaded. After an interrupt,
+    either nothing has changed or everything has.
 
     Raises:
         OSError: the checkpoint is missing, incomplete, damaged, or mixed with another's files.
@@ -184,16 +197,16 @@ def load(
     _check_same_path(path, group)
     _check_same_checkpoint(path, group)
     steps = _Load(Path(path), model, _listed(optimizers), place_in(group))
-    vote = Vote(group, steps.prepare, steps.apply)
+    vote = Vote(group, steps.prepare, steps.commit)
 
     def run() -> None:
         try:
             try:
                 vote.run()
             finally:
-                steps.undo.settle(vote.has_passed())
+                steps.settle(vote.has_passed(0))
         finally:
-            steps.undo.settle(vote.has_passed())  # the first may have been interrupted
+            steps.settle(vote.has_passed(0))  # the first may have been interrupted
 
     holding(_gates(model), run)
     return steps.extra

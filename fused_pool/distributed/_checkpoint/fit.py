@@ -9,6 +9,7 @@ from torch.optim import Optimizer
 
 from ..._core.layout import Moves, moved
 from ..._tables.protocol import Table, Trainable
+from ..._weight.share import shard_of, typed
 from ..._weight.writable import check_writable
 from .._names import Names
 from .stored import Stored
@@ -86,7 +87,8 @@ class Fit:
                 rows = stored.shape(f"model.{name}")[:1] if key in self._moves else None
                 for field in self._fields[prefix + name]:
                     if stored.shape(entry := f"{prefix}{name}/{field}")[:1] == rows:
-                        fields[field] = self._moved(entry, key, len(parameter))
+                        moved_rows = self._moved(entry, key, len(parameter))
+                        fields[field] = typed(moved_rows, shard_of(parameter))
                     else:
                         fields[field] = stored.read(entry, like=parameter)
                 state |= {number: fields} if fields else {}

@@ -1,7 +1,6 @@
 """Finds what differs between ranks although a checkpoint keeps only one rank's copy of it."""
 
 import warnings
-import zlib
 from typing import Any
 
 import torch
@@ -9,8 +8,7 @@ from torch import Tensor
 
 from ..._tables.protocol import Table, Trainable
 from .._names import TABLES, Names
-
-_CHUNK = 1 << 21  # elements copied at once
+from .._split import describe
 
 # By entry: whether a difference is refused, and a digest of the value.
 Digests = dict[str, tuple[bool, str]]
@@ -19,14 +17,8 @@ Digests = dict[str, tuple[bool, str]]
 def _digest(value: Any) -> str:
     if not isinstance(value, Tensor):
         return repr(value) if isinstance(value, int | float) else ""
-    if type(value) is not Tensor or value.is_meta or value.layout is not torch.strided:
-        return ""  # a DTensor, say, whose parts are all kept
-    checksum, rows = 0, torch.atleast_1d(value.detach())
-    for part in rows.split(max(_CHUNK * len(rows) // max(rows.numel(), 1), 1)):
-        flat = torch.empty(part.numel(), dtype=part.dtype, device="cpu")
-        flat.view(part.shape).copy_(part)
-        checksum = zlib.crc32(flat.view(torch.uint8).numpy().data, checksum)
-    return f"{list(value.shape)} {value.dtype} {checksum}"
+    # Of a DTensor, say, all the parts are kept.
+    return describe(value) if type(value) is Tensor and value.layout is torch.strided else ""
 
 
 def digests(names: Names, entries: dict[str, Any], optimizers: int) -> Digests:

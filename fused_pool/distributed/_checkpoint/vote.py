@@ -28,9 +28,9 @@ class Vote:
         self._successes = [torch.zeros(1, dtype=torch.int64, device=device) for _ in steps]
         self._sums: dict[int, Any] = {}
 
-    def has_passed(self) -> bool:
-        """Whether all the steps are known to have succeeded on every rank."""
-        return int(self._successes[-1]) == self._world
+    def has_passed(self, number: int) -> bool:
+        """Whether a step is known to have succeeded on every rank."""
+        return int(self._successes[number]) == self._world
 
     def run(self) -> None:
         """Take the steps. If one raises on any rank, raise on all."""

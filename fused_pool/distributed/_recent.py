@@ -1,0 +1,59 @@
+"""Sharded calls within DDP that activation checkpointing may repeat during backward.
+
+A collective of theirs would then cross those of DDP, so a repeat gets the first call's replies.
+"""
+
+import itertools
+from collections import deque
+from typing import NamedTuple
+
+import torch
+
+from .. import _torch
+from .._grad.attach import Edge
+from ._combine import Late
+from ._replies import Replies
+from ._requests import Requests
+
+_MOST_CALLS = 64
+_numbers = itertools.count()
+
+
+class Made(NamedTuple):
+    """One call."""
+
+    requests: Requests
+    replies: Replies
+    late: Late
+
+
+class Recent:
+    """One module's calls, which are kept until the first new one after a repeat."""
+
+    def __init__(self) -> None:
+        self._calls, self._has_repeated = deque[Made](maxlen=_MOST_CALLS), False
+
+    def add(self, requests: Requests, replies: Replies) -> Made:
+        if self._has_repeated:
+            self._calls.clear()
+        self._has_repeated = False
+        edges = [Edge(x.weight, x.sparse) for x in replies.shards]
+        call = Made(requests, replies, Late(next(_numbers), edges))
+        if _torch.may_be_recomputed():
+            self._calls.append(call)
+        return call
+
+    def repeated(self, requests: Requests) -> Made | None:
+        """In a backward pass, the call that made these requests. Equal ones take turns."""
+        if _torch.backward_pass() == -1 or not self._calls:
+            return None
+        for number, call in reversed(list(enumerate(self._calls))):
+            if all(map(torch.equal, call.requests[:2], requests[:2])):
+                del self._calls[number]
+                self._calls.appendleft(call)
+                self._has_repeated = True
+                return call
+        raise RuntimeError(
+            "checkpointing repeats a sharded table's call within DistributedDataParallel, but with "
+            "other ids, or after later calls; call the table outside the checkpoint"
+        )
