@@ -1,5 +1,6 @@
 """Ranks of one thread each, over gloo on loopback."""
 
+import copy
 import functools
 import logging
 import multiprocessing
@@ -19,6 +20,8 @@ from typing import Any
 import numpy as np
 import torch
 import torch.distributed as dist
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
 
 import fused_pool as fp
 from fused_pool._core.bags import Bags
@@ -26,7 +29,7 @@ from fused_pool._extension import accepted, kernels
 from fused_pool.distributed._requests import Asking
 from fused_pool.testing import reference
 
-from . import memory, trainers
+from . import memory, models, trainers
 from .timing import Benchmark, Call, Spreads, check, percentiles
 from .trainers import EPS, LR
 from .workloads import ZIPF_EXPONENT, Batch, Workload
@@ -66,9 +69,9 @@ def _named(batch: list[Batch]) -> list[dict[str, Batch]]:
     return [{f"t{i}": x for i, x in enumerate(batch)}]
 
 
-def _in_turns(steps: dict[str, Call], inputs: list[Any]) -> Spreads:
+def _in_turns(steps: dict[str, Call], inputs: list[Any], rounds: int = 24) -> Spreads:
     samples: dict[str, list[float]] = {name: [] for name in steps}
-    for _ in range(8):
+    for _ in range(rounds):
         for name, step in steps.items():
             step(inputs[0])
             for batch in inputs[1:]:
@@ -85,7 +88,7 @@ def _ours(workload: Workload) -> trainers.Ordinary:
         for i in range(workload.tables)
     }
     model = fp.distributed.shard(fp.EmbeddingBagCollection(tables))
-    optimizer = fp.optim.RowwiseAdagrad(model.parameters(), LR, eps=EPS)
+    optimizer = fp.optim.RowwiseAdagrad(model.parameters(), LR, eps=EPS, defer=True)
     return trainers.Ordinary(model, optimizer, trainers.upstream(workload))
 
 
@@ -156,11 +159,43 @@ def steps(workload: Workload) -> Iterator[Benchmark]:
     yield Benchmark("rowwise", {}, [], measured=_on_ranks(_steps, workload))
 
 
+def _in_ddp(workload: Workload) -> Spreads:
+    model, batches = models.towers_and_batches(workload, count=32)
+    own = batches[dist.get_rank() :: RANKS]
+
+    def plain(twin: nn.Module, **options: Any) -> tuple[nn.Module, torch.optim.Optimizer]:
+        wrapped = DistributedDataParallel(twin, gradient_as_bucket_view=True)
+        return wrapped, torch.optim.Adam(twin.parameters(), **options)
+
+    def one_line(twin: nn.Module) -> tuple[nn.Module, torch.optim.Optimizer]:
+        fp.fuse(twin, optimizer := torch.optim.Adam(twin.parameters()))
+        return DistributedDataParallel(twin), optimizer
+
+    makers = {
+        "torch": plain,
+        "torch fused": functools.partial(plain, fused=True),
+        "one line": one_line,
+    }
+    steps: dict[str, Call] = {}
+    curves = []
+    for who, make in makers.items():
+        steps[who] = functools.partial(models.step, *make(copy.deepcopy(model)))  # type: ignore[operator]
+        losses = torch.stack([steps[who](batch) for batch in own[:2] * 3]).double()
+        curves.append((losses - losses[0])[None] / (losses[4] - losses[0]).abs() * 0.1)
+        check(f"{who}'s loss", curves[-1], curves[0])
+    return _in_turns(steps, own, 3)
+
+
+def in_ddp(workload: Workload) -> Iterator[Benchmark]:
+    """A whole step of the model with Adam, whose table every rank has."""
+    yield Benchmark("ddp", {}, [], measured=_on_ranks(_in_ddp, workload))
+
+
 def _alone(workload: Workload) -> Spreads:
     inputs, sharded, whole = (
         list(map(_named, _batches(workload))),
         _ours(workload),
-        trainers.ours(workload, "rowwise"),
+        trainers.ours(workload, "rowwise", defer=True),
     )
     for ours, theirs in zip(sharded.tables(), whole.tables(), strict=True):
         ours.copy_(theirs)

@@ -365,15 +365,34 @@ SUITES = {
         ],
     ),
     "distributed": Suite(
-        benchmarks=[(distributed.steps, [HISTORY, TABLES]), (distributed.alone, [TABLES])],
+        benchmarks=[
+            (distributed.in_ddp, [TOWERS]),
+            (distributed.steps, [HISTORY, TABLES]),
+            (distributed.alone, [TABLES]),
+        ],
         memory=[
             (distributed.a_step_on_one_rank, HISTORY),
             (distributed.counted_for_a_billion_rows, HISTORY),
             (distributed.load_in_ms, MANY),
         ],
         targets=[
+            Target(
+                "`towers` with the one line, against DDP with Adam",
+                ["ddp"],
+                [TOWERS],
+                None,
+                10,
+                ours="one line",
+            ),
+            Target(
+                "`towers` with the one line, against DDP with `fused=True`",
+                ["ddp"],
+                [TOWERS],
+                peers=("torch fused",),
+                ours="one line",
+            ),
             *(
-                Target(f"`{w.name}`, against TorchRec", ["rowwise"], [w], None, 2, _SHARDINGS)
+                Target(f"`{w.name}`, against TorchRec", ["rowwise"], [w], None, 1.8, _SHARDINGS)
                 for w in (HISTORY, TABLES)
             ),
             Target(

@@ -3,6 +3,7 @@
 What travels lies rank after rank, and within a rank table after table.
 """
 
+import weakref
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -10,6 +11,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from .. import _torch
 from .._core import ranks
 from .._extension import ops
 
@@ -56,6 +58,15 @@ def _layout(sizes: Tensor, rank: int) -> Layout:
     return Layout(sizes, rank, *sizes.permute(2, 0, 1).tolist())
 
 
+class Turn:
+    """A call's claim to a backward pass, which lasts as long as its graph can be run."""
+
+    is_only = False  # no rank has had another on its group since this was made
+
+
+_turns = weakref.WeakKeyDictionary[Turn, ranks.Group]()
+
+
 class Exchange(NamedTuple):
     """What this rank asks of each rank, and is asked."""
 
@@ -63,6 +74,7 @@ class Exchange(NamedTuple):
     asked: Layout
     call: int  # tells this call from all others
     group: ranks.Group
+    turn: Turn
 
     def send(self, message: Tensor) -> Tensor:
         outgoing, incoming = (list(map(sum, x.words)) for x in (self.asking, self.asked))
@@ -74,7 +86,9 @@ class Exchange(NamedTuple):
 
     def to_owners(self, grads: Flats, widths: Sequence[int]) -> Flats:
         """Raises if the ranks are not all in this call's backward pass."""
-        if len(self.asked.words) > 1:
+        if not _torch.keeps_graph():
+            _turns.pop(self.turn, None)
+        if not (self.turn.is_only or len(self.asked.words) == 1):
             call = torch.tensor([self.call], device=ranks.device_of(self.group))
             if set(torch.cat(ranks.gather(call, self.group)).tolist()) != {self.call}:
                 raise RuntimeError(
@@ -87,20 +101,24 @@ class Exchange(NamedTuple):
 def agree(sizes: Tensor, call: int, error: Exception | None, group: ranks.Group) -> Exchange:
     """Tell each rank what to expect, or that this rank's input was bad."""
     world = len(sizes)
-    first = torch.tensor([[[error is not None, call]]], device="cpu").expand(world, 1, 2)
-    header = answer = torch.cat([first, sizes], 1)
+    waiting = [turn for turn, own in _turns.items() if own is group]
+    facts = [[error is not None, call], [len(waiting), 0]]
+    header = answer = torch.cat([torch.tensor([facts], device="cpu").expand(world, 2, 2), sizes], 1)
     if world > 1:
         header = header.to(ranks.device_of(group))
         dist.all_to_all_single(answer := torch.empty_like(header), header, group=group)
-    failures, calls = (answer := answer.cpu())[:, 0].T.tolist()
+    (failures, calls), (others, _) = (answer := answer.cpu())[:, :2].permute(1, 2, 0).tolist()
     if any(failures):
         ranks.raise_everywhere(error, group)
     if set(calls) != {call}:
         raise RuntimeError(
             "the ranks must call the same module, in the same mode and grad mode, on one back end"
         )
-    asking, asked = (_layout(x, dist.get_rank(group)) for x in (sizes, answer[:, 1:]))
-    return Exchange(asking, asked, call, group)
+    asking, asked = (_layout(x, dist.get_rank(group)) for x in (sizes, answer[:, 2:]))
+    for turn in waiting:
+        turn.is_only = False
+    _turns[turn := Turn()], turn.is_only = group, not any(others)
+    return Exchange(asking, asked, call, group, turn)
 
 
 def _all_to_all(

@@ -204,6 +204,7 @@ def _torch_now():
         (owner, name): len(x) if "hook" in name and isinstance(x, dict) else id(x)
         for owner in owners
         for name, x in vars(owner).items()
+        if name != "__slotnames__"  # Python's own cache
     }
 
 
@@ -221,7 +222,7 @@ def test_torch_is_left_as_it_was(rank):
     for table in bag(), bag(sparse=True), fp.HashedEmbeddingBag(4, 1):
         train(shard(table))
     train(shard_tables(bag(), min_rows=9))
-    assert _torch_now() == before
+    assert not (changed := _torch_now().items() ^ before.items()), changed
 
 
 @scenario()

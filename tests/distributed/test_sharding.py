@@ -183,7 +183,7 @@ def _collectives(rank, world):
 
 
 def test_fixed_number_of_collectives():
-    assert on_ranks(2, _collectives) == [[7, 7]] * 2
+    assert on_ranks(2, _collectives) == [[6, 6]] * 2
 
 
 def _bad_input(rank, world):

@@ -254,7 +254,7 @@ def fused_in_lightning(rank, world, folder, is_fused, resumes, has_layers=True, 
     lit = (Fused if is_fused else Plain)(rank, has_layers, is_manual)
     if resumes:
         saving.save_top_k = 0
-    path = folder / "step=4.ckpt" if resumes else None
+    path = folder / f"step={8 if is_manual else 4}.ckpt" if resumes else None
     trainer.fit(lit, loader(rank, world), loader(1 - rank, world), ckpt_path=path)
     return lit.model.state_dict()
 
