@@ -1,6 +1,6 @@
 """Runs a function on real processes, over gloo on loopback.
 
-The processes are reused, each time with a new process group. Those that have seen a failure are not.
+The processes are reused, each time with a new process group. After a failure they are not.
 """
 
 import atexit

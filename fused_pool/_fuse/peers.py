@@ -22,7 +22,7 @@ _ELSEWHERE = Cause("another rank uses or keeps all of it or its state between st
 
 
 def align(tables: list[Table]) -> None:
-    """A collective, for the tables whose gradients the ranks have averaged since their last step."""
+    """A collective, for the tables whose gradients have been averaged since their last step."""
     by_group: dict[Any, list[Table]] = {}
     for table in tables:
         if (group := table.record.averaged_over) and table.weight.grad is not None:

@@ -68,9 +68,8 @@ class DeferredGradient(Tensor):
         each, others = light.FOR_EACH.get(func.__name__), (*args[1:], *kwargs.values())
         if each and args and not any(isinstance(x, list | tuple) for x in others):
             return tuple(each(x, *args[1:], **kwargs) for x in args[0])
-        if type(real(own)) is Share and func is getattr(Tensor, func.__name__, None):
-            func = getattr(Share, func.__name__)  # which may have its own
-        result = func(*real(args), **real(kwargs))
+        is_method = type(real(own)) is Share and func is getattr(Tensor, func.__name__, 0)
+        result = (getattr(Share, func.__name__) if is_method else func)(*real(args), **real(kwargs))
         if func == _DATA.__set__ and isinstance(own, DeferredGradient):  # as a module's to() does
             with _torch.without_functions(), torch.inference_mode(False):
                 own.data = stand_in(own._pending, real(own).device)

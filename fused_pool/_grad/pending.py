@@ -19,7 +19,8 @@ from .._extension import ops
 from .._torch import backward_pass, coo_parts, is_eager
 from .._weight import gain
 from .._weight.record import Record, nobody
-from .._weight.share import Shard, typed
+from .._weight.shard import Shard
+from .._weight.share import typed
 from .decay import Decay
 
 _T = TypeVar("_T")

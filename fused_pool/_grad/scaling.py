@@ -10,7 +10,8 @@ from typing import Any
 from torch import Tensor
 
 from .. import _torch
-from .._weight.share import agree_on_overflow, local, shard_of
+from .._weight.shard import agree_on_overflow
+from .._weight.share import local, shard_of
 from .pending import Pending, Values, sum_together
 
 

@@ -136,7 +136,7 @@ class LruIndex(Index):
         return self._taking(state, self.buffers, self._comparable(), is_load=False)
 
     def _check_owners(self, state: stored.State) -> None:
-        """Raise if this is a shard's index, and the state is of ids that no call would bring here."""
+        """Raise if this is a shard's index, and the state has ids that belong elsewhere."""
         if shard := shard_of(self.parameters.get("weight")):
             owners = shard.place.owners(state["ids"][state["recency"] >= 0])
             if (owners != shard.place.rank).any():

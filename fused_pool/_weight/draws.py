@@ -25,7 +25,12 @@ def fill(
 
 
 def redraw(
-    shard: Tensor, place: Place, is_normal: bool, a: float, b: float, generator: torch.Generator
+    shard: Tensor,
+    place: Place,
+    is_normal: bool,
+    a: float,
+    b: float,
+    generator: torch.Generator | None,
 ) -> None:
     """What ``normal_(a, b)`` or ``uniform_(a, b)`` does, for one number from the generator."""
     if b < (0 if is_normal else a):

@@ -5,9 +5,11 @@ another library's, is refused for a shard until it is listed here.
 """
 
 import functools
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 
 from .. import _torch
 
@@ -36,6 +38,8 @@ _SORTS = {
     "mixing": "renorm unique_dim unique_consecutive _weight_norm_interface equal allclose",
 }
 _SORT_OF = {name: sort for sort, names in _SORTS.items() for name in names.split()}
+KEEPING = "elementwise", "along", "values", "view", "new"  # whose results have the same rows
+_OPEN_END = 2**62  # of a slice
 
 
 class Operator(NamedTuple):
@@ -49,6 +53,27 @@ class Operator(NamedTuple):
 
     def bound(self, args: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
         return self.defaults | dict(zip(self.defaults, args, strict=False)) | kwargs
+
+    def sort_of(self, call: dict[str, Any], ndim: int, is_ours: Callable[[Any], bool]) -> str:
+        """Its sort with these arguments, among which ours are those that have a rank's rows."""
+        sort, is_copy = self.sort, self.name == "copy" or "out" in self.written
+        plain = (x for x in tensors(*map(call.get, self.written)) if not is_ours(x))
+        # A plain tensor may add rows up, as an optimizer's stored state must. A bucket may not.
+        if sort != "unscale" and any(is_copy or _torch.is_view(x) for x in plain):
+            return "mixing"
+        if sort == "masked":  # as in `x[x > 1] = 1`
+            are_masks = all(is_ours(x) and x.dtype is torch.bool for x in call["indices"])
+            return "elementwise" if are_masks and not call["values"].dim() else "mixing"
+        if sort == "normal" and not (self.name.endswith("_like") or "self" in self.written):
+            return "mixing"
+        if sort not in ("along", "norm", "truth"):
+            return sort
+        axes = _axes(call.get("dim"), ndim)
+        if sort != "along" and len(axes) == ndim and not self.written:
+            return sort
+        is_all = self.name == "slice" and (call["start"] or 0, call["step"]) == (0, 1)
+        is_all = is_all and (call["end"] is None or call["end"] >= _OPEN_END)
+        return "along" if is_all or 0 not in axes else "mixing"
 
 
 @functools.cache
@@ -80,7 +105,31 @@ def _is_pointwise(name: str, has_dim: bool) -> bool:
     return any(torch.Tag.pointwise in getattr(forms, x).tags for x in forms.overloads())
 
 
-def axes(dim: Any, ndim: int) -> set[int]:
+def _axes(dim: Any, ndim: int) -> set[int]:
     """The axes that a ``dim`` argument names. Without any, that is all of them."""
     listed = [dim] if isinstance(dim, int) else dim or range(ndim)
     return {max(x + ndim, 0) if x < 0 else x for x in listed}
+
+
+def tensors(*values: Any) -> list[Any]:
+    """The tensors among some arguments or results, also in lists."""
+    each = (x for own in values for x in (own if isinstance(own, list | tuple) else [own]))
+    return [x for x in each if isinstance(x, Tensor)]
+
+
+def in_parts(func: Any, args: Any, kwargs: dict[str, Any], is_ours: Callable[[Any], bool]) -> Any:
+    """Run an operator on lists for each of our items alone, and for the others together."""
+    count, results = len(args[0]), dict[int, Tensor]()
+    lists = [x for x in args if isinstance(x, list | tuple) and len(x) == count]
+    alone = [[i] for i in range(count) if any(is_ours(x[i]) for x in lists)]
+    others = sorted({*range(count)} - {i for (i,) in alone})
+
+    def part(x: Any, chosen: list[int]) -> Any:
+        if isinstance(x, Tensor) and x.shape == (count,):  # a number for each item
+            return x[chosen]
+        return [x[i] for i in chosen] if any(x is listed for listed in lists) else x
+
+    for chosen in filter(None, [*alone, others]):
+        out = func(*(part(x, chosen) for x in args), **kwargs)
+        results |= dict(zip(chosen, out or (), strict=False))
+    return [results[i] for i in range(count)] if results else None

@@ -33,7 +33,7 @@ def as_ours(table: Any) -> Trainable:
 
 
 def choose(model: nn.Module, min_rows: int, is_strict: bool) -> Choice:
-    """Raises if a table can be neither sharded nor replicated, or with ``is_strict`` not sharded."""
+    """Raises if a table cannot be sharded, unless it can stay whole and ``is_strict`` is off."""
     named = tables_of(model, True)
     if any(ranks.is_spread(p) for x in named.values() for p in x.parameters()):
         raise ValueError(WRAPPED)

@@ -9,9 +9,10 @@ from torch.autograd.function import once_differentiable
 
 from .. import _torch
 from .._backends import choose, default
+from .._backends.native import Native
 from .._core.bags import Bags, Lookup, Options
 from .._core.modes import SUM
-from .._core.parts import Product
+from .._core.parts import Gradient, Product
 from .._extension import accepted, kernels
 from .._grad.attach import Edge, attach
 from .._pool import eager
@@ -85,6 +86,7 @@ def _attach(
     learners = replies.learners()
     weights, _, _, sparse, names = zip(*(replies.shards[t] for t in learners), strict=True)
     backend = choose(names[0] if len(set(names)) == 1 else None, results[0], SUM)
+    backend = _UNCOPIED if type(backend) is Native else backend
     parts_of = partial(_parts, replies.way_back(), gradient)
     if not (late and all(x.is_leaf for x in weights)):
         return attach(results, weights, sparse, saved, parts_of, backend)
@@ -101,3 +103,13 @@ def _parts(way: WayBack, gradient: Any, _: Any, *grads: Tensor) -> list[tuple[Pr
 @once_differentiable
 def _sent(way: WayBack, gradient: Any, *grads: Tensor) -> tuple[Tensor, ...]:
     return tuple(way.exchange.to_owners(gradient(*grads), way.widths))
+
+
+class _Uncopied(Native):
+    """The CPU back end for parts that nobody else can write, as those that have just arrived."""
+
+    def keep(self, gradients: Sequence[Gradient]) -> Sequence[Gradient]:
+        return gradients
+
+
+_UNCOPIED = _Uncopied()

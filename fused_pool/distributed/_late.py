@@ -45,7 +45,7 @@ _jobs = weakref.WeakValueDictionary[int | None, _Jobs]()  # by the number of the
 
 
 def at_end(order: Order, job: Callable[..., Any], *items: Any) -> None:
-    """Run a job once, on all the items that it has been given, when the outermost pass has ended."""
+    """Run a job once, on all the items that it is given, when the outermost pass has ended."""
     if (jobs := _jobs.get(None, _jobs.get(number := _torch.backward_pass()))) is None:
         jobs = _jobs[number] = _Jobs()
         _torch.after_backward(partial(_torch.after_backward, jobs.run))  # after DDP's callbacks

@@ -1,7 +1,7 @@
 """Keeps equal the tables that are whole on every rank: fused ones, and `shard_tables`' small ones.
 
-DDP cannot. It would write a deferred gradient out, fails on a sparse one that a rank lacks, and over
-NCCL on any. So the rows that were touched are averaged at the end of each backward pass.
+DDP cannot. It would write a deferred gradient out, fails on a sparse one that a rank lacks, and
+over NCCL on any. So the rows that were touched are averaged at the end of each backward pass.
 """
 
 import itertools
@@ -45,7 +45,7 @@ class _Averager:
     def __init__(self) -> None:
         self._hooks, self._order = list[Any](), (1, next(_numbers))
 
-    def watch(self, model: nn.Module, average: Callable[[Any], None]) -> None:
+    def watch(self, model: nn.Module, average: Callable[[Any], Any]) -> None:
         """Anew for each call: parameters may be copied, replaced or unfrozen at any time."""
         self.stop()
         held = weakref.ref(model)  # which its parameters' hooks must not keep alive

@@ -127,9 +127,9 @@ class WayBack(NamedTuple):
         return gradients
 
 
-def serve(tables: list[Trainable], message: Tensor, exchange: Exchange) -> Replies:
-    """Exchange requests for replies."""
-    inbox = _Inbox(exchange.send(message), exchange)
+def serve(tables: list[Trainable], exchange: Exchange, message: Tensor) -> Replies:
+    """Reply to the requests that have arrived, and receive the replies to this rank's."""
+    inbox = _Inbox(message, exchange)
     served, known = _commit(tables, inbox, exchange.group)
     if known:
         widths = [int(t in known) for t in range(len(tables))]
@@ -177,5 +177,5 @@ def _reply(served: list[Served], inbox: _Inbox, exchange: Exchange, is_native: b
     replies = {}
     for t, (weight, padding, _, _, backend) in enumerate(served):
         lookup = Lookup(local(weight), None, _singly(inbox.ids(t), padding), _OPTIONS)
-        replies[t] = choose(backend, lookup.table, SUM).pool([lookup], False)[0]
+        replies[t] = choose(backend, local(weight), SUM).pool([lookup], False)[0]
     return exchange.asked.by_rank(replies)

@@ -241,9 +241,9 @@ def test_a_failing_hook_of_an_optimizer_changes_nothing(saved):
 
 def test_a_failing_hook_of_the_model_runs_once_and_a_second_load_mends_it(saved):
     pair, calls = build(0), []
-    with pair[0].raw.register_load_state_dict_pre_hook(lambda *_: calls.append(1) or fail()):
-        with pytest.raises(ZeroDivisionError):
-            load(saved, *pair)
+    hook = pair[0].raw.register_load_state_dict_pre_hook(lambda *_: calls.append(1) or fail())
+    with hook, pytest.raises(ZeroDivisionError):
+        load(saved, *pair)
     load(saved, *pair)
     assert calls == [1] and contents(*pair) == contents(*build(1))
 

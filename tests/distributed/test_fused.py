@@ -174,7 +174,7 @@ def test_outside_ddp_nothing_is_exchanged(rank):
 
 @scenario()
 def test_copies_are_plain_and_a_copy_of_ddp_goes_on_averaging(rank):
-    model, optimizer, fusion = _fused()
+    model, _optimizer, fusion = _fused()
     assert b"fused_pool" not in pickle.dumps(model)
     for twin in copy.deepcopy(model), pickle.loads(pickle.dumps(model)):
         assert not DistributedDataParallel(twin).parameters_to_ignore

@@ -250,5 +250,5 @@ def test_a_hashed_shard_refuses_another_ranks_ids(rank):
     for buffer in table.buffers():
         dist.broadcast(buffer, 0)
     for _ in range(2):
-        with pytest.raises(RuntimeError, match="rank 1: .*another rank"):
+        with pytest.raises(RuntimeError, match=r"rank 1: .*another rank"):
             table(torch.arange(8)[None])

@@ -96,7 +96,7 @@ def test_shards_under_wrappers(rank):
 def test_fsdp_on_one_table_of_a_collection(rank):
     both = fp.EmbeddingBagCollection({"a": bag(), "b": bag()})
     under_fsdp(both.embedding_bags["a"])
-    with pytest.raises(ValueError, match="'a' by itself.*the whole collection"):
+    with pytest.raises(ValueError, match=r"'a' by itself.*the whole collection"):
         both({"a": EVERY_ROW, "b": EVERY_ROW})
 
 
@@ -184,7 +184,7 @@ def test_hooks_and_resets(rank):
         def forward(self, inputs):
             return 2 * super().forward(inputs)
 
-    with pytest.raises(ValueError, match="cannot be sharded.*Doubled"):
+    with pytest.raises(ValueError, match=r"cannot be sharded.*Doubled"):
         shard(Doubled({"a": bag()}))
 
     for padding in (0, 9):

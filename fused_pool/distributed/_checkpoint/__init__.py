@@ -164,7 +164,7 @@ class _Load:
         self._is_settled = True
 
     def settle(self, is_checked: bool) -> None:
-        """Finish a commit that was cut short, or else put the optimizers back. It may be repeated."""
+        """Finish a commit that was cut short, or put the optimizers back. It can be repeated."""
         if not is_checked:
             for attributes, before in self._before:
                 attributes.update(before)
