@@ -50,7 +50,14 @@ _OVERVIEW = {
     "hashed": [
         ("a step, against a plain table's", "a step with raw ids and eviction", "our plain table")
     ],
-    "distributed": [("`history`, against TorchRec", "a sharded step on two ranks", "TorchRec")],
+    "distributed": [
+        (
+            "`towers` with the one line, against DDP with Adam",
+            "a two-tower step with the one line, on two ranks",
+            "DDP with Adam",
+        ),
+        ("`history`, against TorchRec", "a sharded step on two ranks", "TorchRec"),
+    ],
     "serving": [
         (
             "8-bit, against the faster peer",

@@ -8,7 +8,7 @@ from torch import Tensor
 from .._core.layout import Place
 from .._extension import accepted, kernels
 
-_AT_ONCE = 1 << 20  # elements
+_AT_ONCE = 1 << 18  # elements
 
 
 def fill(
