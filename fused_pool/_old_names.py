@@ -22,6 +22,7 @@ MOVED = {
     "_collection": {"_tables.collection": "EmbeddingBagCollection _forward"},
     "_owners": {"_grad.eviction": "track_evictions"},
     "_faults": {"_backends.faults": "deferred_checks"},
+    "distributed._average": {"_ddp.average": "average_gradients"},
     "distributed._sharded": {"distributed._model": "shard"},
     "distributed._layout": {"_core.layout": "Place"},
 }

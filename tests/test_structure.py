@@ -18,14 +18,14 @@ PACKAGE = Path(fp.__file__).parent
 SOURCES = {path: ast.parse(path.read_text()) for path in PACKAGE.rglob("*.py")}
 # A part may import only from those before it.
 ORDER = """
-    _C _torch _extension _core _backends _weight _grad _pool _index _functional _tables optim
-    distributed _fuse sync testing _old_names __init__ __main__
+    _C _torch _extension _core _backends _weight _grad _pool _index _functional _tables _ddp optim
+    _fuse distributed sync testing _old_names __init__ __main__
 """
 STORED_MODULES = """
     _backends _backends.faults _extension _functional _fuse.fusion _grad.eviction
     _tables.collection _tables.convert
     _tables.hashed _tables.plain _tables.quantize _tables.quantized
-    distributed._average distributed._checkpoint distributed._model
+    _ddp.average distributed._checkpoint distributed._model
     optim._clip optim._optimizers sync._publisher sync._subscriber
 """
 

@@ -8,8 +8,8 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from .._ddp.ignored import keep_out
 from .._grad.eviction import wrapped
-from ..distributed._ddp import keep_out
 from .hooks import Stepper
 from .table import candidates
 

@@ -191,7 +191,7 @@ def following(
         if x.is_sparse:
             places, values = _torch.coo_parts(values)
             moved = row_sparse(to[places], values, x.shape, is_sorted=False)
-            steps += setting(x, data=_cleared(plain, every, 0) + moved)
+            steps += setting(x, data=typed(_cleared(plain, every, 0) + moved, shard_of(x)))
         else:
             plain = writable(x.data)
             steps += [partial(plain.index_fill_, 0, every, first)]

@@ -7,7 +7,7 @@ from .._backends import default
 from .._core.bags import TABLE_DTYPES, row_sparse, sum_dtype
 from .._core.parts import Rows
 from .._torch import coo_parts
-from .._weight.share import local
+from .._weight.share import local, shard_of, typed
 from .deferred import real
 
 
@@ -52,7 +52,7 @@ def store_gradient(parameter: Tensor, grad: Tensor) -> None:
     if old is None or grad.requires_grad or old.layout is not grad.layout:
         parameter.grad = grad
     elif old is not grad:
-        old.data = grad
+        old.data = typed(grad, shard_of(old))
 
 
 def _check_indices(indices: Tensor, shape: torch.Size) -> None:

@@ -22,6 +22,7 @@ from .shard import Shard, agree_on_overflow, refusal
 
 FORMAT_VERSION = 1  # of pickles, which call `restored`
 _GRAD: Any = Tensor.grad
+_DATA: Any = Tensor.data
 _SIZE: Any = Tensor.size
 
 
@@ -48,6 +49,24 @@ class Share(Tensor):
     @grad.deleter
     def grad(self) -> None:
         _GRAD.__delete__(self)
+
+    @property
+    def data(self) -> Any:
+        return _DATA.__get__(self)
+
+    @data.setter
+    def data(self, value: Any) -> None:
+        check_place(value, self)
+        if self._shard.place.world > 1 and not (shard_of(value) and len(value) == len(self)):
+            raise refusal("assigning other rows to .data, in place of copying this rank's into it,")
+        _DATA.__set__(self, value)
+
+    @property
+    def __create_write_items__(self) -> Any:
+        """`torch.distributed.checkpoint` asks for this, and would keep one rank's tensor."""
+        if self._shard.place.world > 1:
+            return partial(_refuse, "saving it, other than by fused_pool.distributed.save,")
+        raise AttributeError
 
     def size(self, dim: Any = None) -> Any:
         """As torch's, but ``size(0)`` counts all ranks' rows, as Xavier's scale needs."""
@@ -102,6 +121,10 @@ class Share(Tensor):
         if any(x is not Share for x in types):
             return NotImplemented
         return _serve(func, args, kwargs or {})
+
+
+def _refuse(what: str, *_: Any) -> None:
+    raise refusal(what)
 
 
 def shard_of(x: Any) -> Shard | None:
@@ -164,6 +187,8 @@ def restored(version: int, plain: Tensor, rank: int, world: int, *rest: Any) -> 
 
 def adopt(weight: Tensor, place: Place, rows: int, group: ranks.Group) -> None:
     """Make a Parameter say whose rows it has. It stays the same object, with the same hooks."""
+    if len(weight) != place.rows_of(rows) and place.world > 1:
+        raise refusal(f"a weight of {len(weight)} rows in place of {place.rows_of(rows)}")
     if type(weight) is not Share:
         grad, own = weight.grad, vars(weight).copy()
         new = nn.Parameter(typed(weight, Shard(place, rows, 0)), weight.requires_grad)

@@ -3,7 +3,7 @@
 Every function here is a collective: all the ranks of the group must call it, in the same order.
 """
 
-from ._average import average_gradients
+from .._ddp.average import average_gradients
 from ._checkpoint import load, save
 from ._model import shard, shard_tables
 

@@ -13,11 +13,11 @@ from .._backends.native import Native
 from .._core.bags import Bags, Lookup, Options
 from .._core.modes import SUM
 from .._core.parts import Gradient, Product
+from .._ddp.late import delayed
 from .._extension import accepted, kernels
 from .._grad.attach import Edge, attach
 from .._pool import eager
 from ._exchange import Flats
-from ._late import delayed
 from ._replies import Replies, WayBack
 
 

@@ -63,6 +63,9 @@ class Turn:
 
     is_only = False  # no rank has had another on its group since this was made
 
+    def is_over(self) -> bool:
+        return self not in _turns
+
 
 _turns = weakref.WeakKeyDictionary[Turn, ranks.Group]()
 

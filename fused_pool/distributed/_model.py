@@ -11,14 +11,14 @@ from .. import _torch
 from .._core import ranks
 from .._core.layout import WHOLE, Place
 from .._core.raw_ids import INT64, integer
+from .._ddp.ignored import keep_out
+from .._ddp.replicas import keep_equal
 from .._tables.collection import EmbeddingBagCollection
 from .._tables.convert import OURS, unusable_weight
 from .._tables.hooks import carry_over
 from .._tables.protocol import Trainable
 from .._weight import record
 from ._choice import WRAPPED, as_ours, choose
-from ._ddp import keep_out
-from ._replicas import keep_equal
 from ._sharded import SETTINGS, Sharded
 from ._split import agree_on, describe, describe_table, split_table
 

@@ -15,7 +15,7 @@ from ._combine import Late
 from ._replies import Replies
 from ._requests import Requests
 
-_MOST_CALLS = 64
+_MOST_CALLS = 1024  # which bounds those that backward never reaches
 _numbers = itertools.count()
 
 
@@ -28,13 +28,13 @@ class Made(NamedTuple):
 
 
 class Recent:
-    """One module's calls, which are kept until the first new one after a repeat."""
+    """One module's calls, which are kept until the first new one after a backward pass."""
 
     def __init__(self) -> None:
         self._calls, self._has_repeated = deque[Made](maxlen=_MOST_CALLS), False
 
     def add(self, requests: Requests, replies: Replies) -> Made:
-        if self._has_repeated:
+        if self._has_repeated or (self._calls and self._calls[-1].replies.exchange.turn.is_over()):
             self._calls.clear()
         self._has_repeated = False
         edges = [Edge(x.weight, x.sparse) for x in replies.shards]
@@ -55,5 +55,6 @@ class Recent:
                 return call
         raise RuntimeError(
             "checkpointing repeats a sharded table's call within DistributedDataParallel, but with "
-            "other ids, or after later calls; call the table outside the checkpoint"
+            f"other ids, after a later batch, or among more than {_MOST_CALLS} calls; call the "
+            "table outside the checkpoint"
         )

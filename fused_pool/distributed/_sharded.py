@@ -18,6 +18,7 @@ from ._split import layout_of
 
 SETTINGS = {"mode", "include_last_offset", "padding_idx", "sparse", "max_norm", "norm_type"}
 SETTINGS |= {"admit_after", "init_std", "seed", "shrink_on_load", "columns"}
+_NO_WEIGHT = "a sharded table has no whole weight"
 _ONE_SHARE = (
     "holds only this rank's rows of a sharded table. Save with fused_pool.distributed.save on all "
     "the ranks; the manual's page on trainers shows how in Lightning and accelerate"
@@ -38,10 +39,10 @@ class Sharded(nn.Module):
         self._mark_shards()
 
     def __getattr__(self, name: str) -> Any:
-        if name in SETTINGS or name in ("num_embeddings", "embedding_dim"):
+        if name in SETTINGS or name in ("num_embeddings", "embedding_dim", "reset_parameters"):
             return getattr(next(self.children()), name)
         if name == "weight":
-            raise AttributeError("a sharded table has no whole weight; call it on the ids instead")
+            raise AttributeError(f"{_NO_WEIGHT}; call it on the ids instead")
         return super().__getattr__(name)
 
     def _mark_shards(self) -> None:
@@ -77,6 +78,8 @@ class Sharded(nn.Module):
         return twin
 
     def __setattr__(self, name: str, value: Any) -> None:
+        if name == "weight":
+            raise AttributeError(f"{_NO_WEIGHT}; set it before sharding")
         if name in SETTINGS and hasattr(shard := next(self.children()), name):
             return setattr(shard, name, value)
         super().__setattr__(name, value)

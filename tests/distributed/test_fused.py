@@ -14,6 +14,7 @@ from helpers import T, same_bits
 from ranks import on_ranks, scenario
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
+from torch.nn.utils import prune
 from torch.testing import assert_close
 
 import fused_pool as fp
@@ -74,11 +75,15 @@ def both(rank, make=OPTIMIZERS["Adam"], meddle=None, micros=1, ddp=None, **optio
     train(DistributedDataParallel(model, **ddp or {}), optimizer, rank, meddle, micros)
     report, is_behind = str(fusion), bool(lagging(model))
     assert_close(model.state_dict(), plain.state_dict(), rtol=1e-4, atol=1e-4)
+    assert_same_everywhere(model, optimizer)
+    return report, is_behind
+
+
+def assert_same_everywhere(model, optimizer):
     states = (x for own in optimizer.state.values() for x in own.values() if torch.is_tensor(x))
     for x in (*model.state_dict().values(), *states):
         dist.broadcast(first := x.clone(), 0)
         assert same_bits(x, first)
-    return report, is_behind
 
 
 def lagging(model):
@@ -172,24 +177,101 @@ def test_outside_ddp_nothing_is_exchanged(rank):
         optimizer.zero_grad()
 
 
+def rows_with_a_gradient(wrapped, rank, call=None):
+    wrapped.zero_grad()
+    (call or wrapped)(T([[1 + rank]])).backward()
+    return next(wrapped.module.items.parameters()).grad.any(1).nonzero().flatten().tolist()
+
+
+@pytest.mark.parametrize("has_layers", [True, False])
 @scenario()
-def test_copies_are_plain_and_a_copy_of_ddp_goes_on_averaging(rank):
-    model, _optimizer, fusion = _fused()
-    assert b"fused_pool" not in pickle.dumps(model)
-    for twin in copy.deepcopy(model), pickle.loads(pickle.dumps(model)):
-        assert not DistributedDataParallel(twin).parameters_to_ignore
+def test_copies_are_plain_and_a_copy_of_ddp_goes_on_averaging(rank, has_layers):
+    model, _optimizer, fusion = _fused(has_layers=has_layers)
+    keys = list(model.state_dict())
+    assert "items.weight" in list(model._ddp_params_and_buffers_to_ignore)
+    assert list(model.state_dict()) == keys and not model._forward_pre_hooks
     early = copy.deepcopy(wrapped := DistributedDataParallel(model))
     wrapped(*batch(rank, 0)).backward()
     assert b"fused_pool" not in pickle.dumps(model)
+    for twin in copy.deepcopy(model), pickle.loads(pickle.dumps(model)):
+        assert not DistributedDataParallel(twin).parameters_to_ignore
     fusion.remove()
-    for own in early, copy.deepcopy(wrapped), wrapped:
-        own.zero_grad()
-        own(T([[1 + rank]])).backward()
-        assert own.module.items.weight.grad.any(1).nonzero().tolist() == [[1], [2]]
+    for own in early, copy.deepcopy(wrapped), pickle.loads(pickle.dumps(wrapped)), wrapped:
+        assert rows_with_a_gradient(own, rank) == [1, 2] and list(own.module.state_dict()) == keys
 
 
 @scenario()
-def test_it_can_be_scripted_and_compiled(rank):
+def test_any_ddp_of_the_model_however_it_is_called(rank):
+    model, _optimizer, _ = _fused(has_layers=False)
+    first, second = DistributedDataParallel(model), DistributedDataParallel(model)
+    for wrapped in first, second, second:
+        assert rows_with_a_gradient(wrapped, rank, wrapped.forward) == [1, 2]
+    prune.identity(model.items, "weight")
+    assert rows_with_a_gradient(first, rank) == [1, 2]
+
+
+class Probed(Model):
+    def forward(self, ids):
+        return self.head((x := self.items(ids)).detach()).sum(), x.sum()
+
+
+@scenario()
+def test_two_backward_passes_for_one_call(rank):
+    fp.fuse(model := Probed(), optimizer := torch.optim.Adam(model.parameters()))
+    wrapped = DistributedDataParallel(model)
+    for _ in range(3):
+        optimizer.zero_grad()
+        for loss in wrapped(T([1 + rank])):
+            loss.backward()
+        optimizer.step()
+    assert_same_everywhere(model, optimizer)
+
+
+class Bare(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.rows, self.head = nn.Parameter(torch.randn(ROWS, WIDTH)), nn.Linear(WIDTH, ROWS)
+
+    def forward(self, ids, uses_rows):
+        return self.head(self.rows[ids] if uses_rows else torch.ones(WIDTH))[..., :3].sin().sum()
+
+
+@scenario()
+def test_a_bare_parameter_that_one_rank_never_looks_up(rank):
+    fp.fuse(model := Bare(), optimizer := torch.optim.Adam(model.parameters()))
+    train(wrapped := DistributedDataParallel(model), optimizer, rank)
+    assert_same_everywhere(model, optimizer)
+    assert "head.weight" not in wrapped.parameters_to_ignore
+
+
+@pytest.mark.parametrize("by", ["shard_tables", "average_gradients"])
+@scenario()
+def test_replicas_that_are_averaged_in_another_way(rank, by):
+    model, optimizer, _ = _fused(has_layers=False)
+    if by == "shard_tables":
+        fp.distributed.shard_tables(model, min_rows=2 * ROWS)
+    for step in range(STEPS):
+        optimizer.zero_grad()
+        model(*batch(rank, step)).backward()
+        if by == "average_gradients":
+            fp.distributed.average_gradients(model.parameters())
+        if rank:
+            validates(model, optimizer, step)
+        optimizer.step()
+    assert_same_everywhere(model, optimizer)
+
+
+@scenario()
+def test_sharding_a_fused_model(rank):
+    model, optimizer, _ = _fused()
+    wrapped = DistributedDataParallel(fp.distributed.shard_tables(model))
+    wrapped(*batch(1, 0)).backward()
+    optimizer.step()
+    assert optimizer.state[next(model.parameters())]["exp_avg"].norm() > 0
+
+
+@scenario()
+def test_it_can_be_compiled_and_exported(rank):
     model = nn.Sequential(nn.EmbeddingBag(ROWS, WIDTH), nn.Linear(WIDTH, 1))
     fp.fuse(model, optimizer := torch.optim.Adam(model.parameters()))
     compiled = partial(torch.compile, backend="eager")
@@ -203,7 +285,10 @@ def test_it_can_be_scripted_and_compiled(rank):
             wrapped(T([[1 + rank]])).sum().backward()
             assert unmultiplied(model[0].weight.grad).listed().indices.tolist() == [[1, 2]]
             optimizer.step()
-    assert torch.equal(torch.jit.script(model)(T([[1]])), model(T([[1]])))
+    with pytest.raises(AttributeError, match="load it into a new one"):
+        torch.jit.script(model)
+    ids = T([[1]])
+    assert torch.equal(torch.export.export(model, (ids,)).module()(ids), model(ids))
 
 
 @scenario()

@@ -154,6 +154,24 @@ def test_wrappers_between_the_model_and_ddp(rank, inner):
 
 
 @scenario()
+def test_many_checkpointed_calls_and_a_copy_of_ddp(rank):
+    class Recurrent(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.table = nn.Embedding.from_pretrained(torch.zeros(2, 1), False)
+
+        def forward(self):
+            step = lambda: self.table(T([rank])).sin()  # noqa: E731
+            return sum(checkpoint(step, use_reentrant=False) for _ in range(70))
+
+    wrapped = copy.deepcopy(DistributedDataParallel(shard_tables(Recurrent())))
+    for _ in range(2):
+        wrapped().backward()
+    assert column(next(wrapped.parameters()).grad) == [70]
+    assert len(wrapped.module.table._recent._calls) == 70
+
+
+@scenario()
 def test_ddp_never_looks_at_the_shards_device(rank):
     model = shard_tables(nn.Sequential(nn.Embedding(4, 1), nn.Linear(1, 1)))
     model[0].to("meta")

@@ -10,6 +10,7 @@ from functools import partial
 import pytest
 import torch
 import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
 from helpers import T, column, own, powers
 from ranks import on_ranks, scenario
 from torch import nn
@@ -109,7 +110,7 @@ def test_arithmetic_within_rows_is_the_whole_tables(rank, mode):
 
 
 @scenario()
-def test_whatever_takes_the_rows_for_the_table_is_refused(rank):
+def test_whatever_takes_the_rows_for_the_table_is_refused(rank, tmp_path):
     table, weight = sharded()
     table(T([0, 1])).sum().backward()
     (optimizer := torch.optim.Adam([weight], 0)).step()
@@ -131,6 +132,8 @@ def test_whatever_takes_the_rows_for_the_table_is_refused(rank):
             lambda x: torch.empty(x.shape).copy_(x),
             lambda x: torch.zeros(99)[: x.numel()].view(x.shape).add_(x),
             lambda x: nn.utils.parameters_to_vector([x, WHOLE]),
+            lambda x: setattr(x, "data", WHOLE),
+            lambda x: nn.utils.vector_to_parameters(WHOLE.flatten(), [x]),
             lambda x: dist.broadcast(x, 0),
             lambda x: dist.all_reduce(x.detach().clone().view(-1)),
             lambda x: dist.all_gather([WHOLE.clone(), WHOLE.clone()], x),
@@ -139,7 +142,14 @@ def test_whatever_takes_the_rows_for_the_table_is_refused(rank):
                 use(x)
     with REFUSED():
         weight.norm().backward()
+    with pytest.raises(AttributeError, match="before sharding"):
+        table.weight = nn.Parameter(WHOLE)
+    with pytest.raises(dcp.CheckpointException, match="only this rank's rows"):
+        dcp.save(optimizer.state_dict(), checkpoint_id=tmp_path)
     assert torch.equal(table(torch.arange(5)), WHOLE)
+    next(table.children()).weight = nn.Parameter(WHOLE)
+    with REFUSED():
+        table(T([0]))
     assert repr(weight).startswith(f"Rows of rank {rank} of 2")
 
 

@@ -188,9 +188,8 @@ def test_hooks_and_resets(rank):
         shard(Doubled({"a": bag()}))
 
     for padding in (0, 9):
-        (own,) = shard(fp.EmbeddingBag(10, 2, padding_idx=padding)).children()
-        own.reset_parameters()
-        zeros = (own.weight.to_local() == 0).all(1).nonzero()[:, 0] * 2 + rank
+        (table := shard(fp.EmbeddingBag(10, 2, padding_idx=padding))).reset_parameters()
+        zeros = (next(table.parameters()).to_local() == 0).all(1).nonzero()[:, 0] * 2 + rank
         assert zeros.tolist() == [padding] * (padding % 2 == rank)
 
 

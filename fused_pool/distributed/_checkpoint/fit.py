@@ -114,6 +114,8 @@ def load_optimizer(optimizer: Optimizer, state: dict[str, Any]) -> None:
     try:
         optimizer.load_state_dict(state)  # which fills in the settings that older releases lacked
     except KeyError as error:
+        if not {*error.args} & {"step", *optimizer.defaults}:  # it is a hook's
+            raise
         raise ValueError(f"the saved optimizer is no {kind.__name__}: it lacks {error}") from error
     needed = optimizer.defaults.keys() - {"differentiable"}  # which loading adds to every kind
     if lacking := {name for group in optimizer.param_groups for name in needed - group.keys()}:

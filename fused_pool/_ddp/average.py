@@ -33,6 +33,10 @@ class _Kind(NamedTuple):
     decay: float = 0  # the factor of its L2 term
 
 
+def is_fused(parameter: Tensor) -> bool:
+    return bool((claim := record.read(parameter).claim()) and claim.is_fused)
+
+
 def _checked(parameter: Tensor) -> tuple[_Kind, Rows | None]:
     if shard_of(parameter):
         raise ValueError("a sharded table's gradient is already the mean; leave it out")
@@ -60,7 +64,8 @@ def _gradient(parameter: Tensor, rows: Rows, kinds: list[_Kind]) -> Tensor:
     if any(x.has_decay for x in kinds):
         factor = rows.values.new_tensor(sum(x.decay for x in kinds) / len(kinds))
         decay = Decay(factor, guard(parameter).snapshot())
-    pending = Pending(mean, record.hold(parameter), decay)
+    pending = Pending(mean, own := record.hold(parameter), decay)
+    own.is_looked_up = True  # if not by this rank, which must take the same steps
     pending.replace(rows)  # which are sorted already
     return stand_in(pending)
 
@@ -110,7 +115,7 @@ def average_gradients(parameters: Tensor | Iterable[Tensor], group: ranks.Group 
 
     Every rank gets the same bits, as sorted, distinct rows. A missing gradient counts as zero, and
     stays missing only if no rank has one. A deferred one stays deferred, and one that is dense on
-    any rank is all-reduced.
+    any rank is all-reduced. For a fused table, the step that follows is a collective too.
 
     Raises:
         ValueError: on every rank, with no gradient changed, for a hashed or sharded table, or if
@@ -149,3 +154,5 @@ def average_gradients(parameters: Tensor | Iterable[Tensor], group: ranks.Group 
         results[parameter] = _gradient(parameter, rows, kinds[parameter])
     for parameter, mean in results.items():
         parameter.grad = mean
+    for parameter in filter(is_fused, listed):
+        record.read(parameter).averaged_over = group or dist.group.WORLD

@@ -1,0 +1,1 @@
+"""What fused and sharded tables share on several ranks: how they train beside DDP."""

@@ -1,0 +1,99 @@
+"""Tells DistributedDataParallel to leave a model's tables alone, through the model's own list.
+
+DDP reads that list once, as it wraps the model. Only then is it worked out, so it is never stale.
+"""
+
+import weakref
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from torch import Tensor, nn
+
+from .. import _torch
+from .._tables.protocol import Table
+from .replicas import InDdp, whole_tables
+
+
+def keep_out(model: nn.Module) -> None:
+    """Have any DDP that wraps this very module ignore its sharded, replicated and fused tables."""
+    if type(own := vars(model).get(_torch.DDP_IGNORES, ())) is not _Ignored:
+        vars(model)[_torch.DDP_IGNORES] = _Ignored(model, own)
+
+
+class _Ignored(list[str]):
+    """The user's own names of what DDP is to ignore. Whoever goes through them also gets ours."""
+
+    def __init__(self, model: nn.Module, own: Iterable[str]) -> None:
+        super().__init__(own)
+        self._model = weakref.ref(model)
+
+    def __reduce_ex__(self, _: Any) -> Any:
+        return list, (self.copy(),)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> list[str]:
+        twin = memo.get(id(self._model()))
+        return self.copy() if twin is None else _Ignored(twin, self.copy())
+
+    def __iter__(self) -> Iterator[str]:
+        names = self.copy()
+        if (model := self._model()) is None:
+            return iter(names)
+        shards = [x for x in model.modules() if isinstance(x, Table) and x._is_shard]
+        whole = [p for key, p in whole_tables(model).items() if key not in names]
+        if ours := {*whole, *(x for own in shards for x in (*own.parameters(), *own.buffers()))}:
+            parameters = list(model.named_parameters(remove_duplicate=False))
+            named = *parameters, *model.named_buffers(remove_duplicate=False)
+            # In one place, DDP names the model's own parameters with a leading dot.
+            prefixes = "", ".", *_torch.WRAPPER_PREFIXES
+            names += [prefix + key for key, x in named if x in ours for prefix in prefixes]
+            is_bare = not any(p.requires_grad for key, p in parameters if key not in names)
+            names.append(charge := Charge(f"fused_pool's tables in {id(names)}"))
+            charge.__setstate__((model, whole, is_bare))
+        return iter(names)
+
+
+class Charge(str):
+    """One more name, of nothing, that has all that a DDP needs of us.
+
+    DDP keeps the names, and so this lasts as long as that DDP, and is copied and pickled with it.
+    """
+
+    def __reduce_ex__(self, _: Any) -> Any:
+        return Charge, (str(self),), self._state
+
+    def __setstate__(self, state: tuple[nn.Module, list[Tensor], bool]) -> None:
+        model, whole, is_bare = self._state = state
+        if whole:
+            hook = InDdp(model, whole, weakref.ref(self))
+            weakref.finalize(self, hook.leave).atexit = False
+        if is_bare:
+            weakref.finalize(self, _StandIn(model).leave).atexit = False
+
+
+class _StandIn(nn.Module):
+    """Lends a parameter to DDP, which refuses a model that has nothing but our tables.
+
+    DDP first lists the model's parameters, and then asks each module for its own. So it shows in
+    one listing, answers whoever asks it directly, and leaves once DDP's reducer has the parameter.
+    """
+
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        holder = next(x for x in model.modules() if _torch.parameters(x))
+        self.lent = nn.Parameter(next(holder.parameters()).new_zeros(1))
+        self._kept = weakref.ref(holder), self.lent
+        holder.add_module("stand_in", self)
+
+    def leave(self) -> None:
+        if (holder := self._kept[0]()) is not None:
+            others = {k: x for k, x in _torch.submodules(holder).items() if x is not self}
+            vars(holder)[_torch.MODULES] = others  # the old dict may be being gone through
+
+    def named_parameters(self, *_: Any, **__: Any) -> Iterator[tuple[str, nn.Parameter]]:
+        yield "lent", self._kept[1]
+
+    def named_modules(self, memo: Any = None, prefix: str = "", *_: Any, **__: Any) -> Any:
+        if _torch.is_held_natively(self._kept[1]):
+            return self.leave()
+        yield prefix, self
+        _torch.parameters(self).clear()
