@@ -7,6 +7,7 @@ import weakref
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from .. import _torch
@@ -80,7 +81,7 @@ class _StandIn(nn.Module):
     def __init__(self, model: nn.Module) -> None:
         super().__init__()
         holder = next(x for x in model.modules() if _torch.parameters(x))
-        self.lent = nn.Parameter(next(holder.parameters()).new_zeros(1))
+        self.lent = nn.Parameter(next(holder.parameters()).new_zeros(1, dtype=torch.float32))
         self._kept = weakref.ref(holder), self.lent
         holder.add_module("stand_in", self)
 

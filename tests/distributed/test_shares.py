@@ -1,6 +1,7 @@
 """A shard's weight, gradient and optimizer state are right or refused, whoever handles them."""
 
 import copy
+import cProfile
 import io
 import itertools
 import math
@@ -322,3 +323,15 @@ def test_on_one_rank_nothing_is_refused(rank):
     assert [type(x) for x in table.state_dict().values()] == [torch.Tensor]
     assert type(pickle.loads(pickle.dumps(weight))) is nn.Parameter
     assert torch.equal(pickle.loads(pickle.dumps(table))(torch.arange(5)), WHOLE)
+
+
+@scenario()
+def test_clipping_makes_as_many_calls_for_each_of_many_tables(rank):
+    counts = []
+    for tables in 2, 10, 100:  # the first also fills caches
+        model = shard_tables(nn.ModuleList(nn.Embedding(4, 2, sparse=True) for _ in range(tables)))
+        sum(table(T([0, 1])).sum() for table in model).backward()
+        with cProfile.Profile() as profile:
+            clip_grad_norm_(model.parameters(), 1.0)
+        counts.append(sum(x.callcount for x in profile.getstats()))
+    assert counts[2] <= 10 * counts[1]
