@@ -1,6 +1,8 @@
 """Small collectives, and the way that ranks fail together."""
 
+import os
 import sys
+import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -13,6 +15,7 @@ from .. import _torch
 from . import errors
 
 Group = Any  # a process group, or None for the default one
+_POLLING = 0.005  # seconds
 
 
 def is_spread(tensor: Any) -> bool:
@@ -57,9 +60,20 @@ def table_device(group: Group) -> torch.device:
     return _current(own[0], group) if own else torch.device("cpu")
 
 
+def finish(work: Any, tensor: Tensor) -> None:
+    """Wait for a collective on this tensor. On the host it first polls, as MPI does.
+
+    A thread that sleeps through a short exchange is often woken later than the exchange takes.
+    """
+    end = time.monotonic() + _POLLING if tensor.is_cpu else 0
+    while time.monotonic() < end and not work.is_completed():
+        os.sched_yield()
+    work.wait()
+
+
 def gather(tensor: Tensor, group: Group) -> list[Tensor]:
     parts = [torch.empty_like(tensor) for _ in range(dist.get_world_size(group))]
-    dist.all_gather(parts, tensor, group)
+    finish(dist.all_gather(parts, tensor, group, async_op=True), tensor)
     return parts
 
 
@@ -77,7 +91,7 @@ def gather_objects(value: Any, group: Group) -> list[Any]:
 
 def total(count: int, group: Group) -> int:
     summed = torch.tensor([count], device=device_of(group))
-    dist.all_reduce(summed, group=group)
+    finish(dist.all_reduce(summed, group=group, async_op=True), summed)
     return int(summed)
 
 

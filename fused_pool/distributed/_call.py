@@ -22,7 +22,7 @@ from .._tables.collection import weight_for_call
 from .._tables.protocol import Trainable
 from .._weight.share import local, shard_of
 from ._combine import as_lookups, in_one_call
-from ._exchange import start
+from ._exchange import agree
 from ._replies import serve
 from ._requests import Requests, request, uses_of
 from ._split import layout_of
@@ -112,16 +112,14 @@ def forward(module: Sharded, arguments: tuple[Any, ...], keywords: dict[str, Any
         lookups = driver.read(features := read(shard, *arguments, **keywords))
         whole = driver.by_table(features, lookups)
         batches = {table: whole.pop(table) for table in tables}
-        requests = _request(features, lookups, batches, world)
-        asks = requests.message.to(tables[0].weight.device), requests.sizes
+        sizes = (requests := _request(features, lookups, batches, world)).sizes
     except Exception as caught:
-        sizes = torch.zeros(world, len(tables), 2, dtype=torch.int64, device="cpu")
-        error, asks = caught, (sizes.new_zeros(0), sizes)
+        error, sizes = caught, torch.zeros(world, len(tables), 2, dtype=torch.int64, device="cpu")
     weights = [table.weight for table in tables]
     if error or (call := module._recent.repeated(requests)) is None:
-        started = start(asks, module._token, _number(module, tables), error, module._group)
+        exchange = agree(sizes, _number(module, tables), error, module._group)
         module._token += 1
-        replies = serve(tables, *started)
+        replies = serve(tables, requests.message.to(weights[0].device), exchange)
         if ddp is not None and world > 1:
             call = module._recent.add(requests, replies)
     replies, late = call[1:] if call else (replies, None)

@@ -79,6 +79,10 @@ class Exchange(NamedTuple):
     group: ranks.Group
     turn: Turn
 
+    def send(self, message: Tensor) -> Tensor:
+        outgoing, incoming = (list(map(sum, x.words)) for x in (self.asking, self.asked))
+        return _all_to_all(message, outgoing, incoming, self.group)
+
     def from_owners(self, replies: Flats, widths: Sequence[int]) -> Flats:
         splits = self.asked.splits(widths), self.asking.splits(widths)
         return [_all_to_all(replies[0], *splits, self.group), replies[1]]
@@ -97,70 +101,27 @@ class Exchange(NamedTuple):
         return [_all_to_all(grads[0], *splits, self.group), grads[1]]
 
 
-class _Room(NamedTuple):
-    """The words that a group's next header has to spare, to and from each rank.
-
-    Both ends work it out from the last call, so a module that is called again and again on batches
-    of one size can send its requests along with their sizes.
-    """
-
-    token: int  # of the module's next call
-    outgoing: list[int]
-    incoming: list[int]
-
-
-_rooms = weakref.WeakKeyDictionary[ranks.Group, _Room]()
-
-
-def start(
-    asks: tuple[Tensor, Tensor], token: int, call: int, error: Exception | None, group: ranks.Group
-) -> tuple[Exchange, Tensor]:
-    """Send a message and its sizes, or word of this rank's bad input. Returns what arrives."""
-    (message, sizes), rank, group = asks, dist.get_rank(group), group or dist.group.WORLD
-    world, asking = len(sizes), _layout(sizes, rank)
-    room, sent = _rooms.get(group) or _Room(-1, *[[0] * world] * 2), list(map(sum, asking.words))
-    fits = message.is_cpu and all(sent[r] <= room.outgoing[r] for r in range(world) if r != rank)
+def agree(sizes: Tensor, call: int, error: Exception | None, group: ranks.Group) -> Exchange:
+    """Tell each rank what to expect, or that this rank's input was bad."""
+    world, group = len(sizes), group or dist.group.WORLD
     waiting = [turn for turn, own in _turns.items() if own is group]
-    facts = torch.tensor([[[error is not None, call], [len(waiting), fits]]], device="cpu")
-    headers = torch.cat([facts.expand(world, 2, 2), sizes], 1).view(world, -1)
-    shares = message.split_with_sizes(sent) if fits else [headers[0, :0]] * world
-    answers, arrived = _with_headers(headers, shares, room, rank, group)
-
-    (failures, calls), (others, fitted) = answers[:, :2].permute(1, 2, 0).tolist()
+    facts = torch.tensor([[[error is not None, call], [len(waiting), 0]]] * world, device="cpu")
+    header = torch.cat([facts, sizes], 1)
+    each = [header.numel() // world] * world
+    answer = _all_to_all(header.view(-1).to(ranks.device_of(group)), each, each, group)
+    answer = answer.cpu().view(header.shape)
+    (failures, calls), (others, _) = answer[:, :2].permute(1, 2, 0).tolist()
     if any(failures):
         ranks.raise_everywhere(error, group)
     if set(calls) != {call}:
         raise RuntimeError(
             "the ranks must call the same module, in the same mode and grad mode, on one back end"
         )
-    got = list(map(sum, (asked := _layout(answers[:, 2:], rank)).words))
-    spares = message.is_cpu and ranks.device_of(group).type == "cpu" and token == room.token
-    _rooms[group] = _Room(
-        token + 1, *([spares * (n + n // 16 + 16) for n in x] for x in (sent, got))
-    )
     for turn in waiting:
         turn.is_only = False
     _turns[turn := Turn()], turn.is_only = group, not any(others)
-    if all(fitted):
-        message = _joined([x[:n] for x, n in zip(arrived, got, strict=True)])
-    else:
-        message = _all_to_all(message, sent, got, group)
-    return Exchange(asking, asked, call, group, turn), message
-
-
-def _with_headers(
-    headers: Tensor, shares: Sequence[Tensor], room: _Room, rank: int, group: ranks.Group
-) -> tuple[Tensor, list[Tensor]]:
-    """Each rank's header for this one, and what it has put in the room after that."""
-    world, size = headers.shape
-    outgoing, incoming = ([(size + n) * (r != rank) for r, n in enumerate(x)] for x in room[1:])
-    parts = [headers[0, :0]]
-    for r in (r for r in range(world) if r != rank):
-        parts += headers[r], shares[r], headers.new_zeros(room.outgoing[r] - len(shares[r]))
-    flat = _all_to_all(_joined(parts).to(ranks.device_of(group)), outgoing, incoming, group).cpu()
-    both = [(x[:size], x[size:]) for x in flat.split_with_sizes(incoming)]
-    both[rank] = headers[rank], shares[rank]
-    return torch.stack([x for x, _ in both]).view(world, -1, 2), [x for _, x in both]
+    asking, asked = (_layout(x, dist.get_rank(group)) for x in (sizes, answer[:, 2:]))
+    return Exchange(asking, asked, call, group, turn)
 
 
 def _all_to_all(
@@ -168,7 +129,8 @@ def _all_to_all(
 ) -> Tensor:
     if len(outgoing) == 1:
         return flat
-    dist.all_to_all_single(result := _buffer(flat, sum(incoming)), flat, incoming, outgoing, group)
+    result = _buffer(flat, sum(incoming))
+    ranks.finish(dist.all_to_all_single(result, flat, incoming, outgoing, group, True), flat)
     return result
 
 

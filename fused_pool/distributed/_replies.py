@@ -127,9 +127,9 @@ class WayBack(NamedTuple):
         return gradients
 
 
-def serve(tables: list[Trainable], exchange: Exchange, message: Tensor) -> Replies:
-    """Reply to the requests that have arrived, and receive the replies to this rank's."""
-    inbox = _Inbox(message, exchange)
+def serve(tables: list[Trainable], message: Tensor, exchange: Exchange) -> Replies:
+    """Exchange requests for replies."""
+    inbox = _Inbox(exchange.send(message), exchange)
     served, known = _commit(tables, inbox, exchange.group)
     if known:
         widths = [int(t in known) for t in range(len(tables))]

@@ -157,7 +157,7 @@ def test_only_the_touched_rows_travel(rank):
     (wrapped := DistributedDataParallel(model))(*batch(rank, 0)).backward()
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(
-            dist, "all_gather", lambda to, x, *rest: sent.append(x.nbytes) or gather(to, x, *rest)
+            dist, "all_gather", lambda *x, **how: sent.append(x[1].nbytes) or gather(*x, **how)
         )
         patch.setattr(dist, "broadcast", None)
         train(wrapped, optimizer, rank)

@@ -9,7 +9,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from helpers import MODES, T, column, own, own_state, powers, random_bags
-from ranks import on_ranks, scenario
+from ranks import on_ranks
 from torch import nn
 from torch.testing import assert_close
 
@@ -184,22 +184,6 @@ def _collectives(rank, world):
 
 def test_fixed_number_of_collectives():
     assert on_ranks(2, _collectives) == [[6, 6]] * 2
-
-
-@scenario(3)
-def test_requests_travel_with_their_sizes_while_batches_keep_theirs(rank):
-    whole, counts = nn.Embedding(9000, 1), []
-    table, other = (shard(copy.deepcopy(whole)) for _ in range(2))
-    sizes = [900] * 4 + [3000 if rank == 1 else 900, 0, 900, 900]
-    for module, size in [*((table, size) for size in sizes), (other, 900), (table, 900)]:
-        ids, before = torch.arange(size) + rank, dist.group.WORLD._get_sequence_number_for_group()
-        assert torch.equal(module(ids), whole(ids))
-        counts.append(dist.group.WORLD._get_sequence_number_for_group() - before)
-    assert counts == [3, 3, 2, 2, 3, 2, 3, 2, 2, 3]
-    table(ids), table(ids)
-    with pytest.raises(IndexError, match="rank 2"):
-        table(ids + 9000 * (rank == 2))
-    assert torch.equal(table(ids), whole(ids))
 
 
 def _bad_input(rank, world):

@@ -331,7 +331,7 @@ def test_clipping_makes_as_many_calls_for_each_of_many_tables(rank):
     for tables in 2, 10, 100:  # the first also fills caches
         model = shard_tables(nn.ModuleList(nn.Embedding(4, 2, sparse=True) for _ in range(tables)))
         sum(table(T([0, 1])).sum() for table in model).backward()
-        with cProfile.Profile() as profile:
+        with cProfile.Profile(builtins=False) as profile:
             clip_grad_norm_(model.parameters(), 1.0)
         counts.append(sum(x.callcount for x in profile.getstats()))
     assert counts[2] <= 10 * counts[1]
