@@ -191,7 +191,7 @@ class Split(nn.Module):
 @scenario()
 def test_shards_on_the_host_beside_layers_on_the_device(rank):
     model = shard_tables(copy.deepcopy(whole := Split()))
-    DistributedDataParallel(model)(T([rank])).backward()
+    (_wrapped := DistributedDataParallel(model))(T([rank])).backward()
     whole(T([0, 1])).div(2).backward()
     assert_close(own(next(model.parameters()).grad), whole.table.weight.grad[rank::2])
     assert_close(model.head.weight.grad, whole.head.weight.grad)
