@@ -431,16 +431,21 @@ def with_last_load_hook(owner: Any, hook: Any, load: Callable[[], None]) -> None
 def after_accumulation(parameter: Tensor, hook: Callable[[Tensor], None]) -> Any:
     """Add a hook on its ``.grad``, also if `swap_tensors` has parted it from its dict of them."""
     handle = parameter.register_post_accumulate_grad_hook(hook)
-    parameter._post_accumulate_grad_hooks = parameter._post_accumulate_grad_hooks
+    rejoin_hooks(parameter)
     return handle
 
 
-def renewed_hooks(parameter: Tensor) -> Iterator[dict[int, Any]]:
-    """Join a parameter to each dict of its gradient's hooks again, as `swap_tensors` does not."""
+def rejoin_hooks(parameter: Tensor) -> list[dict[int, Any]]:
+    """Join a parameter to the dicts of its gradient's hooks, as `swap_tensors` does not.
+
+    Returns those that it has.
+    """
+    found = []
     for name in "_backward_hooks", "_post_accumulate_grad_hooks":
         if (hooks := getattr(parameter, name)) is not None:
             setattr(parameter, name, hooks)
-            yield hooks
+            found.append(hooks)
+    return found
 
 
 def set_turn(node: Any, number: int) -> None:

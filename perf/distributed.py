@@ -180,8 +180,7 @@ def _in_ddp(workload: Workload) -> Spreads:
     curves = []
     for who, make in makers.items():
         steps[who] = functools.partial(models.step, *make(copy.deepcopy(model)))  # type: ignore[operator]
-        losses = torch.stack([steps[who](batch) for batch in own[:2] * 3]).double()
-        curves.append((losses - losses[0])[None] / (losses[4] - losses[0]).abs() * 0.1)
+        curves.append(models.loss_curve(steps[who], own))
         check(f"{who}'s loss", curves[-1], curves[0])
     return _in_turns(steps, own, 3)
 

@@ -124,6 +124,12 @@ def step(model: nn.Module, optimizer: torch.optim.Optimizer, batch: Any) -> Tens
     return loss.detach()
 
 
+def loss_curve(call: Call, batches: list[Any]) -> Tensor:
+    """Six steps' losses, scaled by how far they fall, so that contenders' can be compared."""
+    losses = torch.stack([call(batch) for batch in batches[:2] * 3]).double()
+    return (losses - losses[0])[None] / (losses[4] - losses[0]).abs() * 0.1
+
+
 def checked(
     name: str,
     model: nn.Module,
@@ -140,8 +146,7 @@ def checked(
     for who, make in makers.items():
         own = copy.deepcopy(model)
         calls[who] = functools.partial(step, own, make(own))
-        losses = torch.stack([calls[who](batch) for batch in batches[:2] * 3]).double()
-        curves[who] = (losses - losses[0])[None] / (losses[4] - losses[0]).abs() * 0.1
+        curves[who] = loss_curve(calls[who], batches)
         check(f"{who}'s loss in {name}", curves[who], next(iter(curves.values())))
         for batch in batches[: (more_steps or {}).get(who, 0)]:
             calls[who](batch)

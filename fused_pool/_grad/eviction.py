@@ -96,11 +96,8 @@ def _cleared(x: Tensor, rows: Tensor, value: Any) -> Tensor:
 
     if x.grad_fn is None:
         with torch.inference_mode(False):
-            return (
-                x
-                if (new := _without(plain := local(x).detach(), is_among)) is plain
-                else typed(new, shard_of(x))
-            )
+            new = _without(plain := local(x).detach(), is_among)
+            return x if new is plain else typed(new, shard_of(x))
     # Checkpointing counts what a call saves, and its recomputation will not come here.
     hooks = saved_tensors_hooks(Tensor.detach, Tensor.detach)
     with torch.inference_mode(False), torch.enable_grad(), hooks:

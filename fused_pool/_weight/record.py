@@ -117,3 +117,10 @@ def swappable(parameter: Tensor | None, always: bool = False) -> Iterator[None]:
 def swap(a: Tensor, b: Tensor) -> None:
     with swappable(a, always=True), swappable(b, always=True):
         torch.utils.swap_tensors(a, b)
+
+
+def refill(parameter: Tensor, new: Tensor) -> None:
+    """Give a parameter another's contents and type. It keeps the attributes that it has."""
+    attributes = vars(parameter).copy()
+    swap(parameter, new)
+    vars(parameter).update(attributes)

@@ -190,16 +190,15 @@ def adopt(weight: Tensor, place: Place, rows: int, group: ranks.Group) -> None:
     if len(weight) != place.rows_of(rows) and place.world > 1:
         raise refusal(f"a weight of {len(weight)} rows in place of {place.rows_of(rows)}")
     if type(weight) is not Share:
-        grad, own = weight.grad, vars(weight).copy()
+        grad = weight.grad
         new = nn.Parameter(typed(weight, Shard(place, rows, 0)), weight.requires_grad)
-        record.swap(weight, new)
-        vars(weight).update(own)
+        record.refill(weight, new)
         weight.grad_dtype, weight.grad = new.grad_dtype, grad
     elif weight._shard.place != place:
         raise weight._shard.misplaced()
     process = dist.get_rank() if dist.is_initialized() else place.rank
     vars(weight)["_shard"] = Shard(place, rows, process, group, id(weight))
-    for hooks in _torch.renewed_hooks(weight):
+    for hooks in _torch.rejoin_hooks(weight):
         plain = {key: x for key, x in hooks.items() if getattr(x, "func", None) is not _when_due}
         hooks.update({key: partial(_when_due, hook) for key, hook in plain.items()})
 

@@ -80,10 +80,9 @@ def _has_floats(table: Any) -> bool:
 
 def _is_plain(collection: EmbeddingBagCollection, takes_subclass: bool) -> bool:
     kind = type(collection)
-    is_same = kind is EmbeddingBagCollection or takes_subclass
-    if not (is_same and kind.forward is EmbeddingBagCollection.forward) or "forward" in vars(
-        collection
-    ):
+    if kind is not EmbeddingBagCollection and not takes_subclass:
+        return False
+    if kind.forward is not EmbeddingBagCollection.forward or "forward" in vars(collection):
         return False
     has_tensors = _torch.parameters(collection) or _torch.buffers(collection)
     return not has_tensors and len(_torch.submodules(collection)) == 1

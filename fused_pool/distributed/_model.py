@@ -151,9 +151,7 @@ def _hand_over(made: dict[Any, Trainable], sharded: Container[Any]) -> None:
             weight.grad = None
             if (own := record.read(weight)).is_hashed:
                 own.index = record.nobody  # the shard's takes its place
-            attributes = vars(weight).copy()
-            record.swap(weight, new.weight)
-            vars(weight).update(attributes)
+            record.refill(weight, new.weight)
         if table in sharded:
             new.weight = weight
 

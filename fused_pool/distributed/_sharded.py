@@ -51,7 +51,6 @@ class Sharded(nn.Module):
             if isinstance(table, Trainable) and "_is_replica" not in vars(table):
                 table._is_shard, table._place, table._shard_group = True, self._place, self._group
                 table._shard_name = f"{self._token} {name}"
-                table._type_shard()
                 table._prepare_table()
 
     def state_dict(self, *arguments: Any, keep_vars: bool = False, **options: Any) -> Any:
