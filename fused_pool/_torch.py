@@ -471,8 +471,8 @@ def active_ddp() -> Any:
 
 def averaged_by(ddp: Any) -> set[int]:
     """The id() of each parameter that a DistributedDataParallel, if any, takes for a replica."""
-    is_spread = ddp is not None and ddp.process_group.size() > 1
-    return set(map(id, ddp._module_parameters)) if is_spread else set()
+    is_dtensor = ddp is not None and ddp.process_group.size() > 1
+    return set(map(id, ddp._module_parameters)) if is_dtensor else set()
 
 
 def is_joining(ddp: Any) -> bool:

@@ -18,7 +18,7 @@ Group = Any  # a process group, or None for the default one
 _POLLING = 0.005  # seconds
 
 
-def is_spread(tensor: Any) -> bool:
+def is_dtensor(tensor: Any) -> bool:
     """Whether it is a DTensor, as FSDP's parameters are. Importing the class would be slow."""
     return isinstance(tensor, getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", ()))
 

@@ -18,7 +18,7 @@ from .._grad.pending import Pending
 from .._grad.rows import checked_gradient
 from .._weight import record
 from .._weight.guard import guard
-from .._weight.share import shard_of
+from .._weight.shard_tensor import shard_of
 
 _NONE, _DENSE = -1, -2  # in place of a number of rows
 

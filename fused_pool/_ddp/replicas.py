@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from .. import _torch
 from .._core import ranks
 from .._weight import record
-from .._weight.share import shard_of
+from .._weight.shard_tensor import shard_of
 from . import late
 from .average import average_gradients, is_fused
 
@@ -26,7 +26,7 @@ _numbers = itertools.count()  # of averagers, which all the ranks make in one or
 def _replicas(model: nn.Module) -> dict[str, Tensor]:
     """The weights of `shard_tables`' whole tables, but for those that FSDP has taken."""
     tables = (x for x in model.modules() if "_is_replica" in vars(x))
-    own = {p for x in tables for p in x.parameters() if not ranks.is_spread(p)}
+    own = {p for x in tables for p in x.parameters() if not ranks.is_dtensor(p)}
     return {key: p for key, p in model.named_parameters() if p in own} if own else {}
 
 

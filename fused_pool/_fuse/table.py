@@ -17,7 +17,7 @@ from .._tables.protocol import Table as OurTable
 from .._weight import gain, guard, record
 from .._weight.gain import Cause
 from .._weight.published import PublishedWeight
-from .._weight.share import shard_of
+from .._weight.shard_tensor import shard_of
 from ..optim._base import RowOptimizer
 from ..optim._plan import Group
 from . import idle, rules

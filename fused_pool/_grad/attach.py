@@ -20,7 +20,7 @@ from .._core.bags import HALF_DTYPES, new, row_sparse, sum_dtype
 from .._core.changes import commit, setting
 from .._core.parts import Gradient, Part, Product
 from .._weight.record import nobody, records
-from .._weight.share import Share, retyped
+from .._weight.shard_tensor import ShardTensor, retyped
 from . import eviction
 from .deferred import stand_in, unmultiplied
 from .pending import Pending
@@ -58,7 +58,7 @@ class Edge:
         self.claimed: Tensor | None = None  # the table, if an optimizer wants its gradient deferred
         self.guard: Any = None  # a hashed table's index, its generation now, and whether it is idle
         self.record: Any = records.get(id(table), nobody)()
-        self.shard = table._shard if type(table) is Share else None
+        self.shard = table._shard if type(table) is ShardTensor else None
         if record := self.record:
             record.shard = self.shard
             record.is_sparse_due |= sparse

@@ -15,7 +15,7 @@ from .. import _torch
 from .._core.bags import sum_dtype
 from .._core.parts import Erasure, Gradient, Part, Rows
 from .._weight import gain
-from .._weight.share import Share, local
+from .._weight.shard_tensor import ShardTensor, local
 from . import light, scaling
 from .pending import Pending, no_rows
 
@@ -68,8 +68,10 @@ class DeferredGradient(Tensor):
         each, others = light.FOR_EACH.get(func.__name__), (*args[1:], *kwargs.values())
         if each and args and not any(isinstance(x, list | tuple) for x in others):
             return tuple(each(x, *args[1:], **kwargs) for x in args[0])
-        is_method = type(real(own)) is Share and func is getattr(Tensor, func.__name__, 0)
-        result = (getattr(Share, func.__name__) if is_method else func)(*real(args), **real(kwargs))
+        is_method = type(real(own)) is ShardTensor and func is getattr(Tensor, func.__name__, 0)
+        result = (getattr(ShardTensor, func.__name__) if is_method else func)(
+            *real(args), **real(kwargs)
+        )
         if func == _DATA.__set__ and isinstance(own, DeferredGradient):  # as a module's to() does
             with _torch.without_functions(), torch.inference_mode(False):
                 own.data = stand_in(own._pending, real(own).device)

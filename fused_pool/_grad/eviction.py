@@ -18,7 +18,7 @@ from .. import _torch
 from .._core.bags import row_sparse
 from .._core.changes import Steps, setting
 from .._weight import record
-from .._weight.share import Share, local, shard_of, typed
+from .._weight.shard_tensor import ShardTensor, local, shard_of, typed
 from .._weight.writable import writable
 from .deferred import real, unmultiplied
 
@@ -125,7 +125,7 @@ def _states(table: Tensor, is_strict: bool) -> Iterator[tuple[dict[str, Any], st
     for optimizer in list(optimizers):
         state = optimizer.state.get(table, {})
         for name, x in state.items():
-            is_floats = type(x) in (Tensor, Share) and x.is_floating_point() and x.dim()
+            is_floats = type(x) in (Tensor, ShardTensor) and x.is_floating_point() and x.dim()
             if is_floats and name in _FIRST_VALUES and x.shape[0] == table.shape[0]:
                 setting = _FIRST_VALUES[name]
                 yield state, name, (setting and _group(optimizer, table).get(setting, 0)) or 0

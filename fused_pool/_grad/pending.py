@@ -20,7 +20,7 @@ from .._torch import backward_pass, coo_parts, is_eager
 from .._weight import gain
 from .._weight.record import Record, nobody
 from .._weight.shard import Shard
-from .._weight.share import typed
+from .._weight.shard_tensor import typed
 from .decay import Decay
 
 _T = TypeVar("_T")

@@ -7,7 +7,7 @@ from .._backends import default
 from .._core.bags import TABLE_DTYPES, row_sparse, sum_dtype
 from .._core.parts import Rows
 from .._torch import coo_parts
-from .._weight.share import local, shard_of, typed
+from .._weight.shard_tensor import local, shard_of, typed
 from .deferred import real
 
 

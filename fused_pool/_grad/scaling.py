@@ -11,7 +11,7 @@ from torch import Tensor
 
 from .. import _torch
 from .._weight.shard import agree_on_overflow
-from .._weight.share import local, shard_of
+from .._weight.shard_tensor import local, shard_of
 from .pending import Pending, Values, sum_together
 
 

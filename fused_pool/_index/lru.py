@@ -17,7 +17,7 @@ from .._extension import kernels, use_huge_pages
 from .._grad import eviction
 from .._weight import record
 from .._weight.published import unseen
-from .._weight.share import shard_of
+from .._weight.shard_tensor import shard_of
 from .._weight.writable import is_read_only, writable
 from . import stored
 from .base import Index

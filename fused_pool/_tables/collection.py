@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from .. import _torch
 from .._core.bags import Matrix
-from .._core.ranks import is_spread
+from .._core.ranks import is_dtensor
 from .driver import Feature, pool_features, through_gates, untraced, why_untraced
 from .hooks import current_weight, has_own_steps
 from .inputs import read_feature, read_features
@@ -136,7 +136,7 @@ class EmbeddingBagCollection(nn.Module):
             weight = weight_for_call(name, table) if is_call else table.weight
             if not table._is_pooled:  # it has been put in since
                 _check_table(name, table)
-            if type(weight) is not nn.Parameter and is_call and is_spread(weight):
+            if type(weight) is not nn.Parameter and is_call and is_dtensor(weight):
                 raise ValueError(
                     f"fully_shard has taken the table {name!r} by itself, but a collection reads "
                     "its tables without calling them; give fully_shard the whole collection"

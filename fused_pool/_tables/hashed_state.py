@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from .. import _torch
 from .._core.changes import Steps, commit, holding, setting
 from .._core.layout import WHOLE, Moves, Place
-from .._core.ranks import is_spread
+from .._core.ranks import is_dtensor
 from .._index import stored
 from .._index.lru import LruIndex
 from .._index.map import build
@@ -85,7 +85,7 @@ class HashedState(Indexed, Trainable, is_base=True):
 
     def _prepare_table(self) -> None:
         super()._prepare_table()
-        if is_spread(weight := _torch.parameters(self).get("weight")):
+        if is_dtensor(weight := _torch.parameters(self).get("weight")):
             wrappers.on_new_parameter(self, weight)  # torch cannot move one with a weak reference
         elif weight is not None:
             self._id_index.attach(weight)

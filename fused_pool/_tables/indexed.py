@@ -12,7 +12,7 @@ from torch.nn.utils import parametrize
 from .. import _torch
 from .._core.bags import Matrix
 from .._core.changes import Steps, commit, holding
-from .._core.ranks import is_spread
+from .._core.ranks import is_dtensor
 from .._extension import kernels
 from .._index.base import Index
 from .._pool import direct
@@ -112,7 +112,7 @@ class Indexed(Table, is_base=True):
         if not assign:
             if would_crash(old, new):
                 raise ValueError(READ_ONLY)
-            if is_spread(old) != is_spread(new):
+            if is_dtensor(old) != is_dtensor(new):
                 raise ValueError(f"{name} is a DTensor on one side only")
             return [partial(writable(old).copy_, new)]
         if not isinstance(old, nn.Parameter):

@@ -23,7 +23,7 @@ from .._pool import route
 from .._weight import draws, record
 from .._weight.journal import write_rows
 from .._weight.published import unseen
-from .._weight.share import local
+from .._weight.shard_tensor import local
 from .._weight.writable import READ_ONLY, check_writable, guard_if_read_only, would_crash
 from .protocol import Trainable, Unpooled
 

@@ -17,7 +17,7 @@ from .._core.forms import Call, Ids, check_table, read_options, unpooled_options
 from .._core.layout import WHOLE, Moves, Place
 from .._extension import use_huge_pages
 from .._grad.attach import widen_gradient
-from .._weight import record, share
+from .._weight import record, shard_tensor
 from .._weight.writable import guard_if_read_only
 from . import wrappers
 from .driver import _forward
@@ -213,7 +213,7 @@ class Trainable(Table, is_base=True):
 
     def _prepare_table(self) -> None:
         if (weight := _torch.parameters(self).get("weight")) is not None:
-            use_huge_pages(share.local(weight))
+            use_huge_pages(shard_tensor.local(weight))
             guard_if_read_only(weight)
             if self.sparse:
                 widen_gradient(weight)
@@ -223,7 +223,7 @@ class Trainable(Table, is_base=True):
         """Have a shard's weight say what it is, also if it has been replaced."""
         if self._is_shard and (weight := _torch.parameters(self).get("weight")) is not None:
             rows = len(weight) * self._place.world if self._has_raw_ids() else self.num_embeddings
-            share.adopt(weight, self._place, rows, self._shard_group)
+            shard_tensor.adopt(weight, self._place, rows, self._shard_group)
 
     def _padding_row(self) -> int | None:
         """The row of the weight that gets no gradient, which a raw id or another rank's is not."""

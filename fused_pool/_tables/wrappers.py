@@ -58,7 +58,7 @@ def refuse_moves(table: Trainable, weight: Tensor) -> None:
 
 def on_new_parameter(table: Trainable, parameter: Any) -> None:
     """FSDP sets each rank's piece of the weight, and for each call the gathered whole."""
-    if ranks.is_spread(parameter):
+    if ranks.is_dtensor(parameter):
         if table not in _fsdp:
             _fsdp[table] = parameter.device_mesh
             _compare(table)

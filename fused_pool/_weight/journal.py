@@ -18,9 +18,9 @@ from .._core.changes import Steps, noting_version
 from .._extension import ops
 from . import record
 from .published import PublishedWeight, unseen
-from .share import Share
+from .shard_tensor import ShardTensor
 
-_TELLING = PublishedWeight, Share  # the types that tell of their writers
+_TELLING = PublishedWeight, ShardTensor  # the types that tell of their writers
 
 
 class _Changed(NamedTuple):

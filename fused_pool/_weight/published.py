@@ -15,7 +15,7 @@ from torch.compiler import is_dynamo_compiling
 from .. import _torch
 from . import record
 from .guard import is_for_a_parameter
-from .share import local
+from .shard_tensor import local
 from .watched import FACTS
 
 # What neither writes the rows unseen nor gives a way to. The extension calls the first two.

@@ -20,7 +20,7 @@ from .._pool import route
 from .._tables import driver
 from .._tables.collection import weight_for_call
 from .._tables.protocol import Trainable
-from .._weight.share import local, shard_of
+from .._weight.shard_tensor import local, shard_of
 from ._combine import as_lookups, in_one_call
 from ._exchange import agree
 from ._replies import serve

@@ -35,7 +35,7 @@ def as_ours(table: Any) -> Trainable:
 def choose(model: nn.Module, min_rows: int, is_strict: bool) -> Choice:
     """Raises if a table cannot be sharded, unless it can stay whole and ``is_strict`` is off."""
     named = tables_of(model, True)
-    if any(ranks.is_spread(p) for x in named.values() for p in x.parameters()):
+    if any(ranks.is_dtensor(p) for x in named.values() for p in x.parameters()):
         raise ValueError(WRAPPED)
     done = {x for held in model.modules() if isinstance(held, Sharded) for x in held.modules()}
     tables = {

@@ -45,7 +45,7 @@ def shard(module: _Model, group: ranks.Group = None) -> _Model:
                 f"expected a trainable table or a collection, not {type(module).__name__}; "
                 "shard_tables takes a whole model"
             )
-    return _spread(module, group, 0, is_strict=True)
+    return _shard_in_place(module, group, 0, is_strict=True)
 
 
 def shard_tables(model: _Model, group: ranks.Group = None, *, min_rows: int = 0) -> _Model:
@@ -72,10 +72,10 @@ def shard_tables(model: _Model, group: ranks.Group = None, *, min_rows: int = 0)
     >>> torch.nn.parallel.DistributedDataParallel(shard_tables(model))(torch.tensor([1, 999])).shape
     torch.Size([2, 1])
     """
-    return _spread(model, group, min_rows, is_strict=False)
+    return _shard_in_place(model, group, min_rows, is_strict=False)
 
 
-def _spread(model: _Model, group: ranks.Group, min_rows: int, is_strict: bool) -> _Model:
+def _shard_in_place(model: _Model, group: ranks.Group, min_rows: int, is_strict: bool) -> _Model:
     place = Place(dist.get_rank(group), dist.get_world_size(group))
     with ranks.together(group):
         min_rows = integer("min_rows", min_rows, 0, INT64[1])

@@ -16,7 +16,7 @@ from .._core.parts import Product
 from .._extension import accepted, kernels
 from .._tables import driver
 from .._tables.protocol import Trainable
-from .._weight.share import local
+from .._weight.shard_tensor import local
 from ._exchange import Exchange, Flats
 
 _OPTIONS = Options(UNPOOLED, sparse=True)

@@ -11,7 +11,7 @@ from .._core import ranks
 from .._core.layout import Place
 from .._tables.hashed_edits import HashedEdits
 from .._tables.protocol import Trainable
-from .._weight.share import Share
+from .._weight.shard_tensor import ShardTensor
 from . import _call
 from ._recent import Recent
 from ._split import layout_of
@@ -58,7 +58,7 @@ class Sharded(nn.Module):
         if self._place.world > 1 and not keep_vars:
             raise RuntimeError(f"this state dict {_ONE_SHARE}")
         state = super().state_dict(*arguments, keep_vars=keep_vars, **options)
-        own = () if keep_vars else [key for key, x in state.items() if type(x) is Share]
+        own = () if keep_vars else [key for key, x in state.items() if type(x) is ShardTensor]
         state.update({key: state[key].to_local() for key in own})
         return state
 

@@ -15,12 +15,12 @@ from .._backends import default, faults
 from .._backends.rules import Idle, RowwiseAdagrad, Rule, Update
 from .._core.bags import HALF_DTYPES, TABLE_DTYPES, new, sum_dtype
 from .._core.parts import Gradient, Rows
-from .._core.ranks import is_spread
+from .._core.ranks import is_dtensor
 from .._grad.deferred import DeferredGradient, real, unmultiplied
 from .._grad.rows import checked_gradient
 from .._weight import gain
 from .._weight.published import unseen
-from .._weight.share import Share, local
+from .._weight.shard_tensor import ShardTensor, local
 from .._weight.writable import READ_ONLY, is_read_only
 from . import _device
 from ._plan import Group, GroupPlan, Slot, facts_of
@@ -211,9 +211,9 @@ class RowOptimizer(StatefulOptimizer):
             seed = _seed(plan.seed, slot.number, step) if parameter.dtype in HALF_DTYPES else 0
             if is_whole and not (grad.dtype is parameter.dtype is torch.float32):
                 grad = grad.to(sum_dtype(parameter.dtype))
-            if is_whole and type(parameter) not in _torch.PLAIN_TYPES and is_spread(parameter):
+            if is_whole and type(parameter) not in _torch.PLAIN_TYPES and is_dtensor(parameter):
                 parameter, grad, states = _own_pieces(parameter, grad, states)
-            if type(slot.parameter) is Share:
+            if type(slot.parameter) is ShardTensor:
                 parameter, states = local(parameter), tuple(map(local, states))
             clock = None
             if slot.is_queued:

@@ -18,7 +18,7 @@ from .._grad.deferred import real, unmultiplied
 from .._grad.pending import sum_together
 from .._grad.rows import checked_gradient, store_gradient
 from .._torch import coo_parts, foreach_mul_, untraced
-from .._weight.share import local, shard_of
+from .._weight.shard_tensor import local, shard_of
 from ._norm import Shards, joint_norm, unread_norm
 
 
@@ -50,7 +50,7 @@ def _writable(grads: dict[Tensor, Tensor | Rows]) -> list[tuple[Tensor, Tensor |
     users = Counter(
         x.untyped_storage().data_ptr()
         for x in map(_values, grads.values())
-        if not ranks.is_spread(x)
+        if not ranks.is_dtensor(x)
     )
 
     def own(rows: Rows) -> Tensor:
@@ -111,7 +111,7 @@ def _scale_together(grads: dict[Tensor, Tensor | Rows], factor: Tensor) -> None:
 
 def _as_torch_gives(total: Tensor, values: list[Any]) -> Tensor:
     """The norm of FSDP's gradients is a DTensor, too."""
-    if not (values and all(map(ranks.is_spread, values))):
+    if not (values and all(map(ranks.is_dtensor, values))):
         return total
     return type(values[0]).from_local(total, values[0].device_mesh)
 

@@ -12,7 +12,7 @@ from .._backends.base import widest_float
 from .._core import ranks
 from .._core.bags import HALF_DTYPES
 from .._grad import norm
-from .._weight.share import shard_of
+from .._weight.shard_tensor import shard_of
 
 Shards = dict[ranks.Group, list[Tensor]]  # the sharded tables' parameters, by their group
 
@@ -48,23 +48,23 @@ def _norm(values: Tensor, order: float, unit: float | None) -> Tensor:
     return norm.of_values(values, order, torch.float32 if values.dtype in HALF_DTYPES else None)
 
 
-def _piece(spread: Any) -> tuple[tuple[ranks.Group, ...], Tensor]:
+def _piece(dtensor: Any) -> tuple[tuple[ranks.Group, ...], Tensor]:
     """The groups whose ranks hold other elements of a DTensor, and this rank's."""
-    if any(how.is_partial() for how in spread.placements):
-        return (), spread.full_tensor()
-    axes = zip(spread.device_mesh.get_all_groups(), spread.placements, strict=True)
-    return tuple(group for group, how in axes if not how.is_replicate()), spread.to_local()
+    if any(how.is_partial() for how in dtensor.placements):
+        return (), dtensor.full_tensor()
+    axes = zip(dtensor.device_mesh.get_all_groups(), dtensor.placements, strict=True)
+    return tuple(group for group, how in axes if not how.is_replicate()), dtensor.to_local()
 
 
 def _joint(
     values: dict[Tensor, Tensor], shards: Shards, order: float, unit: float | None = None
 ) -> Tensor:
-    norms, by_parameter, spread = [], {}, dict[Any, list[Tensor]]()
+    norms, by_parameter, by_groups = [], {}, dict[Any, list[Tensor]]()
     together: dict[tuple[torch.device, torch.dtype], list[Tensor]] = {}
     for parameter, x in values.items():
-        if ranks.is_spread(x):
+        if ranks.is_dtensor(x):
             groups, piece = _piece(x)
-            spread.setdefault(groups, []).append(_norm(piece, order, unit))
+            by_groups.setdefault(groups, []).append(_norm(piece, order, unit))
         elif shard_of(parameter):
             by_parameter[parameter] = _norm(x, order, unit)
         elif unit == 1 and x.is_floating_point():
@@ -73,7 +73,7 @@ def _joint(
             norms.append(_norm(x, order, unit))
     for (device, _), alike in together.items():
         norms += _torch.foreach_norm(alike, order, widest_float(device))
-    for groups, alike in spread.items():
+    for groups, alike in by_groups.items():
         local = torch.stack(alike)
         for group in groups:
             local = torch.cat(ranks.gather(local, group))

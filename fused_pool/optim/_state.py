@@ -14,12 +14,12 @@ from .. import _torch
 from .._backends.rules import Rule, State
 from .._core.bags import HALF_DTYPES
 from .._core.layout import moved
-from .._core.ranks import is_spread
+from .._core.ranks import is_dtensor
 from .._extension import empty_cache, use_huge_pages
 from .._grad import eviction
 from .._weight import record
 from .._weight.published import unseen
-from .._weight.share import check_place, local, shard_of, typed
+from .._weight.shard_tensor import check_place, local, shard_of, typed
 from ._plan import Group, GroupPlan
 
 FORMAT_VERSION = 1  # of state dicts. A group that does not say has version 1
@@ -263,7 +263,7 @@ def _check_state(kind: State, parameter: Tensor, state: Any) -> None:
 def new_state(kind: State, parameter: Tensor) -> Tensor:
     """A parameter's state of this kind, not yet filled."""
     like: Any = unseen(parameter)  # torch's fused steps need its strides, and FSDP its placement
-    if kind.by_row and like.dim() > 1 and is_spread(like):
+    if kind.by_row and like.dim() > 1 and is_dtensor(like):
         if any(getattr(how, "dim", 0) for how in like.placements):
             raise ValueError("a state for each row needs whole rows; shard the parameter on axis 0")
         like = like.flatten(1)[:, 0].contiguous()

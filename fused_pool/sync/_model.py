@@ -10,7 +10,7 @@ from torch.nn.utils.parametrize import is_parametrized
 from .. import _torch
 from .._core.changes import Gate
 from .._core.layout import Place
-from .._core.ranks import is_spread
+from .._core.ranks import is_dtensor
 from .._index.map import Map
 from .._tables.convert import is_pooled
 from .._tables.hashed_state import HashedState
@@ -100,7 +100,7 @@ def slots_of(model: nn.Module) -> dict[str, Slot]:
                 inner |= {*module.get_submodule("parametrizations.weight").modules()}
         for name, tensor in own.items() if module not in inner else ():
             key, place = names(f"{path}.{name}".lstrip("."))
-            if tensor is not None and (is_spread(tensor) or tensor.layout is not torch.strided):
+            if tensor is not None and (is_dtensor(tensor) or tensor.layout is not torch.strided):
                 raise TypeError(f"{key} is sparse, or spread by FSDP, and cannot be synchronised")
             slots[_torch.without_compile_prefix(key)] = Slot(module, name, place)
     return dict(sorted(slots.items(), key=lambda pair: not pair[1].is_table))

@@ -15,7 +15,7 @@ from ..._core.changes import Gate, holding
 from ..._core.layout import Place
 from ..._tables.indexed import Indexed
 from ..._tables.protocol import Trainable
-from ..._weight.share import local
+from ..._weight.shard_tensor import local
 from .._names import Names, suffix
 from .._sharded import Sharded
 from . import replicas

@@ -9,7 +9,7 @@ from torch.optim import Optimizer
 
 from ..._core.layout import Moves, moved
 from ..._tables.protocol import Table, Trainable
-from ..._weight.share import shard_of, typed
+from ..._weight.shard_tensor import shard_of, typed
 from ..._weight.writable import check_writable
 from .._names import Names
 from .stored import Stored

@@ -26,7 +26,7 @@ _DATA: Any = Tensor.data
 _SIZE: Any = Tensor.size
 
 
-class Share(Tensor):
+class ShardTensor(Tensor):
     """One rank's rows of a sharded table. As a weight, it counts as a Parameter."""
 
     _shard: Shard
@@ -118,7 +118,7 @@ class Share(Tensor):
     @classmethod
     @_torch.untraced
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if any(x is not Share for x in types):
+        if any(x is not ShardTensor for x in types):
             return NotImplemented
         return _serve(func, args, kwargs or {})
 
@@ -128,7 +128,7 @@ def _refuse(what: str, *_: Any) -> None:
 
 
 def shard_of(x: Any) -> Shard | None:
-    return x._shard if type(x) is Share else None
+    return x._shard if type(x) is ShardTensor else None
 
 
 def check_place(x: Any, weight: Tensor) -> None:
@@ -139,8 +139,8 @@ def check_place(x: Any, weight: Tensor) -> None:
 
 
 def local(x: Any) -> Any:
-    """For our own code: a share's rows as a plain tensor without a graph. Others pass through."""
-    if type(x) is not Share:
+    """For our own code: a shard's rows as a plain tensor without a graph. Others pass through."""
+    if type(x) is not ShardTensor:
         return x
     with _torch.without_dispatch():
         return x.detach()
@@ -150,9 +150,9 @@ def typed(x: Tensor, shard: Shard | None) -> Tensor:
     """An alias of a plain tensor that says whose rows it has, if they are a shard's."""
     if shard is None:
         return x
-    share = _torch.make_subclass(Share, x)
-    share._shard = shard
-    return share
+    result = _torch.make_subclass(ShardTensor, x)
+    result._shard = shard
+    return result
 
 
 def retyped(x: Tensor, shard: Shard | None) -> Tensor:
@@ -174,12 +174,12 @@ class _Retyped(torch.autograd.Function):
 
 
 def _like(plain: Tensor, shard: Shard) -> Tensor:
-    share = typed(plain, shard)
-    return nn.Parameter(share, plain.requires_grad) if isinstance(plain, nn.Parameter) else share
+    result = typed(plain, shard)
+    return nn.Parameter(result, plain.requires_grad) if isinstance(plain, nn.Parameter) else result
 
 
 def restored(version: int, plain: Tensor, rank: int, world: int, *rest: Any) -> Tensor:
-    """A pickled share."""
+    """A pickled `ShardTensor`."""
     if version > FORMAT_VERSION:
         raise ValueError(f"a shard's tensor has format version {version}: upgrade fused_pool")
     return _like(plain, Shard(Place(rank, world), *rest))
@@ -189,7 +189,7 @@ def adopt(weight: Tensor, place: Place, rows: int, group: ranks.Group) -> None:
     """Make a Parameter say whose rows it has. It stays the same object, with the same hooks."""
     if len(weight) != place.rows_of(rows) and place.world > 1:
         raise refusal(f"a weight of {len(weight)} rows in place of {place.rows_of(rows)}")
-    if type(weight) is not Share:
+    if type(weight) is not ShardTensor:
         grad = weight.grad
         new = nn.Parameter(typed(weight, Shard(place, rows, 0)), weight.requires_grad)
         record.refill(weight, new)
@@ -209,7 +209,7 @@ def _when_due(hook: Callable[[Tensor], Any], given: Tensor | None) -> Any:
     return None if is_early else hook(given)  # type: ignore[arg-type]
 
 
-def _before_write(x: Share) -> None:
+def _before_write(x: ShardTensor) -> None:
     """Tell the publisher, if these may be the weight's rows."""
     own = record.records.get(x._shard.weight, record.nobody)()
     journal = own and not x.is_sparse and own.journal()
@@ -217,8 +217,8 @@ def _before_write(x: Share) -> None:
         journal.expose()
 
 
-def _is_share(x: Any) -> bool:
-    return type(x) is Share
+def _is_shard_tensor(x: Any) -> bool:
+    return type(x) is ShardTensor
 
 
 def _serve(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -226,16 +226,19 @@ def _serve(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     if operator.sort == "composite":  # as they arrive in inference mode
         return func.decompose(*args, **kwargs)
     if operator.is_batched and len(args[0]) > 1:
-        return rowwise.in_parts(func, args, kwargs, _is_share)
+        return rowwise.in_parts(func, args, kwargs, _is_shard_tensor)
     call, run = operator.bound(args, kwargs), partial(_plainly, func, args, kwargs)
-    first, *others = shares = list(filter(_is_share, rowwise.tensors(*call.values())))
-    sort, is_alone = operator.sort_of(call, first.dim(), _is_share), first._shard.place.world == 1
+    first, *others = shards = list(filter(_is_shard_tensor, rowwise.tensors(*call.values())))
+    sort, is_alone = (
+        operator.sort_of(call, first.dim(), _is_shard_tensor),
+        first._shard.place.world == 1,
+    )
     if sort == "unscale":
         run()
-        return agree_on_overflow([x._shard for x in shares], call["found_inf"])
+        return agree_on_overflow([x._shard for x in shards], call["found_inf"])
     for x in others:
         check_place(x, first)
-    for x in filter(_is_share, rowwise.tensors(*map(call.get, operator.written))):
+    for x in filter(_is_shard_tensor, rowwise.tensors(*map(call.get, operator.written))):
         _before_write(x)
     if sort in ("normal", "uniform") and first._shard.is_all_of(first):
         return _drawn(first, operator, call)
@@ -250,7 +253,7 @@ def _serve(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         raise refusal("a norm's gradient")
     if (result := run()) is None or operator.written:
         return result
-    each = [_result(x, shares, sort, func) for x in rowwise.tensors(result)]
+    each = [_result(x, shards, sort, func) for x in rowwise.tensors(result)]
     return each[0] if isinstance(result, Tensor) else each
 
 
@@ -259,13 +262,13 @@ def _plainly(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         return func(*args, **kwargs)
 
 
-def _result(x: Tensor, shares: list[Share], sort: str, func: Any) -> Tensor:
-    """The result as a share, if its first axis still goes over this rank's rows."""
-    first, shard = shares[0], shares[0]._shard
+def _result(x: Tensor, shards: list[ShardTensor], sort: str, func: Any) -> Tensor:
+    """The result as a `ShardTensor`, if its first axis still goes over this rank's rows."""
+    first, shard = shards[0], shards[0]._shard
     if sort == "values" or (sort == "view" and x.dim() == 1 < first.dim()):
         return typed(x, shard._replace(rows=None))
     is_free = sort in ("view", "along")  # to change the number of axes
-    if x.shape[:1] == first.shape[:1] and (is_free or {own.dim() for own in shares} == {x.dim()}):
+    if x.shape[:1] == first.shape[:1] and (is_free or {own.dim() for own in shards} == {x.dim()}):
         return typed(x, shard)
     if sort == "new" or shard.place.world == 1:
         return x
@@ -281,7 +284,7 @@ def _drawn(x: Any, operator: rowwise.Operator, call: dict[str, Any]) -> Tensor:
 
 
 def _over_all_ranks(
-    x: Share, operator: rowwise.Operator, call: dict[str, Any], run: Callable[[], Any]
+    x: ShardTensor, operator: rowwise.Operator, call: dict[str, Any], run: Callable[[], Any]
 ) -> Any:
     if operator.sort == "truth":
         own = run()

@@ -23,7 +23,7 @@ from torch.testing import assert_close
 
 import fused_pool as fp
 from fused_pool._grad.deferred import unmultiplied
-from fused_pool._weight import share
+from fused_pool._weight import shard_tensor
 from fused_pool.distributed import shard, shard_tables
 
 KINDS = ["sparse", "dense", "deferred", "deferred sparse"]
@@ -244,7 +244,7 @@ def test_a_ranks_own_state_dict_loads_there_alone(rank):
         with pytest.raises(ValueError, match="belong to rank 0 of 2"), torch.no_grad():
             weight.add_(first[0])
     with pytest.raises(ValueError, match="version 2: upgrade"):
-        share.restored(2, WHOLE, 0, 2)
+        shard_tensor.restored(2, WHOLE, 0, 2)
 
 
 @scenario()
