@@ -83,15 +83,15 @@ def compare(data: Histories, steps: int, backend: str | None) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", type=Path, metavar="FILE", help="a CSV or TSV of users and items")
-    parser.add_argument("--user-column", metavar="NAME", help="if it is not found by itself")
-    parser.add_argument("--item-column", metavar="NAME", help="likewise")
-    parser.add_argument("--weight-column", metavar="NAME", help="weigh the mean, as by play counts")
+    parser.add_argument("--user-column", metavar="COL", help="a name, or a number from 1")
+    parser.add_argument("--item-column", metavar="COL", help="likewise")
+    parser.add_argument("--weight-column", metavar="COL", help="likewise; weighs the mean")
     parser.add_argument("--steps", type=int, default=100)
     parser.add_argument("--backend", metavar="NAME", help="such as mkl; the default is native")
     args = parser.parse_args()
     columns = {role: getattr(args, f"{role}_column") for role in ("user", "item", "weight")}
     if args.steps < 1 or (args.data is None and any(columns.values())):
-        parser.error("--steps must be 1 or more, and naming a column needs --data")
+        parser.error("--steps must be 1 or more, and choosing a column needs --data")
     try:
         fp.embedding(torch.tensor([0]), torch.ones(1, 1), backend=args.backend)
     except (RuntimeError, ValueError) as error:

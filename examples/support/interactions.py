@@ -1,19 +1,16 @@
-"""Pairs of user and item for the demo: read from a file, or made up."""
+"""Reads pairs of user and item from a file, or makes them up."""
 
 import re
-from collections import Counter
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
 
-from . import rows
-from .files import DELIMITERS, DataError, numbers, read_cells, read_lines, require, split
+from .files import DataError, numbers, read_table, require
 
-ID = r"(id|no|name|key)?"
-COLUMN_NAMES = {
-    "user": re.compile(rf"(user|customer|visitor|member){ID}|uid"),
-    "item": re.compile(rf"(item|movie|artist|product|track|song|book|article){ID}|iid|sku|isbn"),
+USUAL_NAMES = {
+    "user": "(user|customer|visitor|member)(id|no|name|key)?|uid",
+    "item": "(item|movie|artist|product|track|song|book|article)(id|no|name|key)?|iid|sku|isbn",
 }
 
 
@@ -27,96 +24,98 @@ def make_up(users: int = 30_000, items: int = 1_000_000, tastes: int = 100) -> n
     return np.stack([user, rng.permutation(items)[rank * tastes + taste]], axis=1)
 
 
-def read(path: Path, **named: str | None) -> tuple[np.ndarray, np.ndarray | None]:
-    """``[n, 2]`` numbers of users and items, whose ids may be text, and ``[n]`` weights.
+def read(path: Path, **chosen: str | None) -> tuple[np.ndarray, np.ndarray | None]:
+    """Returns ``[n, 2]`` numbers of users and items, whose ids are text, and ``[n]`` weights.
 
-    The keywords name the ``user``, ``item`` and ``weight`` columns. Only the first two are guessed.
+    The keywords choose the ``user``, ``item`` and ``weight`` columns, by name or by number from 1.
+    The first two default to their usual names, or without a header to columns 1 and 2.
     """
-    lines = read_lines(path)
-    wanted = dict.fromkeys(COLUMN_NAMES) | {role: name for role, name in named.items() if name}
-    start, delimiter, columns, header = _find_columns(lines, wanted)
-    table = read_cells(lines, start, delimiter, bool(header))
-    sources = map(repr, header) if header else ("column 1", "column 2")
-    print(
-        "Reading", ", ".join(f"{r}s from {x}" for r, x in zip(wanted, sources, strict=True)) + "."
-    )
-    is_whole = (table[columns[:2]].fillna("") != "").all(axis=1)
-    if not is_whole.all():
-        count, line = (~is_whole).sum(), is_whole.idxmin()
-        print(f"Left out {count} rows that lack a user or an item, from line {line} on.")
-    if not is_whole.any():
-        raise DataError("it has no rows with both a user and an item")
-    table = rows.whole(table[is_whole], lines, columns)
-    rows.refuse_totals(table, _are_notes(table[columns[:2]]))
-    for number, line in enumerate(lines[:start]):
-        above = dict(enumerate(split(line, delimiter)))
-        user, item = (above.get(column, "") for column in columns[:2])
-        if user and item and ((user + item).isdigit() or user in table[columns[0]].to_numpy()):
-            raise DataError(f"line {number + 1} looks like data, but is above the header")
-    pairs = np.stack([pd.factorize(table[column])[0] for column in columns[:2]], axis=1)
-    if "weight" not in wanted:
+    table = read_table(path)
+    wanted = dict.fromkeys(USUAL_NAMES, "") | {role: x for role, x in chosen.items() if x}
+    first, has_header = table.iloc[0], _has_header(table, wanted)
+    columns = {role: _column(first, role, x, has_header) for role, x in wanted.items()}
+    if len(set(columns.values())) < len(columns):
+        raise DataError(f"the {' and the '.join(columns)} must be different columns")
+    if has_header:
+        table = table.iloc[1:]
+        if table.empty:
+            raise DataError("it has no rows")
+        if (repeats := table.isin(first.tolist())[[*columns.values()]].all(axis=1)).any():
+            raise DataError(f"line {repeats.idxmax()} repeats the header; remove it")
+    for line, row in table.head(10).iterrows():
+        if all(_named(row, role) for role in USUAL_NAMES) and not has_header:
+            raise DataError(f"line {line} looks like the header; remove the lines above it")
+    for role, column in columns.items():
+        cells = table[column]
+        sample = f"first {cells.iloc[0]!r}, {cells.nunique():,} distinct"
+        name = repr(first[column]) if has_header else "no header"
+        print(f"Reading {role}s from column {column + 1} ({name}): {sample}.")
+    ids = [table[columns[role]] for role in USUAL_NAMES]
+    for cells in ids:
+        # A spreadsheet rounds long ids to the likes of 9.78E+12, which merges them.
+        require(cells, ~cells.str.fullmatch(r"|\d[.,]\d+E\+\d+"), "a whole id")
+    for column in {0, columns["user"], columns["item"]}:  # a total's label is in the first
+        _refuse_words(table[column])
+    pairs = np.stack([pd.factorize(cells)[0] for cells in ids], axis=1)
+    if "weight" not in columns:
         return pairs, None
-    cells = table[columns[2]]
+    cells = table[columns["weight"]]
     weights = numbers(cells)
     require(cells, pd.Series(weights >= 0, cells.index), "a weight of 0 or more")
     return pairs, weights
 
 
-def _are_notes(ids: pd.DataFrame) -> pd.Series:
-    """Rows of words among ids that are numbers, and a last row that adds the ids up."""
-    is_word = ~ids.apply(lambda cells: cells.str.fullmatch(r"-?[\d.]+"))
-    are_notes = is_word.all(axis=1)
-    if are_notes.mean() >= 0.5 or is_word[~are_notes].any(axis=None):
-        are_notes[:] = False
-    if len(ids) > 2:
-        last, others = ids.iloc[-1], ids.iloc[:-1]
-        is_odd = is_word.iloc[-1] & ~is_word.iloc[:-1].any()
-        sums = others.apply(pd.to_numeric, errors="coerce").astype(float).sum(skipna=False)
-        is_sum = pd.to_numeric(last, errors="coerce") == sums
-        adds_up = (is_odd | is_sum).all() and (is_odd.any() or (len(ids) > 5 and sums.all()))
-        are_notes.iloc[-1] |= adds_up or (is_odd & last.str.contains("[ :]")).any()
-    return are_notes
+def _named(header: pd.Series, role: str, name: str = "") -> list[int]:
+    """Lists the columns of this name, or of a usual one, whatever the case and punctuation."""
+    # RecBole adds a type to each name.
+    plain = [re.sub(r":(token|float)$|[\W_]", "", x.casefold()) for x in (name, *header)]
+    pattern = plain[0] if name else USUAL_NAMES[role]
+    return [i for i, x in enumerate(plain[1:]) if re.fullmatch(pattern, x)]
 
 
-def _find_columns(
-    lines: list[str], wanted: dict[str, str | None]
-) -> tuple[int, str, list[int], list[str]]:
-    """The table's first line, its delimiter, the wanted columns, and their names if it has any."""
-    heads = [
-        (number, delimiter, cells)
-        for number, line in enumerate(lines[:30])
-        for delimiter in DELIMITERS
-        if delimiter in line.strip(delimiter) and len(cells := split(line, delimiter)) > 1
-    ]
-    for number, delimiter, cells in heads:
-        found = [_matches(cells, role, name) for role, name in wanted.items()]
-        if not all(found):
-            continue
-        for role, matches in zip(wanted, found, strict=True):
-            if len(matches) > 1:
-                names = " and ".join(repr(cells[i]) for i in matches)
-                raise DataError(f"{names} could each be the {role}; choose with --{role}-column")
-        columns = [matches[0] for matches in found]
-        if len(set(columns)) < len(columns):
-            raise DataError(f"the {' and the '.join(wanted)} must be different columns")
-        return number, delimiter, columns, [cells[i] for i in columns]
-    if not heads:
-        raise DataError("it has no columns separated by commas, tabs, semicolons or bars")
-    # Commas and bars also occur within cells, but on fewer lines, or after the first delimiter.
-    counts = Counter(delimiter for _, delimiter, _ in heads)
-    number, delimiter, cells = min(heads, key=lambda x: (x[0], -counts[x[1]], len(x[2][0])))
-    is_data = all(re.search(r"\d", cell) for cell in cells[:2])
-    if is_data and not any(wanted.values()):
-        return number, delimiter, [0, 1], []
-    flags = " and ".join(f"--{role}-column" for role in wanted)
+def _has_header(table: pd.DataFrame, wanted: dict[str, str]) -> bool:
+    """Tells whether the first line is a header, and refuses a file that does not show it."""
+    first = table.iloc[0]
+    usual = [_named(first, role) for role in USUAL_NAMES]
+    if all(usual) or any(x and not x.isdecimal() for x in wanted.values()):
+        return True
+    is_same = table == first
+    recurs = is_same.loc[~is_same.all(axis=1), first != ""].any(axis=None)
+    is_count = first.tolist()[:3] == ["0", "1", "2"]  # pandas' header for unnamed columns
+    if not is_count and (recurs or first.str.fullmatch(r"-?[\d.]+").any()):
+        return False
+    if any(usual):
+        return True
     raise DataError(
-        f"found no {' and '.join(wanted)} columns among {cells}; name them with {flags}"
+        f"line {first.name} has {first.tolist()}: if that is a header or a title, name columns with"
+        " --user-column and --item-column, or remove it; if it is data, add a header"
     )
 
 
-def _matches(cells: list[str], role: str, wanted: str | None) -> list[int]:
-    def plain(name: str) -> str:
-        return re.sub(r"[\W_]", "", name.casefold())
+def _column(first: pd.Series, role: str, choice: str, has_header: bool) -> int:
+    """Finds a role's column, counted from 0."""
+    if not (choice or has_header):
+        choice = "1" if role == "user" else "2"
+    if choice.isdecimal():
+        found = [int(choice) - 1] if 1 <= int(choice) <= len(first) else []
+    else:
+        found = _named(first, role, choice)
+    if len(found) != 1:
+        raise DataError(
+            f"line {first.name} has {len(found) or 'no'} columns for the {role} among"
+            f" {first.tolist()}; give --{role}-column a name, or a number from 1"
+        )
+    return found[0]
 
-    pattern = re.compile(re.escape(plain(wanted))) if wanted else COLUMN_NAMES[role]
-    return [i for i, cell in enumerate(cells) if pattern.fullmatch(plain(cell))]
+
+def _refuse_words(cells: pd.Series) -> None:
+    """Refuses words among ids that are otherwise all numbered alike, such as 7 or u7."""
+    ids = cells[~cells.isin(["", "NA"])].drop_duplicates()
+    is_word = ~ids.str.fullmatch(r"\S*\d\S*")
+    forms = ids[~is_word].str.replace(r"\d+", "0", regex=True)
+    if is_word.any() and forms.nunique() == 1 and cells.isin(ids[is_word]).mean() < 0.5:
+        line = is_word.idxmax()
+        raise DataError(
+            f"line {line} has {ids[line]!r} among numbered ids;"
+            " remove it if it is a total, a note or a header, or else number it too"
+        )
