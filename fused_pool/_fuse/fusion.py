@@ -1,4 +1,4 @@
-"""The one line."""
+"""`fuse`, and the handle that it returns."""
 
 import weakref
 from collections.abc import Iterable
@@ -15,7 +15,7 @@ from .table import candidates
 
 
 class Fusion:
-    """What `fuse` has done to a model. That lasts as long as the optimizers, held or not."""
+    """What `fuse` has done to a model. It lasts as long as the optimizers, even if not kept."""
 
     def __init__(self, model: nn.Module, optimizers: list[Optimizer]) -> None:
         self._model = model
@@ -32,7 +32,7 @@ class Fusion:
         self._steppers = []
 
     def __reduce__(self) -> Any:
-        """Copies of a model are not fused, so one that keeps its fusion gets None for it."""
+        """Copy and pickle as None: a model may hold its fusion, but its copies are not fused."""
         return type(None), ()
 
     def __repr__(self) -> str:

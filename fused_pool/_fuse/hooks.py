@@ -1,8 +1,8 @@
-"""The hooks that step an optimizer's tables, and keep them from its own step.
+"""The optimizer hooks that step the fused tables, and keep the optimizer from stepping them again.
 
-The first hook gives the step a closure, which is the one way to run after all the user's hooks and
-after the backward pass of the user's own closure. That steps the tables and takes their gradients
-away. The second hook, which runs before the user's, puts them back.
+The pre-hook passes a closure to ``step()``, which is the only way to run after all the user's
+pre-hooks and after the backward pass in the user's own closure. That closure steps the tables and
+sets their gradients to None. The post-hook, which runs before the user's, puts the gradients back.
 """
 
 from functools import partial
@@ -27,10 +27,10 @@ class Stepper:
     def __init__(self, model: nn.Module, optimizer: Optimizer) -> None:
         self.model = model
         self.places: list[tuple[Table, int]] = []  # each table, and the number of its group
-        self._held: list[Tensor] = []  # the parameters, so that each id() stays theirs
+        self._held: list[Tensor] = []  # the parameters, so that no id() is reused
         self._ids: list[list[int]] = []
         self._taken: list[tuple[Tensor, Any]] = []  # weights and their gradients
-        self._states = 0  # the parameters that had any before this step
+        self._states = 0  # how many parameters had optimizer state before this step
         self._review(optimizer)
         self._warn()
         self._lift()
@@ -42,7 +42,7 @@ class Stepper:
         )
 
     def review(self, optimizer: Optimizer) -> None:
-        """Find the tables, and guard those that are ours to step."""
+        """Find the optimizer's tables, and guard those that `fuse` can step."""
         self._review(optimizer)
         self._lift()
 
@@ -69,7 +69,7 @@ class Stepper:
             table.is_repeated = self._ids[number].count(id(table.weight)) > 1
 
     def _warn(self) -> bool:
-        """Warn of each large table that is left to the optimizer, and say if any other is ours."""
+        """Warn of each large table that is left to the optimizer. Return whether any is fused."""
         has_work = False
         for table, _ in self.places:
             if table.left is None:
@@ -129,7 +129,7 @@ class Stepper:
                 table.watch(optimizer, optimizer.param_groups[number])
 
     def _open(self, optimizer: Optimizer) -> None:
-        """Make the states plain tensors for a state dict, which has the very same ones."""
+        """Catch up the rows and make the states plain, since a state dict will alias them."""
         for table, _ in self.places:
             if table.guard:
                 table.guard.open()
@@ -139,6 +139,6 @@ class Stepper:
             table.own_states(optimizer)
 
     def _in_torchs_order(self, states: dict[Tensor, Any]) -> dict[Tensor, Any]:
-        """The states, with this step's new ones in the order of their parameters."""
+        """The states, with this step's new ones in parameter order, as torch adds them."""
         order = [*list(states)[: self._states], *self._held, *states]
         return {p: states[p] for p in order if p in states}

@@ -1,4 +1,10 @@
-"""Steps that leave a table's idle rows behind, and the reasons why a step cannot."""
+"""Lazy steps, which update only the rows that the gradient lists, and why a step cannot be one.
+
+The other rows stay behind; see `_weight.behind`. Each row's *stamp* is the step, modulo 2¹⁵, up to
+which it is current, and its *age* is the number of steps that it has missed. For each age, a *line*
+holds the coefficients that apply that many steps of zero gradient at once. docs/idle-rows.md has
+the mathematics.
+"""
 
 import math
 from collections.abc import Sequence
@@ -36,8 +42,8 @@ _NO_ROWS = range(0)
 def oldest_age(table: Tensor) -> int:
     """The most steps that a row may miss.
 
-    Each step advances that many lines, and catches up that share of the table. This balances the
-    two, and keeps the lines within 2 bytes a row, beside the stamps' 2.
+    For a result of n, each step advances n lines and catches up 1/n of the table. This balances the
+    two costs, and keeps the lines within 2 bytes a row, beside the stamps' 2.
     """
     line = 8 * (idle.WIDTH + 1) + table.itemsize * idle.WIDTH  # with its sums
     work = 3 * table.nbytes + _ROW_WORK * len(table)  # in bytes, with two states
@@ -46,7 +52,7 @@ def oldest_age(table: Tensor) -> int:
 
 
 class _Moment(NamedTuple):
-    """All that a step changes beside the rows, so that one assignment commits it."""
+    """All that a lazy step changes other than the rows, so that one assignment commits it."""
 
     steps: int  # since every row was current
     sums: Tensor | None  # from which the next lines are worked out, on the host
@@ -54,7 +60,7 @@ class _Moment(NamedTuple):
 
 
 class Laggard:
-    """The memory of a table whose rows are behind, and the `CatchUp` that its `Behind` calls."""
+    """Holds the memory, stamps and lines of a table whose rows are behind. It is a `CatchUp`."""
 
     def __init__(self, rule: Rule, drift: Drift, memory: list[Tensor]) -> None:
         weight, kept = memory[0], iter(memory[1:])
@@ -75,7 +81,7 @@ class Laggard:
         return weight
 
     def _catch_up(self, ids: Sequence[Tensor], rows: range) -> None:
-        """Lookups on any stream come here, so all writes go to the default one, as steps do."""
+        """Catch up rows on the default stream, as steps do, whatever the caller's stream."""
         lag, own = self.moment.lag, self._stream
         if own is None or (callers := torch.cuda.current_stream(own.device)) == own:
             return default(lag.weight).catch_up(lag, ids, rows)
@@ -89,9 +95,10 @@ class Laggard:
             callers.wait_stream(own)
 
     def planned(self, sweep: Update, sums: Tensor, lines: Tensor) -> tuple[Update, _Moment]:
-        """A sweep's step for its listed rows alone, and the moment after it, which has these lines.
+        """Turn a sweep into an update of its listed rows, and return it with the moment after it.
 
-        It catches up this step's share of the table, which is harmless if the step is not taken.
+        This also catches up the next slice of the table, so that no row grows older than
+        `oldest_age`. That is harmless if the step is not taken.
         """
         steps, _, lag = self.moment
         weight, states, stamps, _, _, is_series, _ = lag
@@ -124,14 +131,14 @@ class LazyStep(NamedTuple):
     moment: _Moment
 
     def commit(self) -> None:
-        """Count the step, which the listed rows have taken. It is safe to repeat."""
+        """Count the step, once the listed rows have taken it. It is safe to repeat."""
         self.laggard.moment = self.moment
         if self.behind.catch_up is not self.laggard:
             self.laggard(None)  # a signal handler has opened the table in the middle of the step
 
 
 def lazy_step(behind: Behind, sweep: Update, may_skip: bool) -> LazyStep | Cause:
-    """What takes the place of a sweep whose rule has a closed form, or why nothing can.
+    """Plan a lazy step in place of a sweep whose rule has a closed form, or return why not.
 
     The caller holds the lock until it has committed. With ``may_skip``, the optimizer is one whose
     steps the device skips after bad input.

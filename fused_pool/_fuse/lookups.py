@@ -1,4 +1,4 @@
-"""The lookups that a guarded weight knows.
+"""The handlers for lookups in a guarded weight: embedding, embedding_bag and indexing by row.
 
 torch computes the result from the plain rows, so its checks and its errors are torch's, and a GPU
 is not waited for. The usual calls on the CPU take our faster kernels, and go to torch if those
@@ -34,7 +34,7 @@ _WEIGHT_TYPES = type(None), *_torch.PLAIN_TYPES  # of per-id weights
 
 
 def eager_guard(weight: Any) -> Guard | None:
-    """The guard of a table of floats, if nothing traces, transforms or captures its use."""
+    """A weight's guard, or None unless it is a float matrix and nothing traces or captures it."""
     if not ((guard := guard_of(weight)) and _torch.is_eager()):
         return None
     with _torch.without_subclasses():
@@ -59,17 +59,17 @@ def _rows(guard: Guard, ids: Tensor, max_norm: float | None = None) -> Tensor:
 
 
 def _recorded(out: Tensor, lookup: Lookup, argmax: Tensor | None = None) -> Tensor:
-    """Put a result that was computed from the plain rows into the graph."""
+    """Attach a result computed from the plain rows to the node that defers its gradient."""
     with _torch.without_subclasses():
         table: Any = lookup.table
-        # With learnt per-id weights it is in the graph already, by the way that leads to those.
+        # With learnt per-id weights, `out` already has their graph, so the table's node adds zeros.
         own = torch.zeros_like(out) if out.requires_grad else out
         own = eager.record_guarded(own, [argmax], lookup, default(table))
         return own if own is out else out + own
 
 
 def _copy_of(rows: Tensor, ids: Tensor, padding: Any = None) -> Tensor | None:
-    """The rows that the ids name, or None unless our kernel takes the call as it is."""
+    """Gather the ids' rows with the CPU kernel, or return None if it does not take this call."""
     if not (rows.is_cpu and ids.is_cpu and ids.dim()) or default(rows).is_queued:
         return None
     return direct.pool([(rows, ids, None, None, None, False, padding, unpooled_options(False))])
@@ -110,7 +110,7 @@ def _index_select(func: Any, *args: Any, **kwargs: Any) -> Any:
 
 
 def _ids_in(index: Any) -> Tensor | None:
-    """The ids of ``weight[index]``, if it picks whole rows into a tensor of their own."""
+    """The ids of ``weight[index]``, or None unless that copies whole rows into a new tensor."""
     if type(index) is tuple and len(index) == 2:
         is_all = index[1] is Ellipsis or (type(index[1]) is slice and index[1] == slice(None))
         index = index[0] if is_all else None
@@ -134,7 +134,7 @@ def _embedding_bag(func: Any, ids: Any, weight: Any, **call: Any) -> Any:
     is_plain = (offsets is None or _are_ids(offsets)) and type(weights) in _WEIGHT_TYPES
     if not (is_plain and _are_ids(ids) and (guard := eager_guard(weight))):
         return NotImplemented
-    # torch's count of each id differs from the true one, which ours is.
+    # For scale_grad_by_freq torch miscounts the ids and our kernels do not, so torch must serve it.
     if call["scale_grad_by_freq"] or _is_irregular(ids, offsets, call["include_last_offset"]):
         return NotImplemented
     backend = default(rows := _rows(guard, ids, call["max_norm"]))
@@ -177,7 +177,7 @@ def _is_usual(ids: Tensor, rows: Tensor, offsets: Tensor | None, mode: Any, **ca
 
 
 def _bag_lookup(ids: Tensor, rows: Tensor, offsets: Tensor | None, **call: Any) -> Lookup:
-    """A call that torch takes, in our terms."""
+    """The `Lookup` for a call of ``F.embedding_bag`` that torch accepts."""
     open_end, weights = not call["include_last_offset"], call["per_sample_weights"]
     if offsets is not None and not rows.is_cpu:
         # There torch's first bag starts at 0 and its last takes the rest, whatever the offsets say.

@@ -1,7 +1,8 @@
-"""Backward passes that name a guarded weight among their inputs.
+"""The handlers for ``backward`` and ``autograd.grad`` with a guarded weight among ``inputs``.
 
-Other calls run with subclasses turned off. A checkpointed lookup that was recomputed so would not
-save what it saved the first time, so these name the weight by its edge in the graph instead.
+A call without a handler runs with subclasses turned off. A checkpointed lookup that was recomputed
+in that state would save other tensors than it did the first time. So these handlers leave
+subclasses on, and pass the weight's gradient edge in place of the weight.
 """
 
 from collections.abc import Callable

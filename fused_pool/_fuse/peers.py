@@ -1,8 +1,8 @@
-"""Keeps a fused table's copies on the ranks of a DDP equal to the bit.
+"""Keeps the replicas of a fused table bitwise equal across the ranks of a DDP.
 
-They get one gradient, but a row's last bits also depend on the steps at which it was caught up, and
-a rank may look up more rows, or read them all, as for a checkpoint. So before each step the ranks
-catch up whatever any of them has, and choose the same way to take it.
+The ranks get the same gradient, but a row's last bits also depend on the steps at which it was
+caught up, and one rank may look up more rows, or read them all, as for a checkpoint. So before each
+step every rank catches up the rows that any rank has, and all choose the same kind of step.
 """
 
 from typing import Any
@@ -17,12 +17,12 @@ from .._weight.gain import Cause
 from .._weight.guard import GuardedWeight
 from .table import Table
 
-_LAGS, _SWEEPS, _WRITES = range(3)  # the ways to step, of which all take any rank's slowest
+_LAGS, _SWEEPS, _WRITES = range(3)  # lazy, sweep, written gradient. All ranks take the slowest
 _ELSEWHERE = Cause("another rank uses or keeps all of it or its state between steps")
 
 
 def align(tables: list[Table]) -> None:
-    """A collective, for the tables whose gradients have been averaged since their last step."""
+    """Align the tables whose gradients have been averaged since their last step. A collective."""
     by_group: dict[Any, list[Table]] = {}
     for table in tables:
         if (group := table.record.averaged_over) and table.weight.grad is not None:

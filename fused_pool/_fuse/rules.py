@@ -1,4 +1,4 @@
-"""torch's optimizers in terms of our rules, with their state kept as they keep it."""
+"""Translates torch's optimizers into this package's rules, and keeps torch's state format."""
 
 import math
 from typing import Any
@@ -18,7 +18,7 @@ State = dict[str, Any]
 
 _ADAMS = optim.Adam, optim.AdamW
 KNOWN = optim.SGD, optim.Adagrad, optim.RMSprop, *_ADAMS, optim.SparseAdam
-# Those that we follow, or that only choose among torch's kernels. Any other must be off.
+# The settings that we implement, or that only choose among torch's kernels. Others must be off.
 _SETTINGS = set(
     """
     lr maximize weight_decay eps momentum dampening nesterov lr_decay initial_accumulator_value
@@ -33,7 +33,7 @@ def lacking(optimizer: optim.Optimizer, group: Group) -> list[str]:
 
 
 def takes(optimizer: optim.Optimizer, group: Group, sparse: bool) -> bool:
-    """Whether our rule does what torch's does with such a gradient, which may be to raise."""
+    """Whether our rule matches torch's on a sparse or dense gradient. False where torch raises."""
     if type(optimizer) is optim.SparseAdam:
         return sparse
     # With a sparse gradient, SGD keeps a sparse buffer of momentum, and the others are refused.
@@ -78,7 +78,7 @@ def first_state(optimizer: optim.Optimizer, group: Group, rule: Rule, table: Ten
 
 
 def states_for(rule: Rule, state: State, table: Tensor) -> tuple[Tensor | None, ...] | None:
-    """The rule's tensors, or None if any is missing or unlike the table, as after resizing."""
+    """The rule's states, or None if any is missing or unlike the table, as after resizing."""
     wanted, kept = (torch.strided, facts_of(table)), rule.kept()
     tensors: list[Any] = [state.get(kind.name) for kind in kept if kind]
     for x in tensors:

@@ -33,7 +33,7 @@ def _applied(function: Any, weight: Tensor, *arguments: Any) -> Any:
 
 
 class _Total(torch.autograd.Function):
-    """Gives a weight's norm or its sum of squares, which the caller has computed, its gradient."""
+    """The autograd node of a weight's norm or sum of squares, which the caller has computed."""
 
     @staticmethod
     def forward(ctx: Any, weight: Tensor, totals: list[Tensor], is_root: bool) -> Tensor:
@@ -60,7 +60,7 @@ class _Total(torch.autograd.Function):
 
 
 class _Squaring(torch.autograd.Function):
-    """Gives `Squares` their place in the graph, which only native code follows."""
+    """The autograd node of `Squares`. Its backward runs only if native code has used them."""
 
     @staticmethod
     def forward(ctx: Any, weight: Tensor, factor: float) -> Tensor:
@@ -79,7 +79,7 @@ class _Squaring(torch.autograd.Function):
 
 
 class _Rewound(torch.autograd.Function):
-    """A weight's rows as they were, with that weight's gradient."""
+    """Returns a snapshot's rows, and passes their gradient on to the since changed weight."""
 
     @staticmethod
     def forward(ctx: Any, weight: Tensor, snapshot: Snapshot) -> Tensor:
@@ -91,7 +91,7 @@ class _Rewound(torch.autograd.Function):
 
 
 class Squares(Tensor):
-    """A guarded weight's squares times a number, which are not computed for a mere sum."""
+    """A lazy ``factor * weight ** 2``. Its sum or mean is computed without writing the squares."""
 
     _weight: Tensor
     _snapshot: Snapshot
@@ -148,7 +148,7 @@ class Squares(Tensor):
         return func(*args, **kwargs)
 
     def _plain(self) -> Tensor:
-        """For native code, which has already passed autograd."""
+        """The squares without a graph, for ``__torch_dispatch__``, which runs below autograd."""
         if self._computed is not None:
             return self._computed.detach()
         return self._snapshot.rows() ** 2 * self._factor

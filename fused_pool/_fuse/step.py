@@ -1,7 +1,8 @@
-"""One step of an optimizer's tables, in our kernels.
+"""One step of an optimizer's fused tables, in this package's kernels.
 
-One of our own optimizers steps its tables itself, unless their idle rows can stay behind. All of
-this runs with subclasses turned off, or each fact about a guarded weight would cost a Python call.
+An optimizer from `fused_pool.optim` steps its tables itself, unless their idle rows can stay
+behind. All of this runs with subclasses turned off, or reading each attribute of a guarded weight
+would cost a Python call.
 """
 
 from typing import Any, NamedTuple
@@ -32,16 +33,16 @@ class Job(NamedTuple):
 
     table: Table
     update: Update
-    state: rules.State  # the optimizer's own, or a first one for it to keep
-    step: int  # which this is, counted from 1
+    state: rules.State  # the optimizer's state for the table, or a new one for it to keep
+    step: int  # this step's number, counted from 1
     version: int
     lazy: LazyStep | None = None  # if the update leaves idle rows behind
 
 
 def prepare(optimizer: Optimizer, group: Group, table: Table) -> Job | None:
-    """A table's step, or None if the optimizer is to take it. The weight is then left plain."""
+    """Plan a table's step. If the optimizer must take it, lower the guard and return None."""
     weight, own, guard = table.weight, table.record, table.guard
-    # A table that has only just been taken, or found to be one, has lost nothing.
+    # A weight that was not yet guarded as a table could not have deferred, so this is no loss.
     if not (could_defer := not guard or (type(weight) is GuardedWeight and guard.is_table)):
         own.cause = None
     if (grad := weight.grad) is None:
@@ -64,12 +65,12 @@ def prepare(optimizer: Optimizer, group: Group, table: Table) -> Job | None:
 
 
 def _has_overflowed(optimizer: Optimizer) -> bool:
-    """`GradScaler` leaves it to an optimizer that has ``fused=True`` to unscale, or to skip."""
+    """Whether `GradScaler` found an overflow. It leaves the skip to a ``fused=True`` optimizer."""
     return bool(getattr(optimizer, "found_inf", False))
 
 
 def _planned(optimizer: Optimizer, group: Group, table: Table) -> Job | None:
-    """A table's step, unless our kernels would not do as its optimizer does."""
+    """Plan a table's step, or return None if our kernels would not do what its optimizer does."""
     weight, state = table.weight, optimizer.state.get(table.weight, {})
     grad: Any = weight.grad
     is_sparse = grad.layout is torch.sparse_coo
@@ -112,7 +113,7 @@ def _planned(optimizer: Optimizer, group: Group, table: Table) -> Job | None:
 
 
 def _lazily(optimizer: Optimizer, table: Table, sweep: Update) -> LazyStep | None:
-    """What can take a sweep's place, if anything. The table is told why not."""
+    """A lazy step to replace this sweep, or None. The table notes the outcome, for its report."""
     if table.guard is None or table.has_decay or idle.why_never(sweep.rule, table.weight):
         return None
     found = idle.lazy_step(table.guard.behind, sweep, isinstance(optimizer, RowOptimizer))
@@ -127,7 +128,7 @@ def _gradient(weight: Tensor, rule: Rule) -> tuple[Any, Rule]:
 
 
 def _count(table: Table, state: rules.State) -> int:
-    """The steps that it has taken. One on a GPU is read only if someone else has written it."""
+    """The number of steps taken so far. A count on a GPU is read only if others have written it."""
     step, (tensor, version, count) = state.get("step", 0), table.counted
     return count if step is tensor and _torch.version(step) == version else int(step)
 

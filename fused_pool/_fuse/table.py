@@ -1,4 +1,4 @@
-"""One table of a fused model: whether we step it, and what there is to say about it."""
+"""One table of a fused model: whether `fuse` steps it, and the report of how it is stepped."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -35,21 +35,21 @@ class Table:
     """A weight that is or may be looked up by row, under one optimizer."""
 
     left: Cause | None = None  # why its optimizer steps it as without `fuse`
-    # While it is ours to step. One of our modules needs a guard only for rows to fall behind.
+    # Set while `fuse` steps it. This package's modules need a guard only for rows to fall behind.
     claim: record.Claim | None = None
     guard: "guard.Guard | None" = None
     is_repeated = False  # its group lists it twice
     has_decay = False  # the last deferred gradient had an L2 term
-    # Of the steps that could have left its idle rows behind.
+    # Statistics of the steps that could have left its idle rows behind.
     lazy_steps = sweeps = 0  # the first is always a sweep, and is not counted
-    swept_by: Cause | None = None  # why the last of them that did not was a sweep
-    is_due = False  # this step is one, so its states are to be watched after it
+    swept_by: Cause | None = None  # the reason for the last sweep
+    is_due = False  # this step is a sweep, so its states are to be watched after it
     counted: tuple[Any, int, int] = None, 0, 0  # a count of steps on a GPU, its version and value
 
     def __init__(self, name: str, weight: Tensor, users: list[Any]) -> None:
         self.name, self.weight, self.record = name, weight, record.hold(weight)
         self.record.name = name
-        self.users = users  # the modules that make it a table. Without any, a lookup does
+        self.users = users  # its embedding modules. Without any, it is a table once looked up
         self.is_sparse = bool(users) and all(getattr(x, "sparse", False) for x in users)
         self.was_sparse = self.is_sparse  # the last deferred gradient
 
@@ -57,7 +57,7 @@ class Table:
         return bool(self.users) or self.record.is_looked_up
 
     def review(self, optimizer: Optimizer, group: Group) -> None:
-        """Take the table or leave it, as it now is: it may have been moved, cast or resized."""
+        """Decide again whether `fuse` steps this table: it may have been moved, cast or resized."""
         self.left = self._why_left(optimizer, group)
         if self.left:
             return self.release() if self.claim else None
@@ -142,14 +142,14 @@ class Table:
             self.was_sparse, self.has_decay = pending.is_sparse(), bool(pending.decay)
 
     def why_never_lazy(self, optimizer: Optimizer, group: Group) -> Cause | None:
-        """Why no step leaves behind the idle rows that its rule would move."""
+        """Why this optimizer's steps can never leave the idle rows behind, or None if they can."""
         is_on_device = (optimizer.defaults | group).get("capturable") and default(
             self.weight
         ).is_queued
         return idle.why_never(_any_rule(optimizer, group), self.weight, bool(is_on_device))
 
     def note_way(self, swept_by: Cause | None) -> None:
-        """Count a step that leaves idle rows behind, or else has this cause not to."""
+        """Count a lazy step if ``swept_by`` is None, and else a sweep with that cause."""
         self.is_due = swept_by is not None
         if swept_by is None:
             self.lazy_steps += 1
@@ -158,7 +158,7 @@ class Table:
             self.swept_by = swept_by
 
     def watch(self, optimizer: Optimizer, group: Group) -> None:
-        """After a sweep, begin to find out whether the next step need be one."""
+        """After a sweep, watch the optimizer state for uses, so that the next step may be lazy."""
         self.is_due, state = False, optimizer.state.get(self.weight, {})
         states = rules.states_for(_any_rule(optimizer, group), state, self.weight)
         if self.guard and states is not None:
@@ -173,7 +173,7 @@ class Table:
                 state[name] = x.clone()
 
     def way(self, optimizer: Optimizer, group: Group) -> str:
-        """How it is stepped, and what that costs."""
+        """Describe how the table is stepped and what that costs, for the report of `Fusion`."""
         if self.left:
             return f"left to its optimizer: {self.left}"
         if not self.is_table():
@@ -200,12 +200,12 @@ class Table:
 
 
 def _any_rule(optimizer: Optimizer, group: Group) -> Rule:
-    """A rule of the group's kind. Its true rate may be 0, or on a GPU."""
+    """The group's rule with a learning rate of 1, since the true rate may be 0 or on a GPU."""
     return rules.rule_for(optimizer, group | {"lr": 1}, None, 1)
 
 
 def candidates(model: nn.Module) -> Iterator[tuple[str, Tensor, list[nn.Module]]]:
-    """The parameters that are or may be tables, with their names and the tables that have them."""
+    """Yield each parameter that is or may be a table, with its name and its embedding modules."""
     users: dict[int, list[nn.Module]] = {}
     for module in model.modules():
         if isinstance(module, nn.Embedding | nn.EmbeddingBag | OurTable):

@@ -1,1 +1,1 @@
-"""A table's weight: who owns its rows, which have changed, and whether it can be written."""
+"""A table's weight: what is known of it, the types that intercept its uses, and its changes."""

@@ -1,8 +1,13 @@
-"""Lets a guarded weight's rows be out of date, and sees to it that nobody finds them so.
+"""Lets a fused table's rows be out of date, while making sure that nobody reads a stale value.
 
-Rows fall behind in two moves, a step apart. First the optimizer's states and the weight's known
-aliases are `watched`, as the weight itself is. If nobody has used any of them by the next step, and
-nothing else can reach their memory, they are all `hidden`. Any use ends both.
+Rules such as Adam's also move the *idle* rows, which the gradient does not list. A step that
+updates them all is a *sweep*. A step that skips them leaves them *behind*, and each is *caught up*
+on the steps it has missed when it is next read.
+
+Rows fall behind in two moves, a step apart. After a sweep, the optimizer state and the weight's
+known aliases are `watched` for any use, as the weight itself is. If none has been used by the next
+step, and nothing else can reach their memory, they are all `hidden` from native code. Any use of
+their values, other than a lookup, catches up every row and undoes both moves.
 """
 
 import os
@@ -19,19 +24,19 @@ from . import hidden, record, watched
 from .gain import Cause
 from .hidden import LOCK
 
-# Brings up to date the rows that some unchecked ids name, or else all, and gives the table's rows.
+# Catches up the rows of some ids, which may be out of range, or all for None. Returns the table.
 CatchUp = Callable[[Tensor | None], Tensor]
 _C = TypeVar("_C", bound=CatchUp)
 
 COMPILED = Cause("a graph from torch.compile reads it or its state")
 _CAPTURED = Cause("a CUDA graph reads it or its state")
 _USED = Cause("all of it or its state is used between steps")
-_MOST_NOTED = 1 << 22  # ids beyond a table's rows, after which catching all up costs less
+_MOST_NOTED = 1 << 22  # with this many more ids than rows, catching up all rows costs less
 _lagging: "weakref.WeakSet[Behind]" = weakref.WeakSet()
 
 
 class Behind:
-    """Whether one weight's rows are behind, and what falls behind with them."""
+    """Tracks whether one weight's rows are behind, with its optimizer state and its aliases."""
 
     used_by: Cause | None = None  # the first use of all its rows since `watch`
     catch_up: CatchUp | None = None  # while rows are behind
@@ -39,11 +44,11 @@ class Behind:
 
     def __init__(self, weight: Tensor) -> None:
         self.weight = weight
-        self.pinned_by = _CAPTURED if record.read(weight).is_captured else None  # an unseen reader
-        # What `detach()` and `.data` have given, as for a state dict, by id().
+        self.pinned_by = _CAPTURED if record.read(weight).is_captured else None  # a graph reads it
+        # The results of `detach()` and `.data`, as in a state dict, by id().
         self.aliases: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
         self._states: Sequence[Tensor] | None = None  # from `watch` until `end`
-        self._watched: list[Tensor] = []  # those, and the aliases
+        self._watched: list[Tensor] = []  # the states, and then the aliases
         self._hidden: list[tuple[Tensor, Tensor]] = []  # each with its memory
 
     def watch(self, states: Sequence[Tensor]) -> None:
@@ -60,7 +65,7 @@ class Behind:
         self.looked_up, self._noted = [], 0
 
     def rows_for(self, ids: Tensor | None) -> Tensor:
-        """The table's rows, of which those that some unchecked ids name are current."""
+        """Catch up the rows of these ids, which may be out of range, and return the plain table."""
         if self.catch_up and self.looked_up is not None and ids is not None:
             self.looked_up.append(ids.reshape(-1).to(self.weight.device, torch.int64, copy=True))
             self._noted += ids.numel() + 1
@@ -69,20 +74,21 @@ class Behind:
         return catch_up(ids) if (catch_up := self.catch_up) else self.weight.detach()
 
     def is_watching(self, states: Sequence[Tensor] | None = None) -> bool:
-        """Whether it has been watching these very states, or else any, and has seen no use."""
+        """Whether the watch is on, for exactly these states if given, and has seen no use."""
         states = (self._states or ()) if states is None else states
         own = [id(x) for x in states if type(x) is watched.Watched]  # which a swap may have ended
         return self._states is not None and [*map(id, self._states)] == own
 
     def why_exposed(self) -> Cause | None:
-        """What could read the memory of the weight, or of what is watched, unseen."""
+        """What could read the weight or a watched tensor without being intercepted, or None."""
         return self.pinned_by or hidden.why_exposed([self.weight, *self._watched])
 
     def begin(self, states: Sequence[Tensor], make: Callable[[list[Tensor]], _C]) -> _C:
-        """Hide it all, once `why_exposed` has given None under the same lock.
+        """Hide the weight and the watched tensors, so that rows can fall behind.
 
-        ``make`` takes the memory of the weight and then of each state, which may be out of date
-        until the function that it returns has had it.
+        `why_exposed` must have returned None under the same hold of the lock. ``make`` takes
+        aliases of the memory of the weight and then of each state, and returns the function that
+        catches their rows up.
         """
         tensors = [self.weight, *states, *self._watched[len(states) :]]
         with _torch.without_functions():
@@ -106,7 +112,10 @@ class Behind:
             self.end()
 
     def use(self) -> Any:
-        """`end`, for a use of all the rows. None falls behind again while the result is held."""
+        """Catch up every row for a use of the whole table, and note where that use is.
+
+        Returns the weight's storage. While the caller holds it, no row falls behind again.
+        """
         with LOCK, _torch.without_functions():
             if self._states is not None:
                 self.used_by = _USED.here()
@@ -131,7 +140,7 @@ class Behind:
 
 
 def _before_fork() -> None:
-    """A child cannot use its parent's threads, and would copy the table to catch it up."""
+    """Catch up before a fork: the child lacks our threads, and its writes would copy the table."""
     for own in list(_lagging):
         if own.catch_up and own.weight.is_cpu:
             own.use()

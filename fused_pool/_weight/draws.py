@@ -1,4 +1,4 @@
-"""Random values that depend on a row's number in the whole table, and not on who holds it."""
+"""Random values that depend on a row's number in the whole table, and not on how it is sharded."""
 
 from collections.abc import Callable
 
@@ -32,7 +32,7 @@ def redraw(
     b: float,
     generator: torch.Generator | None,
 ) -> None:
-    """What ``normal_(a, b)`` or ``uniform_(a, b)`` does, for one number from the generator."""
+    """A shard's ``normal_(a, b)`` or ``uniform_(a, b)``. It draws one seed from the generator."""
     if b < (0 if is_normal else a):
         raise ValueError(f"{a} and {b} are no {'mean and deviation' if is_normal else 'range'}")
     device = generator.device if generator else "cpu"

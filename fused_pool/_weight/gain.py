@@ -1,4 +1,8 @@
-"""Tells the user, once, when a large table's steps have become as costly as they are in torch."""
+"""Warns, once, when a large table's steps have become as costly as they are in torch.
+
+A table's *gain* is its speed-up from a deferred gradient, and a *loss* is a step whose gradient was
+written out at the table's size. Code that forces this *blames* a `Cause`, for the warning.
+"""
 
 import inspect
 import os
@@ -18,7 +22,7 @@ _LIBRARIES = tuple(os.path.dirname(x) + os.sep for x in (torch.__file__, os.path
 
 
 class Cause(NamedTuple):
-    """What keeps a table from its gain, what the user can do about it, and the line to look at."""
+    """Why a table misses a faster path, what the user can do about it, and the line to look at."""
 
     what: str
     remedy: str = ""
@@ -27,7 +31,7 @@ class Cause(NamedTuple):
     line: int = 0
 
     def here(self) -> "Cause":
-        """The same cause at the innermost line that is neither torch's nor ours."""
+        """This cause, located at the innermost line of the stack outside torch and this package."""
         for frame, line in traceback.walk_stack(inspect.currentframe()):
             if not (file := frame.f_code.co_filename).startswith(_LIBRARIES):
                 return self._replace(file=file, line=line)
@@ -79,18 +83,18 @@ def is_large(table: Tensor, is_one_pass: bool = False) -> bool:
 
 
 def is_large_anywhere(table: Tensor) -> bool:
-    """Whether it is large on some device that it may yet be moved to."""
+    """Whether the table would count as large on some device that it may yet be moved to."""
     return table.numel() >= _LARGE_ON_CPU
 
 
 def blame(record: Record | None, cause: Cause) -> None:
-    """Note why a table's gradient is written, unless this step has a more lasting cause."""
+    """Note why a table's gradient is written out, unless this step has a more lasting cause."""
     if record is not None and (record.cause is None or record.cause.may_pass):
         record.cause = cause if cause.file else cause.here()
 
 
 def blame_use(record: Record, function: Any, result: Any) -> None:
-    """Blame a call of one of torch's functions on a whole weight, if backward comes through it."""
+    """Blame a torch function that used the whole weight, if backward later runs through it."""
     first = result[0] if isinstance(result, tuple) and result else result
     if isinstance(first, Tensor) and first.grad_fn is not None and _torch.is_eager():
         name = getattr(function, "__name__", function)
@@ -100,7 +104,7 @@ def blame_use(record: Record, function: Any, result: Any) -> None:
 
 
 def note_loss(record: Record, table: Tensor, name: str) -> None:
-    """Count a step that has cost a gradient of the table's size, and warn unless that may pass."""
+    """Count a step that wrote its gradient out. Warn, unless the cause may be a one-off."""
     cause = record.cause or (_HOOKED if _torch.tensor_hooks(table) else _UNSEEN).here()
     is_repeated = record.lost_at == record.steps - 1
     record.losses, record.lost_at, record.last_cause = record.losses + 1, record.steps, cause

@@ -1,11 +1,13 @@
-"""The guarded weight: a Parameter whose type lets it see what is done to it.
+"""The guarded weight: a Parameter subclass that intercepts every use of a fused table.
 
-Guarding changes a Parameter's class and nothing else, so whoever holds it keeps holding it, be it
-a module, an optimizer, a graph or DDP. Its ``__torch_function__`` gives lookups and squared norms
-to `HANDLERS`. Any other use first *opens* the weight, and then runs as it does in torch.
+Guarding changes a Parameter's class and nothing else, so whoever holds it keeps holding it, be it a
+module, an optimizer, a graph or DDP. The guard is *lifted* (up) while the class is `GuardedWeight`,
+and *lowered* while it is plain. Its ``__torch_function__`` gives lookups and squared norms to
+`HANDLERS`. Any other use of its values first *opens* the weight, which catches up all its rows and
+has any snapshot copy them, and then runs as it does in torch.
 
-Native code does not ask a subclass, as in ``torch.tensor(w)`` or a script module. That is harmless
-while the rows are current. While they are not, `behind` keeps the memory from it.
+Native code bypasses ``__torch_function__``, as in ``torch.tensor(w)`` or a script module. That is
+harmless while the rows are current. While they are stale, `behind` hides their memory.
 """
 
 import inspect
@@ -31,12 +33,13 @@ from .watched import FACTS
 # with nothing changed, for a call that is to run as in torch.
 HANDLERS: dict[Any, Callable[..., Any]] = {}
 _ALIASING = Tensor.detach, Tensor.data.__get__  # type: ignore[attr-defined]
-# torch.compile must see a weight as its graph will find it, or it compiles again at every step.
+# torch.compile calls these to inspect a weight. They must leave it as the graph will find it, or
+# it is compiled again at every step.
 _INSPECTIONS = _torch.is_view, Tensor.storage_offset, Tensor.untyped_storage
 
 
 def _class_of(weight: Tensor) -> type:
-    """TorchScript and strict export ask nothing but this before they read a weight's memory."""
+    """``__class__``, which TorchScript and strict export ask for before they read raw memory."""
     if _torch.is_asked_for_export() and (own := guard_of(weight)):
         own.open()
     return type(weight)
@@ -74,7 +77,7 @@ _torch.only_inline(GuardedWeight.__torch_function__)
 class Guard:
     """Keeps a weight guarded, and its gradient deferred, for as long as anyone holds it."""
 
-    is_table = False  # it is known to be one. Until then only its lookups are ours
+    is_table = False  # until the weight is known to be a table, only its lookups are handled
 
     def __init__(self, weight: Tensor) -> None:
         self.weight, self.record, self.behind = weight, record.hold(weight), Behind(weight)
@@ -90,13 +93,13 @@ class Guard:
         """Put the guard up, so that the weight sees its uses."""
         self.is_table |= is_table
         if type(self.weight) in _torch.PLAIN_TYPES:
-            self.open()  # others have had it, unseen
+            self.open()  # while it was plain, anyone may have written to it
             if journal := self.record.journal():
                 journal.expose()
             self.weight.__class__ = GuardedWeight
 
     def lower(self) -> None:
-        """Make it a plain Parameter with current rows, as an optimizer needs, until `lift`."""
+        """Make the weight a plain Parameter with current rows, as optimizers need, until `lift`."""
         self.behind.end()
         if snapshot := self._snapshot():
             snapshot.keep()
@@ -113,19 +116,19 @@ class Guard:
         return kept
 
     def before_write(self) -> None:
-        """Get ready for a write to rows that are current."""
+        """Have any snapshot copy the rows, which are about to be written."""
         if snapshot := self._snapshot():
             snapshot.expose()
 
     def rows(self, ids: Tensor | None = None) -> Tensor:
-        """The rows, to be read at once, as a plain tensor. With ids, only those are current."""
+        """The plain table, to be read at once. With ids, only their rows are made current."""
         with LOCK, _torch.without_subclasses():
             if ids is None or faults.is_capturing(self.weight.device):
                 self.behind.use()
             return self.behind.rows_for(ids)
 
     def snapshot(self) -> Snapshot:
-        """The rows as they are now, for as long as it is held."""
+        """A snapshot of the rows as they are now. Callers share it until the weight changes."""
         _kept = self.behind.use()
         if not ((snapshot := self._snapshot()) and snapshot.is_current_in(self.weight)):
             self._snapshot = weakref.ref(snapshot := Snapshot(self.weight))
@@ -133,7 +136,7 @@ class Guard:
 
 
 def guard(weight: Tensor) -> Guard:
-    """A Parameter's guard, which all its optimizers share. It is not lifted yet."""
+    """Get or make a Parameter's guard, which all its optimizers share. A new one is not lifted."""
     return record.read(weight).guard() or Guard(weight)
 
 
@@ -195,7 +198,7 @@ _serve_untraced = _torch.untraced_because(
 
 
 def is_for_a_parameter(kind: Any) -> bool:
-    """Whether ``nn.Parameter(weight)`` is detaching, which insists on the weight's own type."""
+    """Whether ``nn.Parameter(weight)`` called this ``detach()``, and so needs the same type."""
     frame = inspect.currentframe()
     while frame and frame.f_code is not kind.__torch_function__.__code__:
         frame = frame.f_back

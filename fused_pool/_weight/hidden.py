@@ -1,9 +1,10 @@
-"""Takes a tensor's memory away from it, so that native code cannot read rows that are out of date.
+"""Takes a tensor's memory away from it, so that native code cannot read stale rows.
 
-Assigning to ``.data`` gives a tensor another's storage and dispatch keys, and keeps it the same
-tensor to all who hold it. A hidden one has no memory, and the key that torch sets aside for
-tensors that are filled in at their first use. So any operator comes here first, and whatever reads
-memory without one, as ``to_dlpack`` does, raises.
+Assigning to ``.data`` replaces a tensor's storage and dispatch keys, but keeps its identity. A
+*hidden* tensor is given no memory, and the dispatch key that torch reserves for tensors that are
+filled in at their first use. So any operator first reaches this module's fallback, which catches up
+the rows and *shows* the tensor again. Code that reads memory directly, as ``to_dlpack`` does,
+raises.
 """
 
 import functools
@@ -48,7 +49,7 @@ def _references_to_storage(tensor: Tensor) -> int:
 
 
 def why_exposed(tensors: Sequence[Tensor]) -> Cause | None:
-    """What could still reach their memory if they were hidden. Some of them may share theirs."""
+    """What could still reach these tensors' memory if they were hidden, or None. They may alias."""
     if not _torch.ON_FIRST_USE:
         return _UNSUPPORTED
     with _torch.without_functions():
@@ -66,7 +67,7 @@ def why_exposed(tensors: Sequence[Tensor]) -> Cause | None:
 
 
 def hide(tensor: Tensor, memory: Tensor, opener: Opener) -> None:
-    """Take a tensor's memory, of which the caller has an alias, away from it."""
+    """Take a tensor's memory away. ``memory`` is an alias of it, which `show` puts back."""
     _register()
     with _torch.without_functions(), torch.inference_mode(False):
         facts = {"strides": memory.stride(), "dtype": memory.dtype, "device": memory.device}

@@ -1,7 +1,9 @@
-"""Which of a table's rows have changed, for as long as a publisher wants to know.
+"""Tracks which rows of a published table have changed, so that a publisher sends only those.
 
-Our own writers mark their rows. The weight's type tells of anyone else who is handed it, and then
-the rows' hashes are compared. A write that shows only in torch's version counter changes them all.
+A table has one *journal*, with a byte for each row, its *mark*, which this package's writers set.
+When any other code is handed the weight, the weight's type *exposes* the journal: the rows are
+hashed then, and compared later. After a write that shows only in torch's version counter, every row
+counts as changed. Each publisher has a *backlog*, into which the journal is drained.
 """
 
 import threading
@@ -20,7 +22,7 @@ from . import record
 from .published import PublishedWeight, unseen
 from .shard_tensor import ShardTensor
 
-_TELLING = PublishedWeight, ShardTensor  # the types that tell of their writers
+_TELLING = PublishedWeight, ShardTensor  # the types that call `Journal.expose` before a write
 
 
 class _Changed(NamedTuple):
@@ -34,12 +36,12 @@ class Backlog:
     def __init__(self, table: Tensor, compares: bool) -> None:
         self.added: _Changed | None = None  # by the journal; None for every row
         self._collected: _Changed | None = None
-        self.compares = compares  # always, whatever has been seen
+        self.compares = compares  # compare the rows' hashes even if no other writer was seen
         self.journal = journal_of(table) or Journal(table)
         self.journal.backlogs.add(self)
 
     def collect(self, id_map: Any) -> _Changed | None:
-        """All since `clear`, or None for every row. ``id_map`` has the owners of raw ids' rows."""
+        """The changes since `clear`, or None for every row. Raw ids need their ``id_map``."""
         guard = record.read(self.journal.table).guard()
         _kept = guard and guard.open()  # so that a fused table's rows are current
         with self.journal.lock, _torch.without_subclasses():
@@ -49,7 +51,7 @@ class Backlog:
         return self._collected
 
     def clear(self) -> None:
-        """What was collected has been sent."""
+        """Forget the collected changes, once they have been sent."""
         self._collected = _Changed(_nothing(), _nothing())
 
 
@@ -61,7 +63,7 @@ class Journal:
     def __init__(self, table: Tensor) -> None:
         self.table, self.backlogs = table, weakref.WeakSet[Backlog]()
         self.lock = threading.RLock()  # publishers take turns
-        self._map: Any = None  # the native one, which lists the ids that it loses
+        self._map: Any = None  # the native id map, which lists the ids that lose their rows
         with _torch.without_subclasses():
             self._restart()
         self._record = record.hold(table)
@@ -80,7 +82,7 @@ class Journal:
         self._has_other_writer = False  # who may well write again
 
     def open(self) -> Tensor | None:
-        """Begin a write. It must set a 1 in the result for each of its rows, and then `close`."""
+        """Begin a write. Set the written rows' marks in the result, if any, and then `close`."""
         table, marks = self.table, self._marks
         with _torch.without_subclasses():
             if _torch.version(table) != self._seen:
@@ -93,7 +95,7 @@ class Journal:
             self._seen = _torch.version(self.table)
 
     def expose(self) -> None:
-        """Say that something may be about to write the table, and will not tell which rows."""
+        """Get ready for a write that will not mark its rows: hash them, if it is not too late."""
         with self.lock, _torch.without_subclasses():
             is_first = self._hashes is None and not self._has_other_writer
             if is_first and _torch.is_eager() and _layout(self.table) == self._layout:
@@ -140,7 +142,7 @@ class Journal:
         return rows if old is None or new is None else _union(rows, (old != new).nonzero()[:, 0])
 
     def _watch(self) -> bool:
-        """Give the weight the type that tells of its uses, if it can have that."""
+        """Make the weight a `PublishedWeight`, if it can be one, and return whether it now is."""
         is_free = type(self.table) is nn.Parameter and not (
             self.is_compiled or self._record.guard()
         )
@@ -154,13 +156,13 @@ def journal_of(table: Tensor) -> Journal | None:
 
 
 def expose(table: Any) -> None:
-    """`Journal.expose`, if it has one."""
+    """Call `Journal.expose`, if the table has a journal."""
     if journal := journal_of(table):
         journal.expose()
 
 
 def write_rows(table: Tensor, rows: Callable[[], Tensor], write: Callable[[], Any]) -> None:
-    """Make a write that changes some rows and no others. ``rows`` lists them afterwards."""
+    """Call ``write``, and mark in the table's journal the rows that ``rows`` then lists."""
     if (journal := journal_of(table)) is None:
         return write()
     with _torch.without_subclasses():
@@ -172,7 +174,7 @@ def write_rows(table: Tensor, rows: Callable[[], Tensor], write: Callable[[], An
 
 
 def marking(table: Tensor, rows: Tensor) -> Steps:
-    """The steps that tell a table's journal, if any, that earlier steps have written the rows."""
+    """The commit steps that mark, in the table's journal if any, rows that earlier steps write."""
     if not (journal := journal_of(table)) or (marks := journal.open()) is None:
         return []
     mark = partial(marks.index_fill_, 0, rows.to(marks.device), 1)
@@ -200,7 +202,7 @@ def _layout(table: Tensor) -> tuple[Any, ...]:
 
 
 def _is_exposed(table: Tensor) -> bool:
-    """Whether a write could pass the version counter by: from NumPy, a process or an alias."""
+    """Whether a write could bypass the version counter: from NumPy, a process or an alias."""
     if record.read(table).is_replayed:
         return True
     storage = table.untyped_storage()

@@ -1,8 +1,8 @@
-"""The weight of a published table: a Parameter whose type tells its journal who has had it.
+"""The weight of a published table: a Parameter subclass that warns its journal of other writers.
 
-torch's version counter misses a write through ``.data``, NumPy or a fused kernel. But each of them
-must first be handed the weight, and this type sees that. The journal then compares the rows, so the
-weight need see no more, and is a plain Parameter again until the next changes are taken.
+torch's version counter misses a write through ``.data``, NumPy or a fused kernel. But each of those
+starts with a call on the weight, which this type intercepts. The journal then hashes the rows to
+compare them later, so the weight can be a plain Parameter again until changes are next collected.
 """
 
 from typing import Any
@@ -18,14 +18,15 @@ from .guard import is_for_a_parameter
 from .shard_tensor import local
 from .watched import FACTS
 
-# What neither writes the rows unseen nor gives a way to. The extension calls the first two.
+# Functions that neither write the rows unseen nor return an alias. The extension calls `is_neg`
+# and `new_empty`.
 _HARMLESS = FACTS | {Tensor.is_neg, Tensor.new_empty, Tensor.norm, torch.norm}
 _HARMLESS |= {Tensor.new_zeros, Tensor.new_ones, Tensor.new_full, torch.zeros_like}
 _HARMLESS |= {F.embedding, F.embedding_bag, Tensor.index_select, torch.index_select}
 
 
 class SeeingWeight(nn.Parameter):
-    """A Parameter with current rows, whose subclass sees its uses. Copies of it are plain ones."""
+    """Base of Parameters that see their uses, and whose rows are never stale. Copies are plain."""
 
     def __init_subclass__(cls) -> None:
         _torch.PLAIN_TYPES.append(cls)
@@ -37,7 +38,7 @@ class SeeingWeight(nn.Parameter):
         return repr(nn.Parameter(unseen(self), self.requires_grad))
 
     def _before(self, func: Any, args: Any) -> None:
-        """It is about to be given to this function."""
+        """Called before this weight is passed to a function that may write to it."""
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -66,7 +67,7 @@ class PublishedWeight(SeeingWeight):
 
 @_torch.called_while_tracing
 def _pin(weight: Tensor) -> bool:
-    """Have its rows compared from now on: a compiled kernel will be given its memory."""
+    """Have the journal always compare the rows: a compiled kernel will be given their memory."""
     if journal := record.read(weight).journal():
         journal.is_compiled = True
     return True
@@ -90,7 +91,7 @@ def _serve(func: Any, types: Any, args: Any, kwargs: dict[str, Any]) -> Any:
 
 
 def unseen(weight: Tensor) -> Tensor:
-    """The rows, for our own code that only reads them, or that tells the journal what it writes."""
+    """A plain alias of a weight that alerts no journal, for code that reads or marks its writes."""
     if not issubclass(type(weight), SeeingWeight):
         return local(weight).detach()
     with _torch.without_subclasses():

@@ -1,8 +1,9 @@
-"""The one record of who owns a parameter's rows.
+"""What the package knows of each parameter, which is kept in that parameter's *record*.
 
 Optimizers and collectives get a parameter without its table, and a table's backward pass does not
-get the optimizer, so they meet here. Records are found by the parameter's id(): an attribute would
-be pickled with it.
+get the optimizer, so they meet here. An optimizer asks backward to defer a parameter's gradient by
+holding a *claim* on its record. Records are found by the parameter's id(): an attribute would be
+pickled with it.
 """
 
 import weakref
@@ -20,11 +21,11 @@ nobody: Any = type(None)  # called, it answers as a dead weak reference does, an
 class Record:
     """What is known of one parameter. Whoever holds a record must hold its parameter too."""
 
-    # Of a table of raw ids.
+    # For a table of raw ids.
     is_hashed = False
     index: Callable[[], Any] = nobody  # a weak reference
-    shard: Any = None  # whose rows it had at its last lookup, which its deferred gradient must say
-    # Of its optimizers and publishers, which end these weak references by letting go.
+    shard: Any = None  # its `Shard` at its last lookup, which its written gradient is given
+    # Weak references to what its optimizers and publishers hold, which end when those let go.
     claim: "Callable[[], Claim | None]" = nobody
     journal: Callable[[], Any] = nobody
     guard: Callable[[], Any] = nobody
@@ -32,10 +33,10 @@ class Record:
     is_captured = False  # a CUDA graph reads it, or its state
     is_sparse_due = False  # a call has asked for a sparse gradient since the last step
     averaged_over: Any = None  # the ranks that have shared its gradient since its last fused step
-    # Of its gain from deferral.
-    is_looked_up = False  # by us, ever, while it was claimed
+    # For the warning that deferral has stopped paying; see `gain`.
+    is_looked_up = False  # by this package, ever, while it was claimed
     name = ""  # in a fused model
-    steps = losses = 0  # those that were to be deferred, and those of them that were not
+    steps = losses = 0  # the steps that were to be deferred, and how many of them were not
     lost_at = -1  # the last such step
     cause: Any = None  # why a gradient has been written since the last step
     last_cause: Any = None
@@ -45,7 +46,7 @@ class Record:
 
 
 class Claim:
-    """The wish of a parameter's optimizers, for as long as they hold it, to defer its gradient."""
+    """A request to defer a parameter's gradient, which lasts while any optimizer holds it."""
 
     is_fused = False  # `fuse` made it, so an optimizer of ours defers even without ``defer``
 
@@ -120,7 +121,7 @@ def swap(a: Tensor, b: Tensor) -> None:
 
 
 def refill(parameter: Tensor, new: Tensor) -> None:
-    """Give a parameter another's contents and type. It keeps the attributes that it has."""
+    """Swap another tensor's contents and type into a parameter, which keeps its attributes."""
     attributes = vars(parameter).copy()
     swap(parameter, new)
     vars(parameter).update(attributes)

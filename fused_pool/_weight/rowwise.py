@@ -1,4 +1,4 @@
-"""Sorts torch's operators by what they do with the rows of a matrix.
+"""Classifies torch's operators by what they do with the rows of a matrix: each has a *sort*.
 
 An operator that is not known to treat each row by itself is taken to mix them. So a new one, or
 another library's, is refused for a shard until it is listed here.
@@ -55,10 +55,11 @@ class Operator(NamedTuple):
         return self.defaults | dict(zip(self.defaults, args, strict=False)) | kwargs
 
     def sort_of(self, call: dict[str, Any], ndim: int, is_ours: Callable[[Any], bool]) -> str:
-        """Its sort with these arguments, among which ours are those that have a rank's rows."""
+        """The sort of this call of the operator. ``is_ours`` tells which tensors are shards."""
         sort, is_copy = self.sort, self.name == "copy" or "out" in self.written
         plain = (x for x in tensors(*map(call.get, self.written)) if not is_ours(x))
-        # A plain tensor may add rows up, as an optimizer's stored state must. A bucket may not.
+        # A shard may be added into a plain tensor, which a loaded optimizer state is. It may not
+        # be copied into one, or written into a view, as of DDP's bucket.
         if sort != "unscale" and any(is_copy or _torch.is_view(x) for x in plain):
             return "mixing"
         if sort == "masked":  # as in `x[x > 1] = 1`
@@ -99,7 +100,7 @@ def described(func: Any) -> Operator:
 
 
 def _is_pointwise(name: str, has_dim: bool) -> bool:
-    """Whether torch says so of all its forms. It has not tagged those in place, or for lists."""
+    """Whether torch tags any overload of this name pointwise. In-place and list forms lack tags."""
     if has_dim or name in ("max", "min") or not (forms := getattr(torch.ops.aten, name, None)):
         return False
     return any(torch.Tag.pointwise in getattr(forms, x).tags for x in forms.overloads())
@@ -118,7 +119,7 @@ def tensors(*values: Any) -> list[Any]:
 
 
 def in_parts(func: Any, args: Any, kwargs: dict[str, Any], is_ours: Callable[[Any], bool]) -> Any:
-    """Run an operator on lists for each of our items alone, and for the others together."""
+    """Run a foreach or fused operator on each shard alone, and on the other items together."""
     count, results = len(args[0]), dict[int, Tensor]()
     lists = [x for x in args if isinstance(x, list | tuple) and len(x) == count]
     alone = [[i] for i in range(count) if any(is_ours(x[i]) for x in lists)]

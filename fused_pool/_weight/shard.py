@@ -1,4 +1,4 @@
-"""Which of a sharded table's rows a tensor has, and what the ranks work out together."""
+"""Which of a sharded table's rows a tensor has, and the reductions over all the ranks' shards."""
 
 from collections.abc import Iterable
 from typing import NamedTuple
@@ -12,21 +12,21 @@ from .._core.layout import Place
 
 
 class Shard(NamedTuple):
-    """One rank's part of one table."""
+    """Describes one rank's shard of one table."""
 
     place: Place
     rows: int | None  # of the whole table; None for a sparse gradient's values, or a flat view
     process: int  # the rank in the default group
     group: ranks.Group = None
-    weight: int = 0  # its id()
+    weight: int = 0  # the id() of the table's weight
 
     def is_all_of(self, x: Tensor) -> bool:
-        """Whether a tensor has each of these rows, in its place."""
+        """Whether a tensor is dense, and has one row for each row of this shard."""
         has_rows = self.rows is not None and x.layout is torch.strided
         return has_rows and x.shape[:1] == (self.place.rows_of(self.rows or 0),)
 
     def gathered(self, value: Tensor) -> Tensor:
-        """Each rank's one value."""
+        """All-gather one number from each rank."""
         if self.place.world == 1:
             return value.reshape(1)
         if (dist.get_rank(self.group), dist.get_world_size(self.group)) != self.place:
@@ -47,7 +47,7 @@ class Shard(NamedTuple):
 
 
 def refusal(what: str) -> ValueError:
-    """The error for what would take one rank's rows for the table. It cannot know who has asked."""
+    """The error for a use that would mistake a shard for the table. It lists the likely causes."""
     return ValueError(
         f"{what} is refused for a sharded table's weight, gradient or optimizer state, which holds "
         "only this rank's rows. Norms and arithmetic within rows work, and to_local() gives a "

@@ -1,8 +1,9 @@
-"""The type of one rank's rows of a sharded table: of its weight, gradient or optimizer state.
+"""The tensor subclass for one rank's shard of a table's weight, gradient or optimizer state.
 
-Tools take an ordinary tensor for one of several equal copies. This type sees every operator, also
-from native code such as DDP's. What treats each row by itself runs, and gives the same type. A norm
-covers all the ranks. Whatever else could take these rows for the table is refused.
+Tools such as DDP assume that an ordinary tensor is replicated on every rank. This type sees every
+operator, also from native code. An operator that treats each row by itself runs, and returns the
+same type. A norm is reduced over all the ranks. Anything else that could mistake the shard for the
+whole table raises.
 """
 
 import copy
@@ -30,7 +31,7 @@ class ShardTensor(Tensor):
     """One rank's rows of a sharded table. As a weight, it counts as a Parameter."""
 
     _shard: Shard
-    _delayed_in = -1  # the backward pass that has left a weight's gradient for its end
+    _delayed_in = -1  # the backward pass that has delayed this weight's gradient to its end
     __torch_function__ = _torch.no_torch_function
 
     def to_local(self) -> Tensor:
@@ -63,7 +64,7 @@ class ShardTensor(Tensor):
 
     @property
     def __create_write_items__(self) -> Any:
-        """`torch.distributed.checkpoint` asks for this, and would keep one rank's tensor."""
+        """Refuses `torch.distributed.checkpoint`, which would save only one rank's shard."""
         if self._shard.place.world > 1:
             return partial(_refuse, "saving it, other than by fused_pool.distributed.save,")
         raise AttributeError
@@ -75,7 +76,7 @@ class ShardTensor(Tensor):
         return _SIZE(self) if dim is None else _SIZE(self, dim)
 
     def to(self, *arguments: Any, **options: Any) -> Tensor:
-        # It is all that torch's optimizers ask of a state that they load.
+        # torch's optimizers call only this on a state that they load, so the rank is checked here.
         if dist.is_initialized() and dist.get_rank() != self._shard.process:
             raise self._shard.misplaced()
         return super().to(*arguments, **options)
@@ -132,14 +133,14 @@ def shard_of(x: Any) -> Shard | None:
 
 
 def check_place(x: Any, weight: Tensor) -> None:
-    """Raise if a tensor says that it has other rows than a weight has."""
+    """Raise if ``x`` is a shard of other rows than ``weight`` holds."""
     theirs, own = shard_of(x), shard_of(weight)
     if theirs and theirs.place != (own.place if own else WHOLE):
         raise theirs.misplaced()
 
 
 def local(x: Any) -> Any:
-    """For our own code: a shard's rows as a plain tensor without a graph. Others pass through."""
+    """A shard as a plain, detached tensor, for internal use. Anything else passes through."""
     if type(x) is not ShardTensor:
         return x
     with _torch.without_dispatch():
@@ -147,7 +148,7 @@ def local(x: Any) -> Any:
 
 
 def typed(x: Tensor, shard: Shard | None) -> Tensor:
-    """An alias of a plain tensor that says whose rows it has, if they are a shard's."""
+    """An alias of a plain tensor as a `ShardTensor`, or the tensor itself if ``shard`` is None."""
     if shard is None:
         return x
     result = _torch.make_subclass(ShardTensor, x)
@@ -156,7 +157,7 @@ def typed(x: Tensor, shard: Shard | None) -> Tensor:
 
 
 def retyped(x: Tensor, shard: Shard | None) -> Tensor:
-    """`typed` or `local`, in the autograd graph."""
+    """Like `typed`, or `local` if ``shard`` is None, but differentiable."""
     if x.requires_grad and torch.is_grad_enabled():
         return _Retyped.apply(x, shard)
     return typed(local(x), shard)
@@ -179,14 +180,14 @@ def _like(plain: Tensor, shard: Shard) -> Tensor:
 
 
 def restored(version: int, plain: Tensor, rank: int, world: int, *rest: Any) -> Tensor:
-    """A pickled `ShardTensor`."""
+    """Rebuild a `ShardTensor` from its pickle."""
     if version > FORMAT_VERSION:
         raise ValueError(f"a shard's tensor has format version {version}: upgrade fused_pool")
     return _like(plain, Shard(Place(rank, world), *rest))
 
 
 def adopt(weight: Tensor, place: Place, rows: int, group: ranks.Group) -> None:
-    """Make a Parameter say whose rows it has. It stays the same object, with the same hooks."""
+    """Turn a Parameter into a `ShardTensor`. It stays the same object, with the same hooks."""
     if len(weight) != place.rows_of(rows) and place.world > 1:
         raise refusal(f"a weight of {len(weight)} rows in place of {place.rows_of(rows)}")
     if type(weight) is not ShardTensor:
@@ -204,13 +205,13 @@ def adopt(weight: Tensor, place: Place, rows: int, group: ranks.Group) -> None:
 
 
 def _when_due(hook: Callable[[Tensor], Any], given: Tensor | None) -> Any:
-    """In DDP, autograd first comes by without the gradient, which the ranks exchange later."""
+    """Call a user's hook, except on autograd's early visit under DDP, which has no gradient."""
     is_early = given is None or getattr(given, "_delayed_in", None) == _torch.backward_pass()
     return None if is_early else hook(given)  # type: ignore[arg-type]
 
 
 def _before_write(x: ShardTensor) -> None:
-    """Tell the publisher, if these may be the weight's rows."""
+    """Warn the table's journal, if it has one and ``x`` shares the weight's memory."""
     own = record.records.get(x._shard.weight, record.nobody)()
     journal = own and not x.is_sparse and own.journal()
     if journal and journal.table.untyped_storage() is x.untyped_storage():
@@ -248,7 +249,7 @@ def _serve(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         return run()
     if sort not in rowwise.KEEPING:
         raise refusal(f"`{func}`")
-    # Its right value needs the mean of the ranks' factors, which autograd would not take.
+    # A norm's gradient needs the mean of the ranks' factors, which autograd would not take.
     if not is_alone and (node := _torch.running_node()) and "NormBackward" in node.name():
         raise refusal("a norm's gradient")
     if (result := run()) is None or operator.written:

@@ -46,12 +46,12 @@ class Snapshot:
             self._rows, self._is_copy = copy, True
 
     def expose(self) -> None:
-        """Copy the rows, since the weight is about to be handed to someone."""
+        """Copy the rows, since the weight is about to be handed to code that may write to it."""
         self.keep()
         self._is_exposed = True
 
     def is_current_in(self, weight: Tensor) -> bool:
-        """Whether they were taken from this weight, and it still has these very rows."""
+        """Whether the snapshot was taken from this weight, and the weight has not changed since."""
         if (id(weight), _torch.version(weight)) != (self._key, self._taken_at):
             return False
         if not self._is_exposed:
@@ -62,7 +62,7 @@ class Snapshot:
 
 
 def sum_of_squares(rows: Tensor) -> Tensor:
-    """The sum of all the squares, in one parallel read. It goes by blocks, to keep its digits."""
+    """The sum of all the squares, in one parallel read. Summing by blocks limits rounding."""
     flat = rows.reshape(-1)
     blocks, rest = flat.tensor_split([len(flat) // _BLOCK * _BLOCK])
     norms = torch.linalg.vector_norm(blocks.view(-1, _BLOCK), dim=1)

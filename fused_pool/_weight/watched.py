@@ -1,7 +1,8 @@
-"""Tensors that fall behind with a guarded weight: its optimizer's states, and its known aliases.
+"""Detects the first use of a fused table's optimizer state, or of a known alias of its weight.
 
-Each has this class only until anyone uses one of them, or the weight. So whatever comes of a use,
-be it a result, a copy or a pickle, is of plain tensors.
+These tensors fall behind with the weight; see `behind`. Each is *watched*, by having its class
+changed, until any of them or the weight is used. So whatever comes of a use, be it a result, a copy
+or a pickle, is made from plain tensors.
 """
 
 from collections.abc import Iterable
@@ -23,7 +24,7 @@ _METHODS = """
     is_floating_point is_inference is_conj is_neg requires_grad_
 """
 _DESCRIPTORS = [getattr(Tensor, x) for x in (*_ATTRIBUTES.split(), *_torch.TENSOR_FACTS)]
-# What has nothing to do with a tensor's values.
+# The attributes and methods that do not touch a tensor's values.
 FACTS = {getattr(x, access) for x in _DESCRIPTORS for access in ("__get__", "__set__")}
 FACTS |= {getattr(Tensor, name) for name in _METHODS.split()}
 FACTS |= {torch.numel, torch.is_complex, torch.is_floating_point}
@@ -32,7 +33,7 @@ _openers: dict[int, Opener] = {}  # by the tensor's id(), which its `Behind` kee
 
 
 def _class_of(tensor: Tensor) -> type:
-    """Whoever doubts its type, as compilers and exporters do, gets the plain tensor."""
+    """``__class__``. Compilers and exporters ask for it, so asking counts as a use."""
     _opened(tensor)
     return type(tensor)
 

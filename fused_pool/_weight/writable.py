@@ -38,7 +38,7 @@ def is_read_only(table: Tensor) -> bool:
 
 
 def _takes_a_byte(address: int) -> bool:
-    """Have the system write a byte back to where it was, which fails without a signal."""
+    """Whether an address is writable. The OS rewrites one byte, and fails without a signal."""
     byte, (source, sink) = (ctypes.c_char * 1).from_address(address), os.pipe()
     try:
         os.write(sink, byte)
@@ -60,7 +60,7 @@ def would_crash(table: Tensor, new: Any) -> bool:
 
 
 def writable(x: Tensor) -> Tensor:
-    """An alias that can be written in any mode, and unseen by a publisher."""
+    """An alias that can be written in or out of inference mode, without alerting a publisher."""
     if not x.is_inference():
         return unseen(x)
     with torch.inference_mode(False), _torch.without_subclasses():
