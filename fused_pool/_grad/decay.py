@@ -13,15 +13,15 @@ from .._weight.snapshot import Snapshot, sum_of_squares
 class Decay(NamedTuple):
     """The term ``factor * weight`` of a deferred gradient. A step adds it as weight decay."""
 
-    factor: Tensor  # of no dimensions, and its gradient's own to change
+    factor: Tensor  # a scalar that no other gradient shares, so it may be scaled in place
     weight: Snapshot
 
     def added_to(self, rule: Rule) -> Rule:
-        """The rule with this term in it. That is right only while the weight is as it was."""
+        """The rule with this term added to its weight decay. The weight must match the snapshot."""
         return replace(rule, weight_decay=rule.weight_decay + rule.sign * float(self.factor))
 
     def norm_with(self, rows: Rows) -> Tensor:
-        """The 2-norm of its sum with these rows."""
+        """The 2-norm of the whole gradient: this term plus these summed rows."""
         table, factor = self.weight.rows(), self.factor.double()
         listed = table[rows.indices[0].clamp(max=len(table) - 1)]  # a spare place has zeros
         shared = (rows.values * listed).sum(1).double().sum()

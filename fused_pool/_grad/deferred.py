@@ -1,7 +1,9 @@
-"""The tensor that stands for a gradient that has not been multiplied out.
+"""The *stand-in*: the tensor in ``.grad`` while a table's gradient is deferred.
 
+A deferred gradient is a list of parts (`_core.parts`), such as a lookup's ids with its upstream
+gradient. To *multiply it out*, or *write it out*, is to compute the tensor that they sum to.
 Autograd only detaches, copies and adds gradients, which here joins lists of parts, and `light` has
-what else can be done without the tensor. Everything else gets the real one: Python's calls through
+what else can be done without that tensor. Everything else gets the real one: Python's calls through
 ``__torch_function__``, and native code's through ``__torch_dispatch__``.
 """
 
@@ -38,7 +40,7 @@ class DeferredGradient(Tensor):
         return torch.sparse_coo if self._pending.is_sparse() else torch.strided
 
     def to_local(self) -> Tensor:
-        """For a sharded table's, this rank's rows as a plain tensor."""
+        """For a sharded table's gradient, this rank's rows as a plain tensor."""
         return local(self._pending.tensor())
 
     def data_ptr(self) -> int:
@@ -91,7 +93,7 @@ class DeferredGradient(Tensor):
 
 def stand_in(pending: Pending, device: torch.device | None = None) -> Tensor:
     value = pending.value
-    # `x.data = grad` and `to_dlpack` ask no subclass. Unguarded, they would use a null pointer.
+    # `x.data = grad` and `to_dlpack` bypass subclasses. Unguarded, they would use a null pointer.
     grad = _torch.make_wrapper(
         DeferredGradient,
         value.shape,
@@ -158,7 +160,7 @@ def _is_sparse(grad: Tensor) -> bool:
 
 
 def _parts_for(pending: Pending, term: Any) -> tuple[Part, ...] | None:
-    """A term as parts, if it can join these."""
+    """The parts that would add ``term`` to a deferred gradient, or None if it needs a tensor."""
     if isinstance(value := pending.value, Tensor):
         return None
     if type(term) is DeferredGradient and (other := term._pending.gradient()):

@@ -1,7 +1,9 @@
 """Clears what an evicted id leaves in its row, so that none of it reaches the row's next id.
 
-That is the row's optimizer state, its part of ``.grad``, and its part of any gradient that a graph
-has yet to compute. A load moves the state with the ids.
+That is the row's optimizer state, its row of ``.grad``, and its row of any gradient that a graph
+has yet to compute. When a table is loaded, the state moves with the ids. A state's *mark* is its
+version when it was last known to match the table's ids. Functions that return `Steps` change
+nothing themselves; see `_core.changes`.
 """
 
 import weakref
@@ -22,7 +24,7 @@ from .._weight.shard_tensor import ShardTensor, local, shard_of, typed
 from .._weight.writable import writable
 from .deferred import real, unmultiplied
 
-optimizers = weakref.WeakSet[Optimizer]()  # those that evictions reach
+optimizers = weakref.WeakSet[Optimizer]()  # the tracked ones, whose state evictions clear
 Marks = list[tuple[Callable[[], Any], int]]  # weak references to states, with their versions
 
 # The states by row of torch's optimizers and ours. Each starts at 0, or at a group's setting.
@@ -53,7 +55,7 @@ UNTRACKED = (
 
 
 def note_gradient(index: Any, was_idle: bool) -> None:
-    """A backward pass has reached a hashed table."""
+    """Tell a hashed table's index of a gradient. Raise if it was empty, unfrozen and in eval()."""
     if was_idle:
         raise RuntimeError(
             "a hashed table that has no ids was called in eval(), where it admits none, so it "
@@ -75,7 +77,7 @@ def without_evicted(grad: Tensor, index: Any, generation: int) -> Tensor:
 
 
 def _without(sparse: Tensor, is_dropped: Callable[[Tensor], Tensor]) -> Tensor:
-    """Drop some rows. As zeros, a lazy optimizer would still decay them."""
+    """Drop rows from a sparse tensor. As zeros, a lazy optimizer would still decay them."""
     indices, values = _torch.coo_parts(sparse)
     if not (dropped := is_dropped(indices[0])).any():
         return sparse
@@ -87,7 +89,7 @@ def _without(sparse: Tensor, is_dropped: Callable[[Tensor], Tensor]) -> Tensor:
 
 
 def _cleared(x: Tensor, rows: Tensor, value: Any) -> Tensor:
-    """A copy of a tensor that is sparse or has a graph, which is kept, without the rows."""
+    """Clear rows out of place, in a tensor that is sparse or has a graph. The graph is kept."""
 
     def is_among(listed: Tensor) -> Tensor:
         if len(x) > 256 * len(listed):  # else a mask of the table's size is quicker than sorting
@@ -121,7 +123,7 @@ def dropping_gradient(table: Tensor, rows: Tensor) -> Steps:
 
 
 def _states(table: Tensor, is_strict: bool) -> Iterator[tuple[dict[str, Any], str, Any]]:
-    """The dict, the name and the first value of each state by row, in the tracked optimizers."""
+    """Yield the dict, name and initial value of each per-row state in the tracked optimizers."""
     for optimizer in list(optimizers):
         state = optimizer.state.get(table, {})
         for name, x in state.items():
@@ -167,7 +169,7 @@ def marks(table: Any) -> Marks:
 
 
 def unwritten(known: Marks) -> list[Tensor]:
-    """The states that are as they were marked. Any other has been loaded, for ids yet to come."""
+    """The states not written since they were marked. Others were loaded, for ids yet to come."""
     return [
         x for ref, version in known if (x := ref()) is not None and _torch.version(x) == version
     ]
@@ -176,7 +178,10 @@ def unwritten(known: Marks) -> list[Tensor]:
 def following(
     table: Tensor, rows: Tensor, sources: Tensor, own: list[Tensor], evicts: bool
 ) -> Steps:
-    """The steps that give rows of some states those of ``sources``, or first values for no row."""
+    """The steps that copy rows ``sources`` to ``rows`` in the optimizer states ``own``.
+
+    A source past the table's end stands for a new id, whose state gets its initial value.
+    """
     if not (wanted := set(map(id, own))):
         return []
     steps, is_known = Steps(), sources < len(table)
@@ -210,7 +215,7 @@ def _indexes(optimizer: Optimizer, also_idle: bool = False) -> list[Any]:
 
 
 def add(optimizer: Optimizer, is_copy: bool = False) -> None:
-    """Have evictions reach an optimizer. The state of one that was copied with a table is its."""
+    """Track an optimizer. With ``is_copy`` it was copied with its tables, so its state fits."""
     optimizers.add(optimizer)
     for index in _indexes(optimizer, also_idle=True):
         index.note_tracking()

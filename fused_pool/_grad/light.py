@@ -1,7 +1,7 @@
-"""What people do to a gradient that needs no tensor of the table's size, and so keeps it deferred.
+"""Operations on a deferred gradient that need no tensor of the table's size, and keep it deferred.
 
-Each answer takes the function, the gradient's `Pending` and the call's other arguments. It gives
-NotImplemented, with nothing changed, for a call that needs the real tensor after all.
+Each handler in `ANSWERS` takes the function, the gradient's `Pending` and the call's other
+arguments. It returns NotImplemented, with nothing changed, if the call needs the real tensor.
 """
 
 from collections.abc import Callable
@@ -39,7 +39,7 @@ def _is_setting(x: Any) -> bool:
 
 
 def _keeps_zeros(func: Any, pending: Pending, args: Any, kwargs: Any) -> bool:
-    """Whether a call leaves 0 alone. Clipping's factor on a GPU is taken to be finite, unread."""
+    """Whether a call maps 0 to 0. A clipping factor on a GPU is assumed finite, to avoid a sync."""
     factor = args[0] if func is Tensor.mul_ and len(args) == 1 else None
     is_scalar = type(factor) is Tensor and factor.shape == () and not factor.requires_grad
     if factor is not None and is_scalar and factor.device == pending.device and pending.is_queued():
@@ -51,7 +51,7 @@ def _keeps_zeros(func: Any, pending: Pending, args: Any, kwargs: Any) -> bool:
 
 
 def _elementwise(func: Any, pending: Pending, *args: Any, **kwargs: Any) -> Any:
-    """A change of each element by itself, which only the listed rows need if it leaves 0 alone."""
+    """Apply an in-place elementwise function to the listed rows alone, if it maps 0 to 0."""
     with pending.lock, torch.inference_mode(False):
         if not (_torch.is_eager() and _keeps_zeros(func, pending, args, kwargs)):
             return NotImplemented
@@ -78,7 +78,7 @@ _LINEAR = Tensor.mul_, Tensor.div_, Tensor.neg_, torch.neg_  # which suit a deca
 _ATTRIBUTES = "shape dtype device ndim is_cpu is_cuda is_meta requires_grad grad_fn is_leaf"
 _tensor: Any = Tensor
 
-# What the stand-in knows by itself.
+# The metadata that the stand-in has without its parts.
 FACTS = {getattr(Tensor, name).__get__ for name in _ATTRIBUTES.split()}
 FACTS |= {Tensor.size, Tensor.dim, Tensor.numel, Tensor.is_complex, Tensor.is_floating_point}
 ANSWERS: dict[Any, Callable[..., Any]] = {
@@ -89,6 +89,6 @@ ANSWERS: dict[Any, Callable[..., Any]] = {
     **dict.fromkeys([Tensor.norm, torch.norm, torch.linalg.norm, torch.linalg.vector_norm], _norm),
     **dict.fromkeys(_CHANGES, _elementwise),
 }
-# Functions of a list by their names, and what each does to one item.
+# The foreach functions by name, and what each does to one item.
 FOR_EACH = {f"_foreach_{name}": getattr(Tensor, name) for name in (*_IN_PLACE, "zero_")}
 FOR_EACH["_foreach_norm"] = _vector_norm

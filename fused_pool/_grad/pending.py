@@ -27,7 +27,7 @@ _T = TypeVar("_T")
 
 # Parts are summed into one when there are more of them than this, or of their ids.
 _MOST_PARTS, _MOST_IDS = 1024, 2**28
-# They give way to a running sum when they have grown by so many bytes, and this share of its size.
+# A running sum replaces them once they have grown by this many bytes, and this share of its size.
 _SPARE_BYTES, _SPARE_SHARE = 4 << 20, 0.25
 _Lock = type(RLock())  # which is a Python function
 _ADD = Sgd(sign=1, weight_decay=0, lr=-1)
@@ -39,7 +39,7 @@ _IN_A_GRAPH = (
 
 
 class _RunningSum:
-    """A gradient of the table's size, and a mark on each row that it lists.
+    """A dense sum of the parts so far, with a flag on each row that any of them listed.
 
     Adding each part as it comes sorts it within the caches, which a long list of them outgrows.
     """
@@ -70,16 +70,17 @@ class _RunningSum:
 
 
 class Values:
-    """A sparse gradient's values, as someone asked for them before it had been written."""
+    """Receives a sparse gradient's values, if they were asked for before it was written out."""
 
     tensor: Tensor | None = None
 
 
 class Pending:
-    """What a deferred gradient and its aliases share.
+    """The state of one deferred gradient, which its stand-in and all aliases of that share.
 
-    Another thread may need the tensor at any time. A change that comes too late returns False or
-    None, and is then to be made to the tensor. A part never changes once it has been handed out.
+    Another thread may write the gradient out at any time. A method that would change the parts then
+    returns False or None, and its caller must change the tensor instead. A part never changes once
+    it has been handed out.
     """
 
     __slots__ = "decay", "device", "is_replayed", "lent", "lock", "owner", "size", "summed", "value"
@@ -89,14 +90,14 @@ class Pending:
         self.decay = decay  # one more term, of a dense gradient that is not a tensor yet
         self.owner = owner  # its table's record, which is told why it was written
         self.size: tuple[int, int] | None = None  # the parts' ids and bytes, once counted
-        self.summed: Rows | None = None  # the only part, if it is sorted and nobody else's
+        self.summed: Rows | None = None  # the only part, if it is sorted and not shared
         self.lock, self.device = _Lock(), value.parts[0][0].device
         self.lent: Callable[[], Values | None] = nobody
-        # A graph refreshes the parts, but nothing that the host derives from them outside it.
+        # A CUDA graph refreshes the parts, but nothing that the host derives from them outside it.
         self.is_replayed = bool(faults.captured) and faults.is_capturing(self.device)
 
     def shard(self) -> Shard | None:
-        """Whose rows it has, if its table is sharded."""
+        """The shard that this gradient is for, if its table is sharded."""
         return self.owner.shard if self.owner else None
 
     def check_graph(self) -> None:
@@ -106,13 +107,13 @@ class Pending:
             raise RuntimeError(_IN_A_GRAPH)
 
     def is_queued(self) -> bool:
-        """Whether summing it leaves the number of its rows on the device."""
+        """Whether it is summed asynchronously, so that the host has no count of its rows."""
         if isinstance(value := self.value, Tensor):
             return False
         return (_backend(value) if type(value) is Gradient else default(value.sums)).is_queued
 
     def lend_values(self) -> Values:
-        """Promise the values as they are now. While they are held, a change writes it out first."""
+        """A holder for the present values. While it lives, a change writes them out first."""
         with self.lock:
             self.lent = weakref.ref(values := self.lent() or Values())
             if isinstance(self.value, Tensor):
@@ -187,7 +188,7 @@ class Pending:
             return True
 
     def erasing(self, rows: Tensor) -> Steps | None:
-        """The steps that take rows away from the parts so far, unless it is a tensor."""
+        """The commit steps that erase rows from the parts so far, or None if it is written out."""
         self.check_graph()
         with self.lock:
             if isinstance(value := self.tensor() if self.lent() else self.value, Tensor):
@@ -201,7 +202,7 @@ class Pending:
             return setting(self, size=None, summed=None, value=joined)
 
     def rows(self) -> Rows | None:
-        """The whole gradient as `listed` rows, unless it has a decay, which reaches all."""
+        """The whole gradient as `listed` rows, or None if it has a decay, which has all rows."""
         with self.lock:
             return None if self.decay else self.listed()
 
@@ -230,7 +231,7 @@ class Pending:
             return gradient and (gradient, decay.added_to(rule) if decay else rule)
 
     def tensor(self) -> Tensor:
-        """The gradient as backward would have written it, which it stays from now on."""
+        """Write the gradient out, as backward would have. It stays a tensor from then on."""
         with self.lock:
             if gradient := self.gradient():
                 cause = gain.READ_IN_BACKWARD if backward_pass() >= 0 else gain.READ
@@ -278,7 +279,7 @@ def _summed(value: Gradient | _RunningSum) -> Rows:
 
 
 def _unobserved(device: torch.device, work: Callable[..., _T], *arguments: Any) -> _T:
-    """Call a function where no tracer sees its unfilled memory, and outside inference mode."""
+    """Call ``work`` outside inference mode, and where no tracer records its empty buffers."""
     if not is_eager():
         stream = torch.cuda.current_stream(device) if device.type == "cuda" else None
         start = (lambda: torch.cuda.set_stream(stream)) if stream else None

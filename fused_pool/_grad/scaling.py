@@ -1,7 +1,7 @@
 """Lets `torch.amp.GradScaler` unscale a deferred gradient and leave it deferred.
 
-The scaler passes a dense gradient to torch's kernel, and of a sparse one the values. Only a GPU
-knows how many values there are, so they get a stand-in of their own.
+The scaler passes torch's kernel a dense gradient itself, but a sparse gradient's values. On a GPU
+the host does not know how many values there are, so they get a stand-in of their own.
 """
 
 from collections.abc import Sequence
@@ -62,7 +62,7 @@ def values_of(pending: Pending) -> Tensor:
 
 
 def unscale(grads: Sequence[Any], found: Tensor, scale: Tensor) -> None:
-    """torch's kernel, on the summed rows of each gradient that is still deferred."""
+    """Run torch's unscaling kernel, on the summed rows of each gradient that is still deferred."""
     pendings = [getattr(x, "_pending", None) for x in grads]
     sum_together(pendings)
     tensors = []

@@ -1,1 +1,1 @@
-"""Raw ids: which has which row, in a hashed table and in a quantised one."""
+"""The index of a hashed or quantised table, which says which raw id has which row."""

@@ -13,10 +13,10 @@ from .map import Map
 
 
 class Index(Gate):
-    """Which raw id has which row of a table, and the lock under which that changes.
+    """Maps a table's raw ids to rows, and is the lock under which that mapping changes.
 
-    The truth is in the table's buffers, which any tool may copy or replace along with its rows.
-    The map is a cache of them, and is made again when they have been written from outside.
+    The truth is in the table's buffers, which any tool may copy or replace along with its rows. The
+    native map is a cache of them, and is rebuilt when other code has written them.
     """
 
     _pick: Any  # gives the buffers that the map depends on
@@ -26,11 +26,11 @@ class Index(Gate):
         self.buffers, self.parameters = _torch.buffers(table), _torch.parameters(table)
         self.misses = Tally()
         self.map: Any = None
-        self._cached: tuple[Tensor, ...] = ()  # the buffers, so that each id() stays theirs
+        self._cached: tuple[Tensor, ...] = ()  # the buffers, so that no id() is reused
         self._key: list[int] = []
 
     def key_of(self, buffers: Mapping[str, Tensor]) -> list[int] | None:
-        """What any write to the buffers changes, but one through ``.data`` or another process."""
+        """The buffers' cache key. Writes change it, except via ``.data`` or another process."""
         own = self._pick(buffers)
         try:
             return [*map(id, own), *map(version_of, own)]
@@ -41,7 +41,7 @@ class Index(Gate):
         return self._key == self.key_of(self.buffers) and self.is_unmoved()
 
     def is_unmoved(self) -> bool:
-        """Whether the ids are the map's, as far as shows when another process changes them."""
+        """Whether the map still matches the ids, by a check that sees other processes' writes."""
         raise NotImplementedError
 
     def current(self) -> Map:
@@ -71,5 +71,5 @@ class Index(Gate):
         own = self._pick({**self.buffers, **buffers})
         key = list(map(id, own))
         steps: Steps = [partial(self.buffers.update, buffers)]
-        steps.append(partial(key.extend, map(version_of, own)))  # which only then reads them
+        steps.append(partial(key.extend, map(version_of, own)))  # lazy, so it reads them at commit
         return steps + setting(self, map=new, _cached=own, _key=key)

@@ -1,8 +1,8 @@
-"""The index of a quantised table, whose ids no call changes.
+"""The index of a quantised table, whose ids no forward call changes.
 
-Its buffers are ``ids``, of which the first ``size`` have the rows from 0 up. They are sorted, so
-that an exported graph can search them. A subscriber changes some in time that follows their number,
-and so leaves them only distinct.
+Its buffers are ``ids`` and ``size``: row i belongs to ``ids[i]``, for i below ``size``. The ids are
+sorted, so that an exported graph can search them. A subscriber edits them in time proportional to
+the edit, which leaves them distinct but unsorted.
 """
 
 from collections.abc import Mapping
@@ -24,7 +24,7 @@ from .map import EDIT, Map, build
 
 
 class FrozenIndex(Index):
-    """A quantised table's index. One whose ids are row numbers uses only its lock."""
+    """A quantised table's index. A table without raw ids uses only its lock."""
 
     _pick: Any = itemgetter("ids", "size")
     is_sorted = True

@@ -1,4 +1,9 @@
-"""The index of a hashed table: its rows change owners, and gradients and optimizers follow."""
+"""The index of a hashed table. When rows change ids, gradients and optimizer state follow.
+
+A row's *owner* is the raw id that has it. A write *from outside* is one to the buffers by other
+code, such as DDP's broadcast or weight averaging. Methods that return `Steps` change nothing
+themselves; see `_core.changes`.
+"""
 
 import weakref
 from collections.abc import Mapping
@@ -35,13 +40,13 @@ class LruIndex(Index):
 
     _pick: Any = itemgetter(*stored.NAMES)
     seed = 0  # as the buffer last had it
-    loaded_at = 0  # the generation before which a call's rows mean nothing now
+    loaded_at = 0  # the generation of the last load. Earlier calls' row numbers are stale
     source: Any = None  # a weak reference to the index that this is a deep copy of
     rows_seen = -1  # the weight's version when it last belonged to the map's ids
     origin: tuple[int, Reshuffle] | None = None  # the capacity that a load has just shrunk from
     is_on_host = True  # else the map has copies of the buffers
     is_settled = False  # a call has looked at the table since its buffers were last written
-    is_loaded = False  # they were written with a table that has been used
+    is_loaded = False  # the buffers were last written with the state of a used table
     is_idle = False  # it has no ids, and calls admit none, though nobody has frozen it
     awaits_step = False  # it has had a gradient since an optimizer that we track last stepped it
     is_displaced = False  # a load has moved ids away from an untracked optimizer's state
@@ -66,14 +71,14 @@ class LruIndex(Index):
         own.is_hashed, own.index, self.record = True, weakref.ref(self), own
 
     def note_states(self, are_its: bool = True) -> None:
-        """Take the optimizers' states to belong to the present ids, until someone writes them."""
+        """Note that the optimizers' states match the present ids, until someone writes them."""
         weight = self.parameters.get("weight")
         marks = eviction.marks(weight) if are_its else self._used_with[1]
         self._used_with = record.read(weight), marks
         self.rows_seen = -1 if weight is None else _torch.version(weight)
 
     def exported(self) -> Map:
-        """The map of the `listed` buffers. It changes nothing, since the weight is a stand-in."""
+        """The map of the `listed` buffers, for export. It changes nothing: the weight is fake."""
         if self._key == self.key_of(self.listed) and self.is_unmoved():
             return self.map
         own = build(stored.checked(self.listed), 0)
@@ -143,7 +148,7 @@ class LruIndex(Index):
                 raise ValueError("they are another rank's, as after a broadcast of the buffers")
 
     def _comparable(self) -> Map | None:
-        """The map, unless it was another weight's, as it is around a `functional_call`."""
+        """The old map to compare with, or None if the weight differs (`functional_call`)."""
         is_same = record.read(self.parameters.get("weight")) is self._used_with[0]
         return self.map if is_same else None
 
@@ -209,7 +214,7 @@ class LruIndex(Index):
 
 
 def _placed(values: Tensor, place: Tensor) -> tuple[Tensor, Steps]:
-    """A buffer for the values, which is ``place`` if that can be, and the steps that fill it."""
+    """A buffer for the values, which is ``place`` if it fits, and the steps that fill it."""
     is_alike = (place.shape, place.dtype) == (values.shape, values.dtype) and place.is_contiguous()
     if not is_alike or place.is_meta or is_read_only(place):
         with torch.inference_mode(False):

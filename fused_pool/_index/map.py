@@ -18,7 +18,7 @@ _own = itemgetter("ids", "recency", "counts", "candidates")
 
 
 class Found(NamedTuple):
-    """Some raw ids as rows."""
+    """The result of looking up some raw ids."""
 
     rows: Tensor  # int32; the capacity where an id has none
     absent: int
@@ -36,7 +36,7 @@ class Moves(NamedTuple):
 
 
 class Plan(NamedTuple):
-    """A change that has not been made. Only a map's latest can be."""
+    """A change of the map that has not been applied. Only the map's latest plan can be."""
 
     found: Found  # as it will be afterwards
     number: int
@@ -78,7 +78,7 @@ class Map(NamedTuple):
         return rows, self.ids[rows]
 
     def changed_since(self, rows: Tensor, generation: int) -> Tensor:
-        """Whether each of the rows has been taken or freed since."""
+        """Whether each of the rows has been taken or freed since this generation."""
         births = accepted(kernels.map_births(self, rows.flatten().cpu().long()))
         return (births > generation - self.born).to(rows.device)
 
@@ -86,7 +86,7 @@ class Map(NamedTuple):
         return self.ids[accepted(kernels.map_older_than(self, batches))]
 
     def take_departures(self) -> Tensor:
-        """The ids that had a row at the last call, and have lost it since. Some may be back."""
+        """The ids that have lost the row they had when this was last called. Some may be back."""
         return kernels.map_departures(self)
 
     def plan(
@@ -98,22 +98,23 @@ class Map(NamedTuple):
         threshold: int = 1,
         gone: Tensor | None = None,
     ) -> Plan:
-        """Plan the change that makes this generation. `ValueError` if the ids do not fit."""
+        """Plan the change that starts this generation. `ValueError` if the ids do not fit."""
         request = ids, padding, kind, threshold, gone, generation - self.born
         found, number, moves = accepted(kernels.map_plan(self, *request))
         return new(Plan, (new(Found, found), number, moves and new(Moves, moves)))
 
     def applying(self, plan: Plan, generation: int, writes: Steps) -> Steps:
-        """The steps of a plan, around those that write its rows."""
+        """The commit steps that apply a plan, with ``writes``, which fill its rows, among them."""
         how = plan.number, plan.found.rows, generation - self.born
         steps: Steps = [*writes, partial(kernels.map_apply, self, *how)]
         return [partial(kernels.map_claim, self, plan.number), *steps] if plan.moves else steps
 
 
 def build(state: Mapping[str, Tensor], generation: int, old: Map | None = None) -> Map:
-    """The map of a state on the host, or `ValueError` if that is damaged.
+    """Build the map of a state on the host. Raises `ValueError` if the state is damaged.
 
-    Rows keep the births that they have in ``old``, if they keep their ids.
+    A row that has the same id in ``old`` keeps its *birth*: the generation at which it was last
+    taken or freed.
     """
     own: Map = new(Map, (old and old.handle, *_own(state), old.born if old else generation))
     return own._replace(handle=accepted(kernels.map_build(own, generation - own.born)))
@@ -129,7 +130,7 @@ def drawing(table: Tensor, rows: Tensor, ids: Tensor, seed: int, deviation: floa
 
 
 def drawn(table: Tensor, ids: Tensor, seed: int, deviation: float) -> Tensor:
-    """The first vectors of these ids, with the table's width, dtype and device."""
+    """The initial vectors of these ids, with the table's width, dtype and device."""
     values = torch.empty(len(ids), table.shape[1], dtype=table.dtype, device="cpu")
     accepted(kernels.draw_rows(values, torch.arange(len(ids), device="cpu"), ids, seed, deviation))
     return values.to(table.device)

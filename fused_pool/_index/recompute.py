@@ -12,12 +12,13 @@ _OVERDUE, _MOST_OVERDUE = -1, 64  # calls that were still waiting at a step
 class Calls(OrderedDict[int, tuple[int, int, int]]):
     """The calls since the last step that may be recomputed, by their ids' fingerprint.
 
-    A recomputation cannot say which call with those ids it repeats. So an entry has the generation
-    and the absent ids of the oldest that may still be repeated, and the number of those.
+    A recomputation cannot say which of the calls with those ids it repeats. So an entry holds the
+    generation and the count of absent ids of the oldest such call, and how many still await a
+    repeat.
     """
 
     def step(self) -> None:
-        """Forget the calls so far. Those that wait are kept until their ids come again."""
+        """Forget the calls so far. One that awaits a repeat is kept until its ids come again."""
         overdue = [(key, (*x[:2], _OVERDUE)) for key, x in list(self.items()) if x[2]]
         self.clear()
         self.update(overdue[-_MOST_OVERDUE:])

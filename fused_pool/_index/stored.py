@@ -19,7 +19,7 @@ FORMAT_VERSION = 3
 NAMES = ("format_version", "seed", "ids", "recency", "candidates", "counts")
 UNUSED = -0.0  # fills a table that has never been used; the sign shows if anyone has zeroed it
 State = dict[str, Tensor]
-Read = Callable[[str, int], Tensor]  # an entry of a rank that saved
+Read = Callable[[str, int], Tensor]  # reads a saved entry, by its name and rank
 
 _LOW = 2**32 - 1
 _NEWEST = 2**31 - 1  # before version 3, the high half of a recency is this less its age
@@ -69,9 +69,9 @@ def _with_counts(state: State, hits: int, insertions: int, batches: int) -> Stat
 
 
 def checked(entries: Mapping[str, Any]) -> State:
-    """The entries on the host and in the current version. `ValueError` for any damage that shows.
+    """Return the entries on the host, in the current version. `ValueError` for visible damage.
 
-    Those that need no change are the very tensors. Building their map checks the rest.
+    Entries that need no change are not copied. Building their map checks the rest.
     """
     for name in NAMES:
         x = entries.get(name)
@@ -113,7 +113,7 @@ def _upgraded(state: State, version: int) -> State:
 
 
 def ranked(state: State) -> State:
-    """A checked state in version 2, whose recency has ages and ranks that tables can compare."""
+    """Convert a checked state to version 2, whose recency can be compared between tables."""
     rows, (hits, insertions, _) = _taken(state["recency"]), state["counts"].tolist()
     stamps, order = state["recency"][rows].sort(stable=True)
     highs = _NEWEST - (batches_of(state["counts"]) - (stamps >> 32)).clamp(0, _OLDEST)
@@ -126,7 +126,7 @@ def ranked(state: State) -> State:
 
 
 def fitted(state: State, capacity: int, room: int) -> State:
-    """A checked state for a table of this size. It must have no id beyond the capacity."""
+    """Resize a checked state to this capacity and room. No id may lie beyond the capacity."""
     if spare := capacity - len(state["ids"]):
         state = state | {"ids": F.pad(state["ids"], (0, spare))}
         state["recency"] = F.pad(state["recency"], (0, spare), value=-1)
@@ -144,7 +144,7 @@ def with_room(candidates: Tensor, room: int) -> Tensor:
 def resharded(
     read: Read, old_world: int, place: Place, capacity: int, shrinks: bool = False
 ) -> tuple[Moves, State]:
-    """How rows move to this rank, and its state dict. ``shrinks`` evicts what has no room."""
+    """The row moves that reshard to this rank, and its state dict. ``shrinks`` allows eviction."""
     is_same = old_world == place.world
     ranks = [place.rank] if is_same else range(old_world)
     olds = {rank: checked({name: read(name, rank) for name in NAMES}) for rank in ranks}
@@ -163,7 +163,7 @@ def resharded(
 def _dealt(
     olds: dict[int, State], place: Place, capacity: int, shrinks: bool, counts: bool
 ) -> tuple[Moves, State]:
-    """The old ranks' ids that belong here, in rows from 0 up. ``counts`` takes their totals."""
+    """Pack the old ranks' ids that belong here from row 0. With ``counts``, keep their totals."""
     states = list(olds.values())
     rows = [(taken := _taken(x["recency"]))[place.owned(x["ids"][taken])] for x in states]
     if (size := sum(map(len, rows))) > capacity and not shrinks:
@@ -187,7 +187,7 @@ def _dealt(
 
 
 def _merged_order(recencies: Sequence[Tensor], rows: Sequence[Tensor], most: int) -> Tensor:
-    """One recency for some rows of each of several maps, and -1 for all but the ``most`` recent."""
+    """Merge the recency of some rows of several maps. All but the ``most`` recent get -1."""
     pairs = list(zip(recencies, rows, strict=True))
     highs = torch.cat([_highs(x[own]) for x, own in pairs])
     # Among ids of one age the maps had no common order, so each is spread over the same span.
@@ -198,7 +198,7 @@ def _merged_order(recencies: Sequence[Tensor], rows: Sequence[Tensor], most: int
 
 
 def _highs(recency: Tensor) -> Tensor:
-    """Version 1 has no ages, and its 0 stands for the last batch."""
+    """The high 32 bits of a recency, for its age. Version 1 has 0 there, read as the last batch."""
     return torch.where(recency >> 32 == 0, _NEWEST, recency >> 32)
 
 
