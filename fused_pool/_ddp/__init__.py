@@ -1,1 +1,1 @@
-"""What fused and sharded tables share on several ranks: how they train beside DDP."""
+"""How fused and sharded tables train beside DistributedDataParallel (DDP)."""

@@ -1,4 +1,4 @@
-"""The mean of replicated tables' gradients."""
+"""Averages the gradients of replicated tables over the ranks."""
 
 import zlib
 from collections.abc import Iterable
@@ -26,7 +26,7 @@ _NONE, _DENSE = -1, -2  # in place of a number of rows
 class _Kind(NamedTuple):
     """What a rank tells the others of one gradient."""
 
-    rows: int = _NONE  # that it lists
+    rows: int = _NONE  # how many the gradient lists
     is_deferred: bool = False
     is_dense: bool = False  # it is deferred, and its other rows are zeros to an optimizer
     has_decay: bool = False
@@ -56,7 +56,7 @@ def _checked(parameter: Tensor) -> tuple[_Kind, Rows | None]:
 
 
 def _gradient(parameter: Tensor, rows: Rows, kinds: list[_Kind]) -> Tensor:
-    """The mean of gradients that list rows. It is deferred if any of them was."""
+    """The new ``.grad``, from the mean of the rows. It is deferred if any rank's was."""
     shape, dtype = parameter.shape, parameter.grad_dtype or parameter.dtype
     if not any(x.is_deferred for x in kinds):
         return row_sparse(rows.indices, rows.values.to(dtype), shape)
@@ -65,7 +65,7 @@ def _gradient(parameter: Tensor, rows: Rows, kinds: list[_Kind]) -> Tensor:
         factor = rows.values.new_tensor(sum(x.decay for x in kinds) / len(kinds))
         decay = Decay(factor, guard(parameter).snapshot())
     pending = Pending(mean, own := record.hold(parameter), decay)
-    own.is_looked_up = True  # if not by this rank, which must take the same steps
+    own.is_looked_up = True  # perhaps only by another rank, but all must take the same steps
     pending.replace(rows)  # which are sorted already
     return stand_in(pending)
 

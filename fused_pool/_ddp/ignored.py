@@ -1,6 +1,7 @@
-"""Tells DistributedDataParallel to leave a model's tables alone, through the model's own list.
+"""Tells DistributedDataParallel to ignore a model's tables, through the model's ignore list.
 
-DDP reads that list once, as it wraps the model. Only then is it worked out, so it is never stale.
+DDP reads that list once, as it wraps the model. The tables' names are computed only then, so they
+are never stale.
 """
 
 import weakref
@@ -22,7 +23,7 @@ def keep_out(model: nn.Module) -> None:
 
 
 class _Ignored(list[str]):
-    """The user's own names of what DDP is to ignore. Whoever goes through them also gets ours."""
+    """The names that the user wants DDP to ignore. Iterating also yields the tables' names."""
 
     def __init__(self, model: nn.Module, own: Iterable[str]) -> None:
         super().__init__(own)
@@ -54,9 +55,9 @@ class _Ignored(list[str]):
 
 
 class Charge(str):
-    """One more name, of nothing, that has all that a DDP needs of us.
+    """A dummy name in DDP's ignore list, which carries the tables' hooks for that DDP.
 
-    DDP keeps the names, and so this lasts as long as that DDP, and is copied and pickled with it.
+    DDP keeps the names, so the hooks last as long as it does, and are copied and pickled with it.
     """
 
     def __reduce_ex__(self, _: Any) -> Any:
@@ -72,10 +73,11 @@ class Charge(str):
 
 
 class _StandIn(nn.Module):
-    """Lends a parameter to DDP, which refuses a model that has nothing but our tables.
+    """Lends a dummy parameter to DDP, which refuses a model that has only ignored tables.
 
-    DDP first lists the model's parameters, and then asks each module for its own. So it shows in
-    one listing, answers whoever asks it directly, and leaves once DDP's reducer has the parameter.
+    DDP first lists the model's parameters, and then asks each module for its own. So the parameter
+    shows in one listing, is given to any caller that asks this module directly, and leaves the
+    model once DDP's reducer holds it.
     """
 
     def __init__(self, model: nn.Module) -> None:
@@ -88,7 +90,7 @@ class _StandIn(nn.Module):
     def leave(self) -> None:
         if (holder := self._kept[0]()) is not None:
             others = {k: x for k, x in _torch.submodules(holder).items() if x is not self}
-            vars(holder)[_torch.MODULES] = others  # the old dict may be being gone through
+            vars(holder)[_torch.MODULES] = others  # a caller may be iterating over the old dict
 
     def named_parameters(self, *_: Any, **__: Any) -> Iterator[tuple[str, nn.Parameter]]:
         yield "lent", self._kept[1]

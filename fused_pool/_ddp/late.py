@@ -20,7 +20,7 @@ Order = tuple[int, int]  # among the jobs of a pass: exchanges come before avera
 
 
 class _Jobs(dict[Order, tuple[Callable[..., Any], list[Any]]]):
-    """What is left to do. Only its pass holds it, so a pass that fails leaves nothing behind."""
+    """One backward pass's jobs. Only the pass holds them, so a failed one leaves nothing behind."""
 
     def run(self) -> None:
         if (node := _torch.running_node()) is not None:  # this pass is nested, by checkpointing
@@ -45,7 +45,7 @@ _jobs = weakref.WeakValueDictionary[int | None, _Jobs]()  # by the number of the
 
 
 def at_end(order: Order, job: Callable[..., Any], *items: Any) -> None:
-    """Run a job once, on all the items that it is given, when the outermost pass has ended."""
+    """Run a job when the outermost backward pass ends: once per ``order``, on all its items."""
     if (jobs := _jobs.get(None, _jobs.get(number := _torch.backward_pass()))) is None:
         jobs = _jobs[number] = _Jobs()
         _torch.after_backward(partial(_torch.after_backward, jobs.run))  # after DDP's callbacks
@@ -53,9 +53,10 @@ def at_end(order: Order, job: Callable[..., Any], *items: Any) -> None:
 
 
 def delayed(results: Sequence[Tensor], weights: Sequence[Tensor], saved: Any) -> tuple[Tensor, ...]:
-    """The same results, whose own backward pass is put off to the end of the one that reaches them.
+    """Aliases of the results, whose backward is put off to the end of the pass that reaches them.
 
-    ``weights`` are the leaves that they come from. Autograd refuses ``saved`` tensors that change.
+    ``weights`` are the leaves that the results come from. Autograd raises if any of the ``saved``
+    tensors has changed by backward.
     """
     return _Delay.apply((results, saved), *weights)
 
@@ -88,6 +89,6 @@ class _Delay(_torch.Function):
 
 
 def _backward(keeps_graph: bool, creates_graph: bool, *calls: Any) -> None:
-    """One pass for all the calls, so that a weight's hooks see its whole gradient, and once."""
+    """Run one pass for all the calls, so that a weight's hooks see its whole gradient, once."""
     edges, grads, weights = ([x for own in each for x in own] for each in zip(*calls, strict=True))
     torch.autograd.backward(edges, grads, keeps_graph, creates_graph, inputs=weights)

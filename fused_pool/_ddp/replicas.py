@@ -1,7 +1,8 @@
-"""Keeps equal the tables that are whole on every rank: fused ones, and `shard_tables`' small ones.
+"""Keeps replicated tables equal across ranks: fused ones, and those `shard_tables` leaves whole.
 
-DDP cannot. It would write a deferred gradient out, fails on a sparse one that a rank lacks, and
-over NCCL on any. So the rows that were touched are averaged at the end of each backward pass.
+DDP cannot do this. It would write a deferred gradient out, and it fails on a sparse gradient that
+one rank lacks, or over NCCL on any sparse one. So the rows that were touched are averaged at the
+end of each backward pass.
 """
 
 import itertools
@@ -64,7 +65,7 @@ class _Averager:
         raise NotImplementedError
 
     def watch(self, model: nn.Module) -> None:
-        """Anew for each call: parameters may be copied, replaced or unfrozen at any time."""
+        """Hook the parameters anew for each call: they may be copied, replaced or unfrozen."""
         self.stop()
         held = weakref.ref(model)  # which its parameters' hooks must not keep alive
 
@@ -85,7 +86,7 @@ class _Averager:
 
 
 class _OfModel(_Averager):
-    """The hook of a model that `shard_tables` has had, with or without DDP."""
+    """The averaging hook that `shard_tables` puts on a model. It works with or without DDP."""
 
     _is_paused = False  # by DDP's no_sync(), or since DDP has the tables itself
 
@@ -125,14 +126,15 @@ def keep_equal(model: nn.Module, group: ranks.Group) -> None:
 
 
 class InDdp(_Averager):
-    """The hook of a model for one DDP, which ignores these tables and has this name in its list.
+    """A model's hook for one DDP, which is recognised by the `Charge` in its ignore list.
 
-    It does for them what DDP does for the other parameters.
+    It does for the ignored tables what DDP does for the other parameters: it broadcasts rank 0's
+    weights at the first call, and averages the fused tables' gradients.
     """
 
     _ddp: Callable[[], Any] = record.nobody
     _is_due = False  # DDP expects a backward pass
-    _may_repeat = False  # so did the last call, which may have several
+    _may_repeat = False  # the last call expected one too, and may have several
 
     def __init__(self, model: nn.Module, weights: list[Tensor], name: Callable[[], Any]) -> None:
         super().__init__()

@@ -1,4 +1,8 @@
-"""A sharded module's call: the driver's stages, with the commit at the rows' owners."""
+"""A sharded module's forward. It has the stages of `_tables.driver`, but the rows' owners commit.
+
+A row's *owner* is the rank whose shard has it. Each rank sends the owners *requests*, each for one
+row or for the sum of several, and pools its result from their *replies*.
+"""
 
 from __future__ import annotations
 
@@ -34,7 +38,7 @@ _SIGNATURE = inspect.signature(Trainable.forward)
 
 
 def _whole(table: Any, rows: Matrix) -> Matrix:
-    """A stand-in with the whole table's shape, to check a call against."""
+    """A dummy with the unsharded table's shape, against which a call is checked."""
     if not (table._is_shard and isinstance(rows, Tensor)):
         return rows
     if table._has_raw_ids():
@@ -132,7 +136,7 @@ def forward(module: Sharded, arguments: tuple[Any, ...], keywords: dict[str, Any
 
 
 def _number(module: Sharded, tables: list[Trainable]) -> int:
-    """What tells this call from all others, and from one with other settings."""
+    """A checksum of this call's identity and settings, on which all the ranks must agree."""
     states = [
         (x.training, x._calls_change_it(), x._repeats_counted(), x._table_backend) for x in tables
     ]
@@ -146,7 +150,7 @@ def _pool(
     whole: dict[Any, Batch],
     dtype: torch.dtype,
 ) -> Tensor:
-    """The results side by side, of the sharded tables and of those that are whole on every rank."""
+    """Pool the features side by side, from the shards' replies and the replicated tables."""
     ready = {x: iter(driver.through_gates([x], partial(x._commit_batch, whole[x]))) for x in whole}
     rest = iter(sharded)
     lookups = [next(ready.get(x.table, rest)) for x in features]

@@ -25,7 +25,7 @@ class Choice(NamedTuple):
 
 
 def as_ours(table: Any) -> Trainable:
-    """The table, or for one of torch's a twin of our kind that has the same weight."""
+    """The table itself or, for one of torch's, a copy of our class that shares its weight."""
     if type(table) in OURS:
         table = copy.copy(table)
         table.__class__ = OURS[type(table)]
@@ -33,7 +33,10 @@ def as_ours(table: Any) -> Trainable:
 
 
 def choose(model: nn.Module, min_rows: int, is_strict: bool) -> Choice:
-    """Raises if a table cannot be sharded, unless it can stay whole and ``is_strict`` is off."""
+    """Sort the model's tables. One that cannot be sharded raises, or stays whole if allowed.
+
+    It may stay whole unless it is hashed or on the meta device, or ``is_strict`` is on.
+    """
     named = tables_of(model, True)
     if any(ranks.is_dtensor(p) for x in named.values() for p in x.parameters()):
         raise ValueError(WRAPPED)

@@ -22,7 +22,7 @@ from ._replies import Replies, WayBack
 
 
 class Use(NamedTuple):
-    """One feature's lookup among the replies of a table, which is given by its number."""
+    """One feature's lookup in the replies of a table, which is given by its number."""
 
     table: int
     weights: Tensor | None
@@ -31,14 +31,14 @@ class Use(NamedTuple):
 
 
 class Late(NamedTuple):
-    """Of a call whose exchange is to end the backward pass, what a repeat of it must keep."""
+    """What a call whose gradient exchange is delayed shares with its repeats by checkpointing."""
 
     number: int  # which orders the exchanges
     edges: list[Edge]  # by table
 
 
 def in_one_call(replies: Replies, uses: Sequence[Use], late: Late | None) -> Tensor | None:
-    """The results side by side from one native call and one node, or None if it cannot be."""
+    """Pool all the features in one native call and one autograd node, or return None."""
     learners = replies.learners()
     if not (replies.is_native and _torch.is_eager() and len(learners) in (0, len(replies.widths))):
         return None
@@ -82,7 +82,10 @@ def _every_row(grad: Tensor) -> Tensor:
 def _attach(
     results: tuple[Tensor, ...], replies: Replies, saved: Any, gradient: Any, late: Late | None
 ) -> tuple[Tensor, ...]:
-    """``gradient`` gives the replies', divided by the number of ranks, from the results'."""
+    """Attach the results to the shards' weights in the autograd graph.
+
+    ``gradient`` maps the results' gradients to the replies', divided by the number of ranks.
+    """
     learners = replies.learners()
     weights, _, _, sparse, names = zip(*(replies.shards[t] for t in learners), strict=True)
     backend = choose(names[0] if len(set(names)) == 1 else None, results[0], SUM)
@@ -106,7 +109,7 @@ def _sent(way: WayBack, gradient: Any, *grads: Tensor) -> tuple[Tensor, ...]:
 
 
 class _Uncopied(Native):
-    """The CPU back end for parts that nobody else can write, as those that have just arrived."""
+    """A CPU back end that defers parts uncopied: they have just arrived, and are not shared."""
 
     def keep(self, gradients: Sequence[Gradient]) -> Sequence[Gradient]:
         return gradients

@@ -1,6 +1,6 @@
-"""One call's collectives, each of which carries all its tables.
+"""The collectives of one sharded call. Each of them carries all the call's tables.
 
-What travels lies rank after rank, and within a rank table after table.
+A message is ordered by rank, and within a rank by table.
 """
 
 import weakref
@@ -16,13 +16,13 @@ from .._core import ranks
 from .._extension import ops
 
 Counts = list[list[int]]  # by rank, and then by table
-Flats = Sequence[Tensor]  # the other ranks' shares, and this rank's, which stays where it is
+Flats = Sequence[Tensor]  # two buffers: the other ranks' data, and this rank's, which is not sent
 
 
 class Layout(NamedTuple):
     """Where a message's requests lie, and so their replies. A table of width 0 takes no part."""
 
-    sizes: Tensor  # the last two, as the kernels take them
+    sizes: Tensor  # `requests` and `words` as one tensor, for the kernels
     rank: int
     requests: Counts
     words: Counts
@@ -59,9 +59,9 @@ def _layout(sizes: Tensor, rank: int) -> Layout:
 
 
 class Turn:
-    """A call's claim to a backward pass, which lasts as long as its graph can be run."""
+    """A token for a call's backward pass, which is registered while its graph can still be run."""
 
-    is_only = False  # no rank has had another on its group since this was made
+    is_only = False  # no rank has another in this group, so backward need not check the order
 
     def is_over(self) -> bool:
         return self not in _turns
@@ -71,7 +71,7 @@ _turns = weakref.WeakKeyDictionary[Turn, ranks.Group]()
 
 
 class Exchange(NamedTuple):
-    """What this rank asks of each rank, and is asked."""
+    """One call's all-to-all: what this rank requests of each rank, and they of it."""
 
     asking: Layout
     asked: Layout
@@ -88,7 +88,7 @@ class Exchange(NamedTuple):
         return [_all_to_all(replies[0], *splits, self.group), replies[1]]
 
     def to_owners(self, grads: Flats, widths: Sequence[int]) -> Flats:
-        """Raises if the ranks are not all in this call's backward pass."""
+        """Send the replies' gradients back. Raises unless all ranks are in this call's backward."""
         if not _torch.keeps_graph():
             _turns.pop(self.turn, None)
         if not (self.turn.is_only or len(self.asked.words) == 1):
@@ -102,7 +102,7 @@ class Exchange(NamedTuple):
 
 
 def agree(sizes: Tensor, call: int, error: Exception | None, group: ranks.Group) -> Exchange:
-    """Tell each rank what to expect, or that this rank's input was bad."""
+    """Exchange the message sizes. Raises on all ranks if any has an error, or another call."""
     world, group = len(sizes), group or dist.group.WORLD
     waiting = [turn for turn, own in _turns.items() if own is group]
     facts = torch.tensor([[[error is not None, call], [len(waiting), 0]]] * world, device="cpu")

@@ -123,7 +123,7 @@ def _shard_in_place(model: _Model, group: ranks.Group, min_rows: int, is_strict:
 
 
 def _check_swap(weight: Tensor, new: Tensor) -> None:
-    """Learn now if torch would refuse to give a Parameter other contents."""
+    """Raise now, before anything changes, if torch would refuse to swap this Parameter."""
     if guard := record.read(weight).guard():
         guard.lower()
     try:
@@ -137,7 +137,7 @@ def _check_swap(weight: Tensor, new: Tensor) -> None:
 
 
 def _can_draw(table: Any) -> bool:
-    """Whether it is on the meta device, and of a kind whose first values we know."""
+    """Whether a table is on the meta device, and of a kind that we know how to initialise."""
     weight = _torch.parameters(table).get("weight")
     return weight is not None and weight.is_meta and isinstance(as_ours(table), Trainable)
 
@@ -157,7 +157,7 @@ def _hand_over(made: dict[Any, Trainable], sharded: Container[Any]) -> None:
 
 
 def _become(module: nn.Module, sharded: Sharded) -> None:
-    """Turn the very object into the sharded one, so that nothing is left holding a stale table."""
+    """Turn the module object itself into the sharded one, so that no reference to it goes stale."""
     carry_over(module, sharded, with_backward=True, depth=2)
     public = {name: x for name, x in vars(module).items() if not name.startswith("_")}
     vars(sharded).update({name: x for name, x in public.items() if name not in SETTINGS})

@@ -42,5 +42,5 @@ class Names:
 
 
 def suffix(place: Place) -> str:
-    """How the entries of one rank's shard end."""
+    """The suffix of the checkpoint keys of one rank's shard."""
     return "" if place.world == 1 else f"@{place.rank}of{place.world}"

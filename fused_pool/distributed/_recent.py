@@ -1,6 +1,6 @@
-"""Sharded calls within DDP that activation checkpointing may repeat during backward.
+"""Remembers sharded calls within DDP, which activation checkpointing may repeat during backward.
 
-A collective of theirs would then cross those of DDP, so a repeat gets the first call's replies.
+A repeat's collectives would interleave with DDP's, so it reuses the first call's replies.
 """
 
 import itertools
@@ -20,7 +20,7 @@ _numbers = itertools.count()
 
 
 class Made(NamedTuple):
-    """One call."""
+    """A call that has been made, with all that its repeat needs."""
 
     requests: Requests
     replies: Replies
@@ -44,7 +44,7 @@ class Recent:
         return call
 
     def repeated(self, requests: Requests) -> Made | None:
-        """In a backward pass, the call that made these requests. Equal ones take turns."""
+        """In a backward pass, the earlier call with these requests. Equal calls take turns."""
         if _torch.backward_pass() == -1 or not self._calls:
             return None
         for number, call in reversed(list(enumerate(self._calls))):

@@ -1,4 +1,4 @@
-"""An owner's part in a call: it commits the ids that arrive, replies, and sums their gradients."""
+"""The owner's side of a sharded call: it commits incoming ids, replies, and sums the gradients."""
 
 from collections.abc import Iterable
 from functools import partial
@@ -23,7 +23,7 @@ _OPTIONS = Options(UNPOOLED, sparse=True)
 
 
 class Served(NamedTuple):
-    """One shard, as it replies."""
+    """What replying needs to know of one shard."""
 
     weight: Tensor
     unknown: int  # the row number of a raw id that has none, or NO_PADDING
@@ -33,14 +33,14 @@ class Served(NamedTuple):
 
 
 class _Inbox:
-    """The message that has arrived."""
+    """The requests that this rank has received from all the ranks, as one message."""
 
     def __init__(self, message: Tensor, exchange: Exchange) -> None:
         self.message, self._layout = message, exchange.asked
         self._parts: list[Tensor] = []
 
     def _shares(self, t: int) -> list[tuple[Tensor, Tensor]]:
-        """Each rank's lengths of sums or counts of repeats, if it has sent any, and its ids."""
+        """For table ``t``, each rank's bag lengths or repeat counts, if any, and its ids."""
         *_, requests, words = self._layout
         if not self._parts:
             sizes = zip(requests, words, strict=True)
@@ -52,7 +52,7 @@ class _Inbox:
         return list(zip(self._parts[2 * t :: step], self._parts[2 * t + 1 :: step], strict=True))
 
     def ids(self, t: int, most_repeats: int = 1) -> Tensor:
-        """Each request's id, and then their repeats, of a table that is asked for single rows."""
+        """The ids of table ``t``'s single-row requests, followed by their repeats."""
         repeats, ids = zip(*self._shares(t), strict=True)
         joined = torch.cat(ids)
         if most_repeats == 1:
@@ -61,14 +61,14 @@ class _Inbox:
         return torch.cat([joined, more])
 
     def requests(self, t: int, padding: int) -> list[Bags]:
-        """Each rank's requests, once they are by row number."""
+        """Each rank's requests as bags. Raw ids must have been replaced by row numbers."""
         return [
             Bags(ids, None, lengths, False, padding) if len(lengths) else _singly(ids, padding)
             for lengths, ids in self._shares(t)
         ]
 
     def replace_ids(self, t: int, rows: Tensor) -> Tensor:
-        """Put row numbers in place of raw ids. Returns those that it has used."""
+        """Overwrite table ``t``'s raw ids with the leading ``rows``, and return those."""
         start = 0
         for repeats, ids in self._shares(t):
             repeats.fill_(1)  # which from here on are the requests' lengths
@@ -116,7 +116,7 @@ class WayBack(NamedTuple):
     widths: list[int]
 
     def parts(self, flats: Flats) -> list[tuple[Product, ...]]:
-        """Each learning shard's gradient, as a part for each rank, from what its replies got."""
+        """Each trained shard's gradient, one part for each rank, from its replies' gradients."""
         pieces, gradients = self.exchange.asked.pieces(flats, self.widths), []
         for t, width in enumerate(self.widths):
             if width:
@@ -146,7 +146,7 @@ def serve(tables: list[Trainable], message: Tensor, exchange: Exchange) -> Repli
 def _commit(
     tables: list[Trainable], inbox: _Inbox, group: ranks.Group
 ) -> tuple[list[Served], dict[int, Tensor]]:
-    """The ids that have arrived are each shard's batch, which it checks and commits."""
+    """Have each shard check and commit the ids that it has received, as one batch."""
     batches, served, known = {}, [], {}
     for t, table in enumerate(tables):
         if table._shortcut_options() is None:

@@ -40,14 +40,14 @@ class Requests(NamedTuple):
 
 
 def _left_out(table: Trainable, lookup: Lookup) -> int | None:
-    """The id that is never asked for. An unpooled table's padding row is, if it has one."""
+    """The padding id, which is never requested. An unpooled table does request its padding row."""
     if table._has_raw_ids():
         return table.padding_idx
     return lookup.bags.padding if table._is_pooled and lookup.bags.padding != NO_PADDING else None
 
 
 def _may_sum(table: Trainable, lookups: list[Lookup]) -> bool:
-    """Whether owners may add up rows. They need no weights, and reply in the table's dtype."""
+    """Whether owners may send partial sums, which are unweighted and in the table's dtype."""
     rows, _, _, options = lookups[0]
     if not (table._is_pooled and rows.dtype is sum_dtype(rows.dtype)):
         return False

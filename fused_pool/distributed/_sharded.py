@@ -1,4 +1,4 @@
-"""A module whose rows are spread over the ranks."""
+"""The module that a table or collection becomes when it is sharded."""
 
 import copy
 from typing import Any
@@ -26,7 +26,7 @@ _ONE_SHARE = (
 
 
 class Sharded(nn.Module):
-    """What a sharded table or collection becomes. Its child is this rank's shard, named after it.
+    """A sharded table or collection. Its child is this rank's shard, named like ``rank0of2``.
 
     So the ranks' state dicts have different keys, and no tool can mistake them for replicas.
     """
@@ -84,7 +84,7 @@ class Sharded(nn.Module):
         super().__setattr__(name, value)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        stale = "columns", "_is_managed"  # which stored ones have
+        stale = "columns", "_is_managed"  # which old pickles have
         super().__setstate__({k: x for k, x in state.items() if k not in stale})
         self._mark_shards()
 

@@ -41,7 +41,7 @@ def describe_table(name: str, table: Trainable) -> str:
 
 
 def agree_on(lines: list[str], seeds: list[int], group: ranks.Group) -> tuple[int, list[int]]:
-    """Raise unless the ranks' descriptions are equal. Returns a token, and the first's seeds."""
+    """Raise unless the ranks' descriptions are equal. Returns rank 0's random token and seeds."""
     everyone = ranks.gather_objects((lines, secrets.randbits(62), seeds), group)
     described = [own for own, _, _ in everyone]
     if any(own != lines for own in described):
