@@ -1,4 +1,4 @@
-"""What a back end supplies, and all of it in plain tensor operations for any device."""
+"""The interface of a back end, with an implementation in plain tensor operations for any device."""
 
 import warnings
 from collections.abc import Iterator, Sequence
@@ -37,7 +37,7 @@ def _entries(bags: Bags, rows: int, dim: int) -> Entries:
 
 
 def scaled(sums: Tensor, bag: Tensor, weights: Tensor | None, mode: Mode) -> Tensor:
-    """Each bag's row over the mode's denominator, which comes from each entry's bag and weight."""
+    """Divide each bag's row by the mode's denominator, given each entry's bag and weight."""
     if mode.denominator is None:
         return sums
     dtype = widest_float(sums.device)
@@ -97,7 +97,7 @@ class Backend:
         return None
 
     def load(self) -> str | None:
-        """Get ready for calls, as a mere listing must not. Returns why it cannot, if so."""
+        """Load what calls need, which `unavailable` must not do. Returns why that fails, if so."""
         return self.unavailable()
 
     def refusal(self, table: Tensor, mode: Mode) -> str | None:
@@ -170,7 +170,7 @@ class Backend:
         return Rows(touched[None], sums)
 
     def keep(self, gradients: Sequence[Gradient]) -> Sequence[Gradient]:
-        """The same gradients, with parts that nothing the caller writes later can reach."""
+        """Copy the gradients for deferral, so that no later write by the caller reaches them."""
         products = [part for x in gradients for part in x.parts if isinstance(part, Product)]
         sums = iter(self.multiply(products) if products else ())
         return [
@@ -230,11 +230,11 @@ class Backend:
         return indices, sums.view(-1, *values.shape[1:])
 
     def update_at_once(self, updates: Sequence[Update]) -> bool:
-        """Apply updates whose gradients are unchecked: all, or none if any needs more work."""
+        """Check and apply all the updates, or return False with nothing changed."""
         return False
 
     def catch_up(self, lag: Lag, ids: Sequence[Tensor], rows: range) -> None:
-        """Bring a range of rows up to date, and those that some unchecked ids name."""
+        """Catch up a range of rows, and the rows of some ids, which may be out of range."""
         raise NotImplementedError(f"the {self.name} back end leaves no rows behind")
 
     def update(self, update: Update) -> None:

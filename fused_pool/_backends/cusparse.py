@@ -52,7 +52,10 @@ def _spread(bags: Bags, rows: int, dim: int) -> _Spread:
 
 
 def _run_starts(keys: Tensor, end: int) -> tuple[Tensor, Tensor]:
-    """Where runs of equal sorted keys start, as a longer mask, and how many lie below ``end``."""
+    """A mask of the starts of runs of equal sorted keys, and the count of runs below ``end``.
+
+    The mask has one more True at its end, which closes the last run.
+    """
     true = keys.new_ones(1, dtype=torch.bool)
     mask = torch.cat([true, keys[1:] != keys[:-1], true])
     return mask, mask.sum() - 1 - (keys[-1] == end).long()
@@ -83,7 +86,7 @@ def _merged(entries: _Spread, weights: Tensor | None, call: Suspect, by_row: boo
 
 @functools.cache
 def _spend_beta_warning() -> None:
-    """torch warns of a process's first CSR tensor, which our caller has not asked for."""
+    """Trigger, in silence, torch's one warning about CSR tensors: the user asked for none."""
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         torch.zeros(0, 0, device="cpu").to_sparse_csr()

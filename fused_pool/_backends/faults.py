@@ -30,7 +30,7 @@ is_in_use = False  # whether any kernel has been given flags
 
 
 class Counter(Protocol):
-    """Something on the host that counts steps, and cannot know which ones the device skipped."""
+    """A host-side count of steps, which must be corrected for those that the device skipped."""
 
     def forget_skipped_steps(self) -> None: ...
 
@@ -61,7 +61,7 @@ class Watch:
         return self.flags[device]
 
     def flags_for_call(self, calls: Sequence[Suspect], device: torch.device) -> Tensor:
-        """The flags for a lookup, which outside a block the caller must `check`."""
+        """The flags for a lookup. Outside `deferred_checks`, the caller must then `check`."""
         if self.depth:
             self.calls.append(calls)
         elif is_capturing(device):
@@ -137,7 +137,7 @@ def is_capturing(device: torch.device) -> bool:
 
 
 def may_wait(device: torch.device) -> bool:
-    """Whether the host is free to read from the device: outside any block and any capture."""
+    """Whether the host may sync with the device: outside `deferred_checks` and any capture."""
     return not (watch().depth or is_capturing(device))
 
 
@@ -159,7 +159,7 @@ def explain(bad_bounds: int, bad_id: int, calls: Sequence[Suspect]) -> None:
 
 
 def _before_other_steps(optimizer: Any, args: Any, kwargs: Any) -> Any:
-    """An optimizer that does not heed the flags would take the NaN, so wait and raise before it."""
+    """Sync and raise before an optimizer that ignores the flags, or it would step on NaN."""
     if not (own := watch()).depth or getattr(optimizer, "_heeds_flags", False):
         return None
     own.settle()

@@ -1,7 +1,7 @@
-"""Any number of idle steps in closed form. docs/idle-rows.md derives it.
+"""The data with which rows take any number of missed steps at once. docs/idle-rows.md derives it.
 
-A row's *age* is the number of steps that it has missed, and each age has a *line* of numbers that
-takes a row through all of them.
+A row's *stamp* is the step up to which it is current, and its *age* is the number of steps that it
+has missed. Each age has a *line* of coefficients that takes a row through all of them.
 """
 
 from typing import NamedTuple

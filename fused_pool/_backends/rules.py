@@ -22,7 +22,7 @@ class State(NamedTuple):
     name: str
     by_row: bool = False  # it has one number a row, and not one an element
     first: str | None = None  # the setting that has its first value, which is otherwise 0
-    only_with: str | None = None  # the number without which it is not kept, and is None
+    only_with: str | None = None  # a field of the rule. If that is 0, this state is None
 
 
 class Idle(Enum):
@@ -72,7 +72,7 @@ class Rule:
         return None
 
     def kept(self) -> list[State | None]:
-        """Its states, with None for each that these numbers do without."""
+        """The rule's states, with None for each that these settings do not need."""
         return [None if x.only_with and not vars(self)[x.only_with] else x for x in self.STATES]
 
 
@@ -201,7 +201,7 @@ class AmsGrad(Adam):
     STATES = *Adam.STATES, State("max_exp_avg_sq")
 
     def drift(self) -> Drift | None:
-        """After any step the square is at most its maximum, so that stays as it is."""
+        """As Adam's. An idle row's square only shrinks, so its maximum stays as it is."""
         if (own := super().drift()) is None:
             return None
         return own._replace(places=(0, 2, 1), scales=(1 - self.gain1, 1, self.beta2))
@@ -229,10 +229,11 @@ RULES = Sgd, Momentum, Adagrad, RowwiseAdagrad, RmsProp, Adam, AmsGrad, Ftrl
 
 
 class Clock(NamedTuple):
-    """What a step keeps on the device, if the host is not to wait for it.
+    """The counter that a step keeps on the device, so that the host need not sync.
 
-    With a rate, ``steps`` is the float64 number of those taken. The rule's numbers are then those
-    of a rate of 1, and the device works out the true ones. Without, it counts skipped ones.
+    With ``lr``, ``steps`` is the float64 count of steps taken. The rule's numbers are then those
+    for a learning rate of 1, and the device works out the true ones. Without ``lr``, ``steps``
+    counts the steps that were skipped after bad input.
     """
 
     steps: Tensor | None

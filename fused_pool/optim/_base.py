@@ -33,7 +33,7 @@ class Job(NamedTuple):
     plan: GroupPlan
     slot: Slot
     grad: Any
-    state: dict[Any, Any]  # its own if the slot has facts, and else yet to be kept
+    state: dict[Any, Any]  # the stored state if the slot has facts; else `_record` stores it
     step: int  # taken so far; if the device counts them, 1 stands for any number
     version: int
 
@@ -50,7 +50,7 @@ class RowOptimizer(StatefulOptimizer):
     _heeds_flags = True  # so `deferred_checks` need not wait before its step
 
     def _torch_settings(self, group: Group) -> Group:
-        """As plain numbers: torch's step refuses some tensors only midway."""
+        """The settings for torch's step as plain numbers, since it rejects some tensors midway."""
         names = "lr", "weight_decay", "maximize", "foreach", *self._torch_options
         return {x: float(group[x]) if isinstance(group[x], Tensor) else group[x] for x in names}
 
@@ -166,7 +166,7 @@ class RowOptimizer(StatefulOptimizer):
     def _sort_out(
         self, jobs: list[Job], trusting: bool
     ) -> tuple[list[Update], list[Job], list[Any]]:
-        """Our rules' updates, the jobs for torch's, and the journals that have been opened.
+        """Split the jobs into updates for our kernels and jobs for torch, and open the journals.
 
         When ``trusting``, row-sparse and deferred gradients are passed on for the kernel to check.
         """
@@ -238,7 +238,7 @@ class RowOptimizer(StatefulOptimizer):
         )
 
     def _is_for_torch(self, job: Job, rule: Rule, grad: Tensor, defers: bool) -> bool:
-        """Whether torch's rule takes a dense gradient. Raises if ours cannot either."""
+        """Whether torch's step is to apply this dense gradient. Raises if neither step can."""
         plan, parameter = job.plan, job.slot.parameter
         is_torchs = self._torch_function and not isinstance(rule, RowwiseAdagrad)
         if is_torchs and parameter.dtype not in HALF_DTYPES:
@@ -250,7 +250,7 @@ class RowOptimizer(StatefulOptimizer):
         return False
 
     def _check_replayable(self, jobs: list[Job]) -> None:
-        """Raise unless a CUDA graph of this step would take each later one rightly."""
+        """Raise unless replaying a CUDA graph of this step would be right for every later step."""
         if not all(map(self._is_replayable, jobs)):
             raise RuntimeError(
                 f"{type(self).__name__}.step() cannot be captured in a CUDA graph, which would "
@@ -292,7 +292,7 @@ _watched_step = _torch.untraced(torch.optim.Optimizer.profile_hook_step(RowOptim
 
 
 def _read(slot: Slot, rule: Rule, defers: bool, trusting: bool) -> tuple[Any, Rule]:
-    """A parameter's gradient and rule as an `Update` has them."""
+    """A parameter's gradient and rule, in the form that an `Update` takes."""
     parameter = slot.parameter
     pending = unmultiplied(parameter.grad) if defers else None
     # The number of an L2 term is read by the host, which a graph's replay would not do.
@@ -315,7 +315,7 @@ def _suits_our_kernel(parameter: Tensor, grad: Tensor) -> bool:
 
 
 def _own_pieces(parameter: Any, grad: Any, states: tuple[Any, ...]) -> tuple[Any, Any, Any]:
-    """This rank's pieces of DTensors."""
+    """This rank's local shards of a DTensor parameter, its gradient and its states."""
     grad = grad.redistribute(placements=parameter.placements).to_local()
     return parameter.to_local(), grad, tuple(x if x is None else x.to_local() for x in states)
 

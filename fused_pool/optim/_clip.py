@@ -34,7 +34,7 @@ def _of_each(parameters: list[Tensor]) -> dict[Tensor, Tensor | Rows]:
 
 
 def _gradient(parameter: Tensor) -> Tensor | Rows:
-    """A deferred gradient stays one, so that a dense table's is never written whole."""
+    """A gradient as a dense tensor or as summed rows. A deferred one stays so if it can."""
     pending = unmultiplied(parameter.grad)
     rows = pending.rows() if pending and pending.value.shape == parameter.shape else None
     return rows or checked_gradient(parameter)
@@ -61,7 +61,7 @@ def _writable(grads: dict[Tensor, Tensor | Rows]) -> list[tuple[Tensor, Tensor |
 
 
 def _store(parameter: Tensor, grad: Tensor | Rows, values: Tensor) -> None:
-    """Make ``values`` the gradient, unless they were changed where it holds them."""
+    """Make ``values`` the parameter's gradient, unless they already are, by an in-place change."""
     if isinstance(grad, Rows):
         grad = grad._replace(values=values)
         if (pending := unmultiplied(parameter.grad)) and pending.replace(grad):
@@ -77,7 +77,7 @@ def _store(parameter: Tensor, grad: Tensor | Rows, values: Tensor) -> None:
 
 
 def _is_unreadable(values: Tensor) -> bool:
-    """Whether they are on a GPU that the host is not to wait for now."""
+    """Whether the values are on a GPU that the host must not wait for now."""
     if faults.is_capturing(values.device):
         return True
     return faults.is_in_use and not faults.may_wait(values.device) and default(values).is_queued
@@ -99,7 +99,7 @@ def _factors(
 
 
 def _scale_together(grads: dict[Tensor, Tensor | Rows], factor: Tensor) -> None:
-    """Multiply them all, in one launch for each device and dtype."""
+    """Scale all the gradients, in one launch for each device and dtype."""
     writable, alike = _writable(grads), dict[Any, list[Tensor]]()
     for _, _, values in writable:
         alike.setdefault((values.device, values.dtype, type(values)), []).append(values)
@@ -110,7 +110,7 @@ def _scale_together(grads: dict[Tensor, Tensor | Rows], factor: Tensor) -> None:
 
 
 def _as_torch_gives(total: Tensor, values: list[Any]) -> Tensor:
-    """The norm of FSDP's gradients is a DTensor, too."""
+    """Wrap the norm in a DTensor if all the gradients are DTensors, as torch does."""
     if not (values and all(map(ranks.is_dtensor, values))):
         return total
     return type(values[0]).from_local(total, values[0].device_mesh)

@@ -1,4 +1,8 @@
-"""What an optimizer does so that the host need not wait for a GPU, and graphs can replay it."""
+"""Lets an optimizer step on a GPU without a host sync, and lets CUDA graphs replay the step.
+
+A parameter is *queued* if its back end works asynchronously. Such a step skips itself on the device
+after bad input, which the host learns of only later.
+"""
 
 from collections.abc import Sequence
 from typing import Any
@@ -81,7 +85,7 @@ def keep_rate(plan: GroupPlan, device: torch.device) -> None:
 
 
 def guard(updates: Sequence[Update], has_others: bool) -> None:
-    """Raise now for bad input so far, unless all of the step would skip itself after it."""
+    """Raise now for any bad input so far, unless the whole step would skip itself on the device."""
     watch = faults.watch()
     if unchecked := watch.unchecked():
         devices = {x.clock and x.parameter.device for x in updates}
@@ -94,7 +98,7 @@ def update_at_once(updates: Sequence[Update]) -> bool:
     by_device: dict[torch.device, list[Update]] = {}
     for update in updates:
         by_device.setdefault(update.parameter.device, []).append(update)
-    # What may be declined must go first, and only one device can.
+    # Declining must change nothing, so only the first device's batch may be one that can decline.
     batches = sorted(by_device.values(), key=_may_be_declined, reverse=True)
     if any(map(_may_be_declined, batches[1:])):
         return False

@@ -18,9 +18,10 @@ Shards = dict[ranks.Group, list[Tensor]]  # the sharded tables' parameters, by t
 
 
 def joint_norm(values: dict[Tensor, Tensor], shards: Shards, order: float) -> tuple[Tensor, float]:
-    """The norm of all the values as one vector, as a tensor that is to be multiplied by a number.
+    """The norm of all the values as one vector, as a tensor and a scale to multiply it by.
 
-    The number is 1 unless the values' powers leave their dtype's range. Then it is the largest.
+    The scale is 1 unless the values' powers leave their dtype's range. Then it is the largest
+    magnitude among them.
     """
     total = _joint(values, shards, order)
     if math.isinf(order) or total.is_meta:
@@ -36,7 +37,7 @@ def joint_norm(values: dict[Tensor, Tensor], shards: Shards, order: float) -> tu
 def unread_norm(
     values: dict[Tensor, Tensor], shards: Shards, order: float
 ) -> tuple[Tensor, Tensor]:
-    """The same norm without reading it, and once more in float64, where no square overflows."""
+    """The joint norm without a host sync, and again in float64, where no square overflows."""
     exact = _joint(values, shards, order, 1)
     is_double = any(x.real.dtype is torch.float64 for x in values.values())
     return exact if is_double else exact.float(), exact
@@ -49,7 +50,7 @@ def _norm(values: Tensor, order: float, unit: float | None) -> Tensor:
 
 
 def _piece(dtensor: Any) -> tuple[tuple[ranks.Group, ...], Tensor]:
-    """The groups whose ranks hold other elements of a DTensor, and this rank's."""
+    """The process groups over which a DTensor is sharded, and this rank's local shard."""
     if any(how.is_partial() for how in dtensor.placements):
         return (), dtensor.full_tensor()
     axes = zip(dtensor.device_mesh.get_all_groups(), dtensor.placements, strict=True)

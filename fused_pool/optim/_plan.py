@@ -1,4 +1,4 @@
-"""What an optimizer has checked of its groups and parameters, and need not check at every step."""
+"""An optimizer's *plan*: a cache of its checks, so that a step checks only what has changed."""
 
 from operator import attrgetter
 from typing import Any
@@ -13,19 +13,19 @@ facts_of = attrgetter("shape", "dtype", "device")  # all that the checks of a te
 
 
 class Slot:
-    """One parameter of a plan. It holds none of its state, which a program may move or free."""
+    """One parameter's entry in a plan. It holds no state, which a program may move or free."""
 
-    facts: list[Any] | None = None  # of it and its state, when they were last found fit
+    facts: list[Any] | None = None  # `facts_of` it and its state, when they last passed the checks
     is_queued = False  # a GPU steps it while the host goes on
-    is_capturable = False  # and keeps its count of steps
-    skips: Any = None  # else this has the count of those that it skipped
+    is_capturable = False  # the GPU also counts its steps
+    skips: Any = None  # otherwise, a `Skips` for the steps that the GPU has skipped
 
     def __init__(self, parameter: Tensor, number: int) -> None:
         self.parameter, self.number, self.record = parameter, number, record.hold(parameter)
 
 
 class GroupPlan:
-    """One group of a plan. It is current while the group has the very same objects."""
+    """One parameter group's entry in a plan. It is valid while the group has the same objects."""
 
     settings: tuple[Any, ...] = ()  # the group's values, once checked, if none can change in place
     names: tuple[str | None, ...] = ()  # of its rule's states; None for one that is not kept
@@ -49,7 +49,7 @@ class GroupPlan:
                 slot.facts = None
         self.names, self.seed, self.is_capturable = names, chosen["seed"], is_capturable
         self.defers = chosen["defer"] or is_capturable  # a graph cannot write a sparse gradient
-        # They tell backward to defer. Being out of date until the next step costs only speed.
+        # Claims tell backward to defer. Being out of date until the next step costs only speed.
         if self.defers != bool(self.claims):
             self.claims = tuple(record.claim(x.record) for x in self.slots if self.defers)
         own = (x for name, x in group.items() if not name.startswith("param"))

@@ -69,7 +69,7 @@ class StatefulOptimizer(torch.optim.Optimizer):
 
     def __init__(self, params: ParamsT, defaults: Group) -> None:
         self._check(defaults)
-        self._early: dict[int, Any] = {}  # states that only stand in until a first step
+        self._early: dict[int, Any] = {}  # states allocated early, which a first step replaces
         super().__init__(params, defaults)
         self._allocate_if_widened()
         self._make_plan()
@@ -116,7 +116,7 @@ class StatefulOptimizer(torch.optim.Optimizer):
             self._make_plan()
 
     def _tidy(self, group: Group) -> None:
-        """Leave a group the keys of ours that it needs."""
+        """Give a group its implied settings, and drop this package's keys that it does not need."""
         group.pop("format_version", None)
         group.update(self._implied)
         if not (group.get("seed") or self.defaults["seed"]):
@@ -131,7 +131,11 @@ class StatefulOptimizer(torch.optim.Optimizer):
         self._plan = plan
 
     def _allocate_if_widened(self) -> None:
-        """Lacking state, torch.distributed.checkpoint sets gradients of the parameters' dtype."""
+        """Allocate state early if a half-precision parameter has a float32 gradient.
+
+        Finding no state, `torch.distributed.checkpoint` would take a step to make it, with
+        gradients of the parameter's dtype, which such a parameter refuses.
+        """
         parameters = [p for group in self.param_groups for p in group["params"]]
         if any(map(_has_wider_gradient, parameters)) and not any(p.is_meta for p in parameters):
             self._early |= self._allocate(lambda parameter: parameter.requires_grad)
@@ -149,7 +153,7 @@ class StatefulOptimizer(torch.optim.Optimizer):
     def _checked_state(
         self, group: Group, parameter: Tensor, is_capturable: bool
     ) -> dict[str, Any]:
-        """A parameter's own state if it is fit; else one for the step to keep if it succeeds."""
+        """A parameter's state if it is usable; else a new one, to be kept if the step succeeds."""
         old = self.state.get(parameter, {})
         counts = self._counts_steps or "step" in old or parameter.dtype in HALF_DTYPES
         if self._early.pop(id(parameter), None) is old and not old["step"]:
@@ -275,7 +279,7 @@ def new_state(kind: State, parameter: Tensor) -> Tensor:
 
 
 def _resized(state: Tensor, table: Tensor) -> Tensor:
-    """A state by row, for a hashed table that may have been loaded from another capacity."""
+    """Fit a per-row state to a hashed table that may have been loaded from another capacity."""
     index = record.read(table).index()
     if index and index.origin and index.origin[0] == len(state):
         return moved(lambda _: state.detach(), index.origin[1], len(table))

@@ -1,8 +1,8 @@
 """The backward product, over entries that are sorted by row. It uses no atomics.
 
-A group is cut, from its start, into pieces of 64 entries and of 4096. The pieces are summed first,
-all in parallel; a group then adds its pieces and its last few entries, in a fixed order. So a hot
-row is spread over the whole device, and gives the same bits in every run.
+A *group*, the entries of one row, is cut from its start into pieces of 64 entries and of 4096. The
+pieces are summed first, all in parallel; a group then adds its pieces and its last few entries, in
+a fixed order. So a hot row is spread over the whole device, and gives the same bits in every run.
 """
 
 import functools
@@ -223,7 +223,7 @@ def add_sums(jobs: Jobs, span: Span, *output: int) -> int:
 
 
 def write_sums(spans: Sequence[Span], counts: Sequence[int] | None) -> list[Rows]:
-    """The sum of each row of each table. Without the numbers of rows, they are padded."""
+    """Sum each row of each table. Without ``counts`` of their rows, the results are padded."""
     jobs, results = Jobs(spans[0].entries.keys.device), []
     for number, span in enumerate(spans):
         count = min(span.size, span.rows) if counts is None else counts[number]

@@ -30,8 +30,8 @@ class Entries(NamedTuple):
     sources: Tensor  # the address of each entry's row of the upstream gradient
     order: Tensor  # each entry's place before sorting, by which the rest are listed
     weights: Tensor | None
-    argmax: Tensor | None  # the address of its bag's row of that, or 0
-    positions: Tensor | None  # its own, to compare with the argmax
+    argmax: Tensor | None  # the address of each entry's bag's row of the argmax, or 0
+    positions: Tensor | None  # each entry's position in its ids, to compare with the argmax
 
 
 class Span(NamedTuple):
@@ -52,7 +52,7 @@ class _Job(NamedTuple):
     base: int
     flags: int
     grad: int
-    row_bytes: int  # from one row of that to the next
+    row_bytes: int  # from one row of `grad` to the next
     dim: int
     weights: int
     argmax: int

@@ -1,4 +1,4 @@
-"""Makes plain sums of products: copies whose upstream gradients have their denominators applied."""
+"""Copies deferred products, and divides their upstream gradients so that each is a plain sum."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple

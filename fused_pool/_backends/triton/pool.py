@@ -226,7 +226,7 @@ def _slots(layout: Layout, total: int) -> int:
 def _job(
     lookup: Lookup, table: Tensor, out: tuple[int, ...], slots: int, alive: list[Any]
 ) -> tuple[int, ...]:
-    """A `_Job` without its flags. ``out`` is its result, that one's stride, and its argmax."""
+    """A `_Job` without its flags. ``out`` has its fields ``out``, ``out_stride`` and ``argmax``."""
     mode, weights, dim = lookup.options.mode, lookup.weights, lookup.table.shape[1]
     if mode not in _MODES:
         raise ValueError(f"the Triton kernels have no mode {mode.name!r}")

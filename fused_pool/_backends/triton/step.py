@@ -55,7 +55,7 @@ def _to_sum(update: Update) -> Gradient | None:
 
 
 def step(updates: Sequence[Update]) -> bool:
-    """`Backend.update_at_once`. It waits only to check a sparse tensor outside a block."""
+    """`Backend.update_at_once`. It syncs only to check a sparse tensor, where the host may wait."""
     device = updates[0].parameter.device
     if not all(_fits(update, device) for update in updates):
         return False
@@ -89,7 +89,7 @@ def step(updates: Sequence[Update]) -> bool:
 def _walkable(
     tensor: Tensor, copies: list[tuple[Tensor, Tensor]], has_gaps: bool = False
 ) -> Tensor:
-    """The tensor if the kernels can write it as it lies, and else a copy to be written back."""
+    """The tensor if the kernels can write its layout, and else a copy to be written back."""
     if (has_gaps or tensor.is_contiguous()) and not tensor.is_neg():
         return tensor
     copies.append((tensor.detach(), copy := tensor.detach().resolve_neg().contiguous()))

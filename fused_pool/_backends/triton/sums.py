@@ -92,7 +92,7 @@ def summed(gradients: Sequence[Gradient], flags: Tensor) -> list[Rows]:
 
 
 def exact(gradients: Sequence[Gradient], device: torch.device) -> list[Rows]:
-    """Each gradient's rows, with none to spare. It waits for their number, and raises a fault."""
+    """Each gradient's rows, unpadded. It syncs to read their number, and raises for bad input."""
     flags = (own := watch()).flags_on(device)
     spans, counts = sorted_entries(gradients, flags), {}
     products = [x for g in gradients for x in g.parts if isinstance(x, Product)]
