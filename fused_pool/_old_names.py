@@ -29,15 +29,15 @@ MOVED = {
 
 
 class _Calls(OrderedDict[Any, Any]):
-    """A stored table's recent calls, which it drops."""
+    """Unpickles an old table's record of recent calls, which the table then drops."""
 
 
 def Seal(*_: Any) -> None:
-    """A stored table's marks on its rows, which it drops."""
+    """Unpickles an old table's marks on its rows as None, since they are no longer used."""
 
 
 def IdMap(capacity: int, threshold: int, state: Any) -> Any:
-    """A stored table's map: the entries that become its buffers."""
+    """Unpickles an old table's id map as the entries that become its buffers."""
     return state
 
 

@@ -30,7 +30,11 @@ turned_off: dict[str, list[str]] = {}  # each shortcut that is off, and the name
 
 
 def _find(path: str, shortcut: str | None = None, otherwise: Any = None) -> Any:
-    """``torch.<path>``. If it is missing: ``otherwise``, or without a shortcut, a call's error."""
+    """Look up ``torch.<path>``, with a fallback for a release that lacks it.
+
+    If the name only serves a ``shortcut``, that is noted as off, and the fallback is ``otherwise``.
+    Else the fallback is a function that raises when it is called.
+    """
 
     def missing(*_: Any) -> None:
         raise NotImplementedError(f"this needs torch.{path}, which torch {torch.__version__} lacks")
@@ -103,7 +107,7 @@ no_torch_function = _find("_C._disabled_torch_function_impl")
 # Names of attributes.
 VERSION, PARAMETERS, BUFFERS, MODULES = "_version", "_parameters", "_buffers", "_modules"
 _modes = _find("utils._python_dispatch._get_current_dispatch_mode_stack")
-backward_pass = _find("_C._current_graph_task_id")  # the number of this thread's, or -1
+backward_pass = _find("_C._current_graph_task_id")  # the id of this thread's pass, or -1
 below_autograd = _find("_C._AutoDispatchBelowAutograd")
 set_forward_ad = _find("autograd.forward_ad._set_fwd_grad_enabled")
 at_one_level = _find("_functorch.utils.enable_single_level_autograd_function")  # of torch.func
@@ -128,7 +132,7 @@ is_view = _find("Tensor._is_view")
 sparse_values = _find("Tensor._values")
 unscale = _find("_amp_foreach_non_finite_check_and_unscale_")
 DDP_IGNORES = "_ddp_params_and_buffers_to_ignore"  # an attribute of the model
-WRAPPER_PREFIXES = "_orig_mod.", "_checkpoint_wrapped_module."  # which keys get from torch's
+WRAPPER_PREFIXES = "_orig_mod.", "_checkpoint_wrapped_module."  # which torch's wrappers add
 fake_mode = _find("_guards.detect_fake_mode")
 FakeTensor = _find("_subclasses.FakeTensor")
 tensor_hooks = attrgetter("_backward_hooks")
@@ -164,7 +168,7 @@ def is_eager(unprofiled: bool = False) -> bool:
 
 
 def is_observed() -> bool:
-    """Whether dispatch modes look on, as FlopCounterMode does, and none of them traces."""
+    """Whether dispatch modes are active that only observe, as FlopCounterMode does."""
     if not (_SEES_TRANSFORMS and _dispatch_modes()):
         return False
     return not any(mode.is_infra_mode() for mode in _modes())
@@ -176,7 +180,7 @@ def may_be_recomputed() -> bool:
 
 
 def is_within_more() -> bool:
-    """Whether a backward pass, DDP's forward pass or activation checkpointing may be at work."""
+    """Whether this may be inside a backward pass, DDP's forward or activation checkpointing."""
     if backward_pass() != -1 or _saving_hooks(True) is not None or _DDP._active_ddp_module:
         return True
     return not (_allows_tangents() or torch.is_inference_mode_enabled())
@@ -225,7 +229,7 @@ def is_compiler_running() -> bool:
 
 
 def is_asked_for_export() -> bool:
-    """Whether `torch.export` is at work, or `torch.jit.script` has called this one's caller."""
+    """Whether `torch.export` is running, or `torch.jit.script` called this function's caller."""
     module = sys._getframe(2).f_globals.get("__name__")
     return module == "torch.jit._recursive" or torch.compiler.is_exporting()
 
@@ -238,7 +242,7 @@ def called_while_tracing(function: _F) -> _F:
 
 @called_while_tracing
 def is_exporting() -> bool:
-    """Whether torch.export is at work. 2.11 would trace that as True."""
+    """Whether torch.export is running. Traced directly, 2.11 would always answer True."""
     return torch.compiler.is_exporting()
 
 
@@ -290,7 +294,7 @@ def bare(operator: Any) -> Callable[..., Any]:
 
 
 def reshape_own(tensor: Tensor, shape: tuple[int, ...]) -> Tensor:
-    """A tensor that nothing else refers to, in another shape. Autograd takes it for no view."""
+    """Reshape a tensor that nothing else refers to, so that autograd does not see a view."""
     if isinstance(shape[-1], Tensor):  # torch.jit.trace's sizes, which torch.ops would freeze
         return tensor.view(shape)
     return torch.ops.aten._unsafe_view.default(tensor, shape)
@@ -302,12 +306,15 @@ def version(tensor: Tensor) -> int:
 
 
 def has_aliases(tensor: Tensor, known: int = 0) -> bool:
-    """Whether any but so many other tensors lie on its memory. Its storage object is a user too."""
+    """Whether more than ``known`` other tensors share this tensor's memory.
+
+    The tensor itself and its Python storage object are the first two users.
+    """
     return _storage_users(tensor.untyped_storage()._cdata) > 2 + known
 
 
 def is_held_natively(tensor: Tensor) -> bool:
-    """Whether native code holds it, as a script module, a DLPack capsule or a live graph may."""
+    """Whether native code holds a tensor, as a script module, DLPack or a live graph may."""
     if not tensor.requires_grad:
         return _users(tensor) > 1
     _node = accumulator(tensor)
@@ -327,7 +334,7 @@ def accumulator(leaf: Tensor) -> Any:
 
 
 def is_private(tensor: Tensor) -> bool:
-    """Whether torch allocated its memory, and has given it to no other process."""
+    """Whether torch allocated a tensor's memory, and has shared it with no other process."""
     storage = tensor.untyped_storage()
     if not tensor.is_cpu:
         sent = list(torch.multiprocessing.reductions.shared_cache.values())
@@ -369,7 +376,7 @@ def buffers(module: nn.Module) -> dict[str, Any]:
 
 
 def stored_tensors(module: nn.Module) -> dict[str, Any]:
-    """Its own parameters, and the buffers that its state dict has."""
+    """A module's own parameters, and those of its buffers that are in its state dict."""
     own = (*module._parameters.items(), *module._buffers.items())
     return {k: x for k, x in own if x is not None and k not in module._non_persistent_buffers_set}
 
@@ -429,16 +436,16 @@ def with_last_load_hook(owner: Any, hook: Any, load: Callable[[], None]) -> None
 
 
 def after_accumulation(parameter: Tensor, hook: Callable[[Tensor], None]) -> Any:
-    """Add a hook on its ``.grad``, also if `swap_tensors` has parted it from its dict of them."""
+    """Add a post-accumulate-grad hook that fires even after `swap_tensors`."""
     handle = parameter.register_post_accumulate_grad_hook(hook)
     rejoin_hooks(parameter)
     return handle
 
 
 def rejoin_hooks(parameter: Tensor) -> list[dict[int, Any]]:
-    """Join a parameter to the dicts of its gradient's hooks, as `swap_tensors` does not.
+    """Register a parameter's dicts of gradient hooks again, and return those that it has.
 
-    Returns those that it has.
+    After `swap_tensors`, the hooks in those dicts no longer fire.
     """
     found = []
     for name in "_backward_hooks", "_post_accumulate_grad_hooks":
@@ -449,12 +456,12 @@ def rejoin_hooks(parameter: Tensor) -> list[dict[int, Any]]:
 
 
 def set_turn(node: Any, number: int) -> None:
-    """Of the nodes that are ready, autograd runs the one with the highest number first."""
+    """Set a node's sequence number. Of the ready nodes, autograd runs the highest first."""
     node._set_sequence_nr(number)
 
 
 def backward_inputs(given: Any) -> Any:
-    """The ``inputs`` of the `torch.autograd.backward` that is asking a subclass, as a sequence.
+    """The ``inputs`` of the `torch.autograd.backward` that called a subclass, as a sequence.
 
     2.11 passes on what it was given, even an iterator that it has used up.
     """

@@ -70,7 +70,7 @@ class Bags(NamedTuple):
 
 
 class Singles(Bags):
-    """The bags of an unpooled call. Their last axis is ours, so no message names it."""
+    """The bags of an unpooled call. Their last axis was added by us, so errors do not name it."""
 
     __slots__ = ()
 

@@ -1,4 +1,4 @@
-"""For the stages that replace ids: takes a batch's ids out of their bags, and puts rows in."""
+"""Takes a batch's ids out of their bags, and puts row numbers back, for tables that remap ids."""
 
 from typing import Any
 
@@ -28,9 +28,9 @@ class Batch:
         return self._ids
 
     def with_rows(self, table: Matrix, rows: Tensor, has_gaps: bool) -> list[Lookup]:
-        """The lookups on ``table``, with one of its ``rows`` for each of `ids`.
+        """The same lookups on ``table``, with each of `ids` replaced by its entry in ``rows``.
 
-        With ``has_gaps``, the number of its rows may stand among them, to leave an id out.
+        With ``has_gaps``, an entry may be the table's number of rows, which leaves that id out.
         """
         results, gap = [], table.shape[0]
         rows = rows if table.is_cpu else rows.to(table.device)
@@ -49,7 +49,7 @@ class Batch:
 
 
 def with_sorted_ids(bags: Bags, known: Tensor, size: Any, padding: int | None) -> Bags:
-    """Each id's place among the first ``size`` sorted ones, in operations that can be exported."""
+    """Replace each id by its place among the first ``size`` sorted ``known`` ids, exportably."""
     ids, rows = bags.ids.long(), int(known.shape[0])
     place = torch.zeros_like(ids)
     for bit in reversed(range((rows - 1).bit_length())):  # bisection, which ONNX does not have

@@ -1,8 +1,9 @@
-"""Changes of several steps that neither an interrupt nor another thread sees half made.
+"""Atomic changes: neither an interrupt nor another thread ever sees one half made.
 
-A change is prepared as a list of steps, which may fail and alters nothing. `commit` then runs them
-in one native call. Python handles signals only between its own instructions, so a step must be a
-native function with its arguments bound, and must need no memory to speak of.
+A change is first *prepared* as a list of *steps*, which may fail but alters nothing. `commit` then
+runs the steps in one native call. Python handles signals only between its own instructions, so a
+step must be a native function with its arguments bound, and must need almost no memory. A table's
+*gate* is its lock, with a *generation* number that every change advances.
 """
 
 import os
@@ -49,13 +50,13 @@ def setting(holder: Any, **values: Any) -> Steps:
 
 
 def noting_version(holder: Any, name: str, tensor: Any) -> Steps:
-    """The step that sets an attribute to the version that the tensor will have by then."""
+    """The step that sets an attribute to the tensor's version, as read when the step runs."""
     note = partial(next, map(partial(setattr, holder, name), map(version_of, [tensor])))
     return [] if tensor is None or tensor.is_inference() else [note]
 
 
 def commit(steps: Steps, gates: Sequence[Gate] = ()) -> None:
-    """Take all of the steps at once. The locks of the gates must be held."""
+    """Run all of the steps atomically. The locks of the gates must be held."""
     for gate in gates:
         move, after = partial(setattr, gate, "generation"), gate.next_generation()
         steps = [partial(move, after - 1), *steps, partial(move, after)]
@@ -64,7 +65,7 @@ def commit(steps: Steps, gates: Sequence[Gate] = ()) -> None:
 
 
 def holding(gates: Sequence[Gate], action: Callable[[], _T]) -> _T:
-    """Run the action on whole tables, which no other thread changes meanwhile."""
+    """Run the action under the gates' locks, so that no other thread changes those tables."""
     if len(gates) == 1:
         with gates[0].lock:
             return action()
@@ -79,7 +80,7 @@ def _holding(gates: Sequence[Gate], action: Callable[[], _T]) -> _T:
 
 
 def reading(gates: Sequence[Gate], action: Callable[[], _T]) -> _T:
-    """As `holding`, for an action that changes nothing, and so may run beside others."""
+    """Run a read-only action without locks, and again under them if a table changed meanwhile."""
     before = list(map(_generation, gates))
     if not any(x & 1 for x in before):
         try:
@@ -94,7 +95,7 @@ def reading(gates: Sequence[Gate], action: Callable[[], _T]) -> _T:
 
 
 def _renew_locks() -> None:
-    """A child lacks the threads that held them."""
+    """Give a forked child new locks, since it lacks the threads that held the old ones."""
     _COMMITTING.release()
     for gate in list(_gates):
         gate.lock = threading.RLock()

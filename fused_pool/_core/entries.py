@@ -9,7 +9,7 @@ from .bags import NO_PADDING, Bags
 
 
 class Entries(NamedTuple):
-    """The matrix in COO form, bag by bag and with padding. All three are int64 and as long."""
+    """The bags × rows matrix in COO form, bag by bag, with padding: three int64 vectors."""
 
     bag: Tensor
     row: Tensor

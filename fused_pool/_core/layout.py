@@ -46,7 +46,7 @@ WHOLE = Place(0, 1)
 
 
 def moved(read: Callable[[int], Tensor], moves: Moves, rows: int) -> Tensor:
-    """This rank's shard of a tensor that has an entry a row. It holds one old shard at a time."""
+    """Build this rank's shard of a per-row tensor, reading one old rank's shard at a time."""
     result = None
     for rank in moves or [0]:
         old = read(rank).to_dense()

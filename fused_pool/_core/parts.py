@@ -1,4 +1,4 @@
-"""A table's gradient before it is written out: a list of parts, each a record of tensors."""
+"""A table's gradient before it is written out as a tensor: a list of *parts*, which sum to it."""
 
 from typing import NamedTuple, TypeAlias
 
@@ -44,7 +44,7 @@ def unpadded(rows: Rows, table_rows: int) -> Rows:
 
 
 class Erasure(NamedTuple):
-    """Rows that lose what the parts before have given them, as evicted ones must."""
+    """Rows whose gradient from all the earlier parts is dropped, as it must be on eviction."""
 
     indices: Tensor  # [n], int64
 
@@ -53,7 +53,7 @@ Part: TypeAlias = Product | Rows | Erasure
 
 
 class Gradient(NamedTuple):
-    """The sum of some parts, at least one of which is no erasure, and the tensor that it makes."""
+    """Some parts, of which at least one is no erasure, and the format of their sum's tensor."""
 
     parts: tuple[Part, ...]
     shape: tuple[int, int]
@@ -64,5 +64,5 @@ class Gradient(NamedTuple):
         return self.parts[0][0].device
 
     def ids(self) -> list[Tensor]:
-        """Unchecked ids, among which are those of all the rows that it lists."""
+        """Id tensors that cover all the listed rows. They may also hold padding or bad ids."""
         return [x.bags.ids if isinstance(x, Product) else x.indices for x in self.parts]

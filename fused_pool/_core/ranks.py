@@ -24,13 +24,13 @@ def is_dtensor(tensor: Any) -> bool:
 
 
 def is_in_ddp(weight: Tensor) -> bool:
-    """Whether DDP may keep copies of it on other ranks. It tells nobody, but holds the weight."""
+    """Whether DDP may be replicating this weight. The only sign is that native code holds it."""
     has_ranks = weight.requires_grad and dist.is_available() and dist.is_initialized()
     return has_ranks and dist.get_world_size() > 1 and _torch.is_held_natively(weight)
 
 
 def _backends(group: Group) -> dict[str, str]:
-    """By the type of device. The group's name does not tell: it may be "undefined"."""
+    """The group's back end for each type of device. Its own name may be just "undefined"."""
     return dict(pair.split(":") for pair in dist.get_backend_config(group).split(","))
 
 
@@ -48,7 +48,7 @@ def device_of(group: Group) -> torch.device:
 
 
 def carrier(tensors: Sequence[Tensor], group: Group) -> torch.device:
-    """Where one message of these tensors lies: with them, if they lie where the group can send."""
+    """The device for one message of these tensors: their own, if the group can send from it."""
     first, *others = {x.device for x in tensors}
     return first if not others and first.type in _backends(group) else device_of(group)
 
@@ -78,7 +78,7 @@ def gather(tensor: Tensor, group: Group) -> list[Tensor]:
 
 
 def gather_ragged(flat: Tensor, sizes: Sequence[int], group: Group) -> list[Tensor]:
-    """Each rank's vector, whose ``sizes`` all know."""
+    """All-gather vectors of different lengths. Every rank must know all the ``sizes``."""
     padded = torch.cat([flat, flat.new_zeros(max(*sizes, 1) - len(flat))])
     return [x[:size] for x, size in zip(gather(padded, group), sizes, strict=True)]
 

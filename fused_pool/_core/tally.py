@@ -4,7 +4,11 @@ from threading import get_ident
 
 
 class Tally:
-    """A sum for each thread. A repeated call counts once, and a failed one not at all."""
+    """A counter with a sum for each thread.
+
+    A call `propose`s its count, and `confirm` adds that once the call has succeeded. So a retried
+    call counts once, and a failed one not at all.
+    """
 
     def __init__(self) -> None:
         self._proposed: dict[int, int] = {}

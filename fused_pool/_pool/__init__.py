@@ -1,1 +1,1 @@
-"""One checked call, routed and differentiated. `route` chooses among the others."""
+"""Computes and differentiates one checked lookup. `route` chooses which module does that."""

@@ -23,11 +23,11 @@ from .._weight.published import PublishedWeight
 from . import direct_gpu, eager
 
 BOUNDS = Tensor, type(None)  # the types of offsets and lengths that it takes
-GAPS = object()  # in place of padding_idx: the number of rows stands for an id that is left out
+GAPS = object()  # as padding_idx: an id equal to the number of rows is left out
 
 
 def _is_for_mkl(table: Tensor, options: Options) -> bool:
-    """Whether the call names MKL, and there is nothing to load or to say first."""
+    """Whether the call names MKL, and MKL can serve it with no error or warning."""
     mkl = BACKENDS["mkl"]
     is_named = options.backend == "mkl" and not torch.are_deterministic_algorithms_enabled()
     return is_named and not (mkl.refusal(table, options.mode) or mkl.load())
@@ -36,7 +36,7 @@ def _is_for_mkl(table: Tensor, options: Options) -> bool:
 def pool(
     calls: Iterable[tuple[Any, ...]], is_alone: bool = True, is_seen: bool = True
 ) -> Tensor | None:
-    """The results of some calls, side by side.
+    """Pool some calls side by side, or return None if they need a longer route.
 
     A call is a table's rows, the fields of `Call`, ``padding_idx``, and its options or None.
     """

@@ -20,7 +20,7 @@ _STRIDED = torch.strided
 
 
 def _is_usual(lookup: Lookup, device: torch.device, dtype: torch.dtype) -> bool:
-    """Whether `read_call` would give this very lookup, with that device and dtype."""
+    """Whether `read_call` would accept this lookup unchanged, on this device and in this dtype."""
     table, weights, (ids, offsets, lengths, _, _), options = lookup
     for x in stored(table), ids, offsets, weights:
         if x is not None and (x.layout is not _STRIDED or x.is_nested or x.device != device):

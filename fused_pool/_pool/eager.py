@@ -29,7 +29,7 @@ def pool(lookups: Sequence[Lookup]) -> Tensor:
 
 
 def pool_guarded(lookup: Lookup, rows: Tensor) -> Tensor:
-    """The lookup of a guarded weight, whose kernels get these plain rows in its place."""
+    """Look up a guarded weight. The kernels read ``rows``, its plain alias, in its place."""
     backend = choose_many([lookup.options], rows)
     with without_subclasses():
         learns = torch.is_grad_enabled() and lookup.table.requires_grad
@@ -40,7 +40,7 @@ def pool_guarded(lookup: Lookup, rows: Tensor) -> Tensor:
 def record_guarded(
     out: Tensor, all_argmax: Sequence[Tensor | None], lookup: Lookup, backend: Backend
 ) -> Tensor:
-    """`record` for a guarded weight, which other threads may use as they would a plain one."""
+    """`record` for a guarded weight, made safe against deadlock with other threads' use of it."""
     _node = accumulator(stored(lookup.table))
     return record(out, all_argmax, [lookup], backend)
 
@@ -59,7 +59,7 @@ def pool_on(backend: Backend, lookups: Sequence[Lookup], learns: bool) -> Tensor
 def record(
     out: Tensor, all_argmax: Sequence[Tensor | None], lookups: Sequence[Lookup], backend: Backend
 ) -> Tensor:
-    """Put the lookups' result into the graph."""
+    """Attach the lookups' result to the autograd graph."""
     tables: list[Any] = []
     saved: list[Tensor | None] = []
     sparse, features, widths = [], [], []

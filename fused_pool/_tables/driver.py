@@ -61,7 +61,7 @@ def why_untraced(table: "Table", weight: Tensor) -> str | None:
 
 
 def untraced(call: Callable[..., Tensor]) -> dict[str, Callable[..., Tensor]]:
-    """The call outside the graph, by the reason."""
+    """For each reason, a wrapper that runs ``call`` outside torch.compile's graph."""
     reasons = RAW_IDS, _LIVE, route.SPARSE, route.DEFERRED
     return {why: _torch.untraced_because(why, call) for why in reasons}
 
@@ -103,7 +103,7 @@ def through_gates(tables: Sequence["Table"], call: Callable[[], _T]) -> _T:
 
 
 def _confirmed(tables: Sequence[Any], call: Callable[[], _T]) -> _T:
-    """Make a call that changes nothing. Raise if another process changes a table meanwhile."""
+    """Make a read-only call. Raise if another process changes a table meanwhile."""
     for table in tables:
         table._confirm_rows()
     out, before = call(), [table._table_gate.generation for table in tables]

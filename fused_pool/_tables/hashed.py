@@ -36,7 +36,7 @@ _SETTINGS = "padding_idx", "sparse", "admit_after", "init_std", "shrink_on_load"
 
 
 class _CallableBuffer:
-    """A method that has a buffer's name. It gives that buffer, as a tensor that can be called."""
+    """Lets a method share a buffer's name: the attribute is that buffer, made callable."""
 
     class Bound(Tensor):
         __torch_function__ = _torch.no_torch_function
@@ -54,7 +54,7 @@ class _CallableBuffer:
 
 
 class _Hashed(HashedEdits, is_base=True):
-    """All of a hashed table but whether it pools."""
+    """The base of both hashed tables, which differ only in whether they pool."""
 
     seed: Any
 
@@ -229,7 +229,7 @@ class _Hashed(HashedEdits, is_base=True):
         return [x if eager.is_plain(table, rows, x.weights) else _on_a_copy(x) for x in lookups]
 
     def _prepare_rows(self, ids: Tensor) -> Callable[[], Found]:
-        """Check and prepare all that a batch does to the table. The result commits that."""
+        """Check and prepare a batch's changes to the table. Returns a function that commits."""
         index, weight = self._id_index, _torch.parameters(self)["weight"]
         changes, is_repeat = self._calls_change_it(), _torch.backward_pass() != -1
         learns = weight.requires_grad and (
@@ -261,7 +261,7 @@ class _Hashed(HashedEdits, is_base=True):
         return finish
 
     def _settle(self, weight: Tensor, changes: bool, learns: bool) -> None:
-        """Look for what may have been done to the table since a call last did."""
+        """Check for what may have happened since the last call: a load, a new weight, an init."""
         index = self._id_index
         if records.get(id(weight), nobody)() is not index.record:
             index.attach(weight)  # the Parameter has been replaced

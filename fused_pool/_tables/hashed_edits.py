@@ -1,4 +1,4 @@
-"""What a hashed table's owner may do to its ids: remove, expire, import and freeze them."""
+"""The methods that edit a hashed table's ids: remove, expire, assign and freeze."""
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -25,7 +25,7 @@ _Self = TypeVar("_Self", bound="HashedEdits")
 
 
 class HashedEdits(HashedState, is_base=True):
-    """On a shard the first three methods are collectives, which take the ids of all the ranks."""
+    """On a shard, `remove`, `expire` and `assign` are collectives over all the ranks' ids."""
 
     _has_frozen_ids = False
 
@@ -98,7 +98,7 @@ class HashedEdits(HashedState, is_base=True):
 
     @contextmanager
     def _opening_edit(self, what: str) -> Iterator[None]:
-        """Check the table, and then in the block the arguments. Ranks fail together."""
+        """Check the table, then the arguments in the block. An error is raised on all ranks."""
         with self._on_all_ranks():
             self._check_editable()
             yield
@@ -144,7 +144,7 @@ class HashedEdits(HashedState, is_base=True):
             )
 
     def _check_movable(self, table: Tensor) -> None:
-        """Raise if no row may change owners."""
+        """Raise if this table's rows must not be given to other ids now."""
         wrappers.refuse_moves(self, table)
         check_writable(table)
         is_shared = table.is_cpu and unseen(table).untyped_storage().is_shared()
@@ -194,7 +194,7 @@ class HashedEdits(HashedState, is_base=True):
         return self._moving(plan, table, rows, writes, lost), len(freed)
 
     def _prepare_change(self, plan: Plan, table: Tensor) -> Steps:
-        """The steps of a batch, in which new ids get their first vectors."""
+        """The commit steps of a batch, in which new ids get their initial vectors."""
         if plan.moves is None:
             return self._id_index.applying(plan, [])
         self._check_movable(table)
@@ -203,7 +203,7 @@ class HashedEdits(HashedState, is_base=True):
         return self._moving(plan, table, taken, writes, taken[-evicted:] if evicted else ())
 
     def _moving(self, plan: Plan, table: Tensor, rows: Tensor, writes: Steps, lost: Any) -> Steps:
-        """The steps of a plan that starts rows afresh. The ``lost`` ones have owners now."""
+        """The commit steps of a plan that resets ``rows``, of which ``lost`` now have ids."""
         index, evicts = self._id_index, len(lost) > 0
         if evicts and index.may_have_other_optimizer(table):
             # Without any optimizer, the rows are as they were drawn.
@@ -216,7 +216,7 @@ class HashedEdits(HashedState, is_base=True):
 
 
 def _distinct(ids: Tensor, vectors: Tensor) -> tuple[Tensor, Tensor]:
-    """Each id's first appearance. Ranks that read one file all give the same pairs."""
+    """Drop repeated pairs, which ranks that read one file give. Raise if two vectors differ."""
     distinct, places = ids.unique(return_inverse=True)
     if len(distinct) == len(ids):
         return ids, vectors

@@ -37,7 +37,7 @@ class HashedState(Indexed, Trainable, is_base=True):
     init_std: float
     shrink_on_load = False
     _id_index: LruIndex
-    _is_copy = False  # a deep one, which may hold an average
+    _is_copy = False  # it is a deep copy, which may hold an average of the weights
     _described_as = "hashed table"
 
     def _new_index(self) -> LruIndex:

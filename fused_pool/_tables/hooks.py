@@ -23,7 +23,7 @@ def current_weight(table: Any) -> Tensor:
 
 
 def has_own_steps(table: nn.Module) -> bool:
-    """Whether calling the module does anything that `current_weight` and its class do not."""
+    """Whether the module has a patched forward, or hooks that do more than compute its weight."""
     before, after, *backward = _torch.hooks(table)[:4]
     if after or any(backward) or "forward" in vars(table):
         return True

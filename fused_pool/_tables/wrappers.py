@@ -1,8 +1,8 @@
-"""Guards hashed tables against DDP and FSDP, which take the ranks' weights for copies.
+"""Guards hashed tables against DDP and FSDP, which assume that a row has one id on all ranks.
 
-Neither asks a module first. FSDP is seen when it sets a table's weight. DDP copies a hashed table's
-ids with its rows, and shows by holding the weight. A shard needs none of this: its weight's type
-refuses both.
+Neither tells a module that it has been wrapped. FSDP is detected when it sets a table's weight.
+DDP, which copies a hashed table's ids with its rows, is detected by its hold on the weight. A shard
+needs none of this: its weight's type refuses both.
 """
 
 from __future__ import annotations
@@ -57,7 +57,7 @@ def refuse_moves(table: Trainable, weight: Tensor) -> None:
 
 
 def on_new_parameter(table: Trainable, parameter: Any) -> None:
-    """FSDP sets each rank's piece of the weight, and for each call the gathered whole."""
+    """Detect FSDP, which sets the weight to a DTensor, and for each call to the gathered rows."""
     if ranks.is_dtensor(parameter):
         if table not in _fsdp:
             _fsdp[table] = parameter.device_mesh
@@ -80,6 +80,6 @@ def is_under_fsdp(table: Trainable) -> bool:
 
 
 def _differs(table: Any, group: ranks.Group, device: Any) -> bool:
-    """Whether the ranks' checksums of which id has which row do."""
+    """Whether the ranks disagree on which id has which row, by their checksums. A collective."""
     own = int(table._id_index.current().counts[2]) >> 32 if table._has_values() else 0
     return len({int(x) for x in ranks.gather(torch.tensor([own], device=device), group)}) > 1
