@@ -123,13 +123,12 @@ test-packages: wheel
 	@$(call on_copy,build/packages/site,$(BIN),release test_structure.py backends/test_values.py)
 
 # GCC only. Also runs the logic of the AVX-512 kernels, on any processor with AVX2.
-SANITIZED_EXAMPLES ?= 50
 # These reach no native code that the others do not.
 PYTHON_ONLY := test_programs or test_checkpoints or test_wrappers or test_hooks or read_only
 test-sanitizers: build
 	@FUSED_POOL_SANITIZE=1 $(BIN)/python setup.py --quiet build \
 		--build-lib build/sanitized/lib --build-temp build/sanitized/temp
-	@export ASAN_OPTIONS=detect_leaks=0 FUSED_POOL_EXAMPLES=$${FUSED_POOL_EXAMPLES:-$(SANITIZED_EXAMPLES)} \
+	@export ASAN_OPTIONS=detect_leaks=0 FUSED_POOL_EXAMPLES=$${FUSED_POOL_EXAMPLES:-50} \
 		LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" && \
 	$(call on_copy,build/sanitized/lib,$(BIN),core backends grad tables optim distributed) --capture=sys \
 		-k "not (compiled or restart or lost_rank or cache or forked or $(PYTHON_ONLY))" $(ARGS)
@@ -156,7 +155,7 @@ test-clang: build
 
 # The exhaustive forms of what .ci/run checks, and other Pythons, torches and compilers.
 test-all:
-	.ci/run SANITIZED_EXAMPLES=200
+	FUSED_POOL_EXAMPLES=200 .ci/run
 	@$(PARALLEL) FUSED_POOL_TRITONS="$(TRITONS)" $(BIN)/pytest -m exhaustive
 	@$(MAKE) test-clang test-pythons
 	@$(MAKE) test-torch WITH="$(NEWEST_TORCH)"

@@ -11,6 +11,7 @@ from torch import Tensor, dtype
 from ._backends.idle import Lag
 from ._backends.rules import Drift, Update
 from ._core.bags import Bags, Lookup
+from ._core.packed import Packed
 from ._core.parts import Gradient
 from ._index.map import Map
 
@@ -22,6 +23,9 @@ def pool(
     """`Backend.pool`. With ``keeps_axes``, ``[..., L]`` ids give ``[..., dim]``."""
 
 def dots(grad: Tensor, table: Tensor, bags: Bags, /) -> Tensor | str: ...
+def scores(queries: Tensor, table: Packed, /) -> Tensor | str:
+    """``queries @ table.T`` in float32."""
+
 def check_bounds(bags: Bags, /) -> str | None: ...
 def accumulate(gradients: Sequence[Gradient], use_mkl: bool, /) -> tuple[Any, ...] | str:
     """Each gradient as a dense tensor or, if it is sparse, as its indices and values."""

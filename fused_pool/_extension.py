@@ -5,7 +5,6 @@ import sys
 from typing import Any, TypeVar
 
 import torch
-from torch import Tensor
 
 from . import _torch
 
@@ -23,7 +22,6 @@ except ImportError as error:
 kernels = _C
 _T = TypeVar("_T")
 _ERRORS = {"IndexError": IndexError, "ValueError": ValueError}  # as csrc/cpu/errors.h names them
-_HUGE_PAGE = 2 << 20
 
 
 def accepted(result: _T | str) -> _T:
@@ -70,16 +68,6 @@ def empty_cache() -> None:
     >>> empty_cache()
     """
     ops._empty_cache()
-
-
-def use_huge_pages(table: Tensor) -> None:
-    """Move a table's written rows onto huge pages, in place, and ask for them under the rest."""
-    is_plain = type(table) in _torch.PLAIN_TYPES and table.is_cpu and table.layout is torch.strided
-    if is_plain and table.nbytes >= _HUGE_PAGE and table.is_contiguous() and _torch.is_eager():
-        with _torch.without_subclasses():
-            storage, rows = table.untyped_storage(), table.detach()
-        # Other memory may be a mapped file, of which every lookup would then read 2 MiB.
-        ops._use_huge_pages(rows, storage.resizable() and not storage.is_shared())
 
 
 def _apply_environment() -> None:

@@ -478,8 +478,8 @@ def active_ddp() -> Any:
 
 def averaged_by(ddp: Any) -> set[int]:
     """The id() of each parameter that a DistributedDataParallel, if any, takes for a replica."""
-    is_dtensor = ddp is not None and ddp.process_group.size() > 1
-    return set(map(id, ddp._module_parameters)) if is_dtensor else set()
+    has_peers = ddp is not None and ddp.process_group.size() > 1
+    return set(map(id, ddp._module_parameters)) if has_peers else set()
 
 
 def is_joining(ddp: Any) -> bool:

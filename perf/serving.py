@@ -63,7 +63,7 @@ def _fbgemm(packed: Tensor, bits: int, dim: int) -> Call:
 def _contenders(workload: Workload, bits: int, batch: Batch) -> dict[str, Call]:
     options: dict[str, Any] = {"mode": "sum", "include_last_offset": True}
     ours = fp.quantize(fp.EmbeddingBag.from_pretrained(workload.table(), **options), bits)
-    packed: Any = ours.weight.clone()  # type: ignore[operator]
+    packed: Any = ours.packed.clone()  # type: ignore[operator]
     theirs = _torch_op(bits, "rowwise_offsets").default
     calls: dict[str, Call] = {
         "fused_pool": lambda b: ours(*b),
@@ -91,6 +91,29 @@ def forward(workload: Workload) -> Iterator[Benchmark]:
         yield Benchmark(
             f"{bits}-bit", {**contenders, "torch int64": on_part(calls["torch"], 0)}, pairs
         )
+
+
+def _rankers(ours: fp.QuantizedEmbedding, rows: Tensor) -> dict[str, Call]:
+    return {
+        "fused_pool": lambda x: x @ ours.weight.T,
+        "torch": lambda x: x @ rows.T,
+        "torch, transposed": lambda x: (rows @ x.T).T,
+    }
+
+
+def ranking(workload: Workload) -> Iterator[Benchmark]:
+    """Scores of all the items. torch has the same values in float32, and both orientations."""
+    for bits in (8, 4):
+        floats = torch.nn.Embedding.from_pretrained(workload.table())
+        ours = fp.QuantizedEmbedding.from_float(floats, bits)
+        rows = _torch_op(bits, "unpack")(ours.packed)
+        calls = _rankers(ours, rows)
+        for users in (1, 16, 256):
+            batches = list(torch.randn(4, users, workload.dim))
+            expected = batches[0][:4].double() @ rows.double().T
+            for name, call in calls.items():
+                check(f"{name}'s scores", call(batches[0])[:4], expected)
+            yield Benchmark(f"{bits}-bit scores, {users}", calls, batches)
 
 
 def _latencies(call: Call, batches: list[Batch]) -> list[float]:

@@ -8,6 +8,7 @@ from dataclasses import replace
 from typing import Any
 
 from torch import nn, optim
+from torch.utils.data import DataLoader
 
 import fused_pool as fp
 
@@ -78,3 +79,13 @@ def ten_thousand_steps(workload: Workload) -> Iterator[Benchmark]:
     ages = {"early": early, "late": late}
     calls = {name: _trained(model, _one_line, batches, steps) for name, steps in ages.items()}
     yield Benchmark("steps", calls, batches, calls=early)
+
+
+def after_a_fork(workload: Workload) -> Iterator[Benchmark]:
+    """One model has had an epoch from a `DataLoader`'s worker. The other is made after that."""
+    model, batches = _model_and_batches(workload)
+    forked = _trained(model, _one_line, batches, 2)
+    for number in DataLoader(range(len(batches)), None, num_workers=1):  # type: ignore[arg-type]
+        forked(batches[number])
+    unforked = _trained(model, _one_line, batches, len(batches) + 2)
+    yield Benchmark("fork", {"forked": forked, "unforked": unforked}, batches)

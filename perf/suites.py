@@ -22,6 +22,7 @@ from . import (
 from .records import Scaling, Suite, Target
 from .training import FBGEMM
 from .workloads import (
+    CATALOGUE,
     DEEP_FM,
     DLRM,
     GPU_HISTORY,
@@ -178,6 +179,7 @@ def _size_targets() -> list[Target]:
         against("lazy", "1M rows, against our lazy AdamW", both, mean={2: 1 / 1.4}),
         flat("10× the rows, against 1×", "rows", "1×", "10×"),
         flat("step 10,000, against step 100", "steps", "early", "late"),
+        flat("after an epoch with a forked worker, against none", "fork", "unforked", "forked"),
     ]
 
 
@@ -197,6 +199,20 @@ def _sync_targets() -> list[Target]:
         *both("the same with 8 bags", "small call", 1 / 3, "usual", "first"),
         *both("the same against an idle server's", "small call", None, "after 3 ms idle", "first"),
         Target("the slowest tracked step", steps, [HISTORY], None, 1 / 1.05, ("bare",), "tracked"),
+    ]
+
+
+def _ranking_targets() -> list[Target]:
+    return [
+        Target(
+            f"{bits}-bit scores for {users} user{'s' * (users > 1)}, against float32",
+            [f"{bits}-bit scores, {users}"],
+            [CATALOGUE],
+            floor=1 if bits == 8 and users != 16 else None,
+            peers=("torch", "torch, transposed"),
+        )
+        for bits in (8, 4)
+        for users in (1, 16, 256)
     ]
 
 
@@ -255,6 +271,7 @@ SUITES = {
             (sizes.lazy_adamw, [TOWERS, DEEP_FM]),
             (sizes.ten_times_the_rows, [TOWERS]),
             (sizes.ten_thousand_steps, [TOWERS]),
+            (sizes.after_a_fork, [TOWERS]),
         ],
         memory=[],
         targets=_size_targets(),
@@ -406,7 +423,7 @@ SUITES = {
         ],
     ),
     "serving": Suite(
-        benchmarks=[(serving.forward, [*LARGE, ONLINE])],
+        benchmarks=[(serving.forward, [*LARGE, ONLINE]), (serving.ranking, [CATALOGUE])],
         memory=[(serving.call_latency, ONLINE), (serving.mapped_table, ONLINE)],
         targets=[
             Target("8-bit, against the faster peer", ["8-bit"], LARGE, 1.2, None, _QUANTISED),
@@ -415,6 +432,7 @@ SUITES = {
             Target(
                 "the same against its module", ["8-bit", "4-bit"], [ONLINE], peers=("torch module",)
             ),
+            *_ranking_targets(),
         ],
     ),
     "sync": Suite(

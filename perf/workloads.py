@@ -94,6 +94,7 @@ LARGE = [
     Workload("cached", 20_000, 128, 512, 79, zipf=True),
 ]
 HISTORY = LARGE[1]
+CATALOGUE = Workload("catalogue", 1_000_000, 64, 256, 1, zipf=False)
 ONLINE = Workload("online", 100_000, 32, 8, 39, zipf=True)
 TABLES = Workload("tables", 100_000, 32, 2048, 3, zipf=True, tables=26)
 MANY = Workload("many", 20_000, 32, 128, 3, zipf=True, tables=260)

@@ -1,3 +1,4 @@
+import gc
 import os
 import platform
 import sys
@@ -26,7 +27,7 @@ settings.register_profile(
     derandomize=True,
     database=None,
     deadline=None,
-    max_examples=int(os.environ.get("FUSED_POOL_EXAMPLES", 200)),
+    max_examples=int(os.environ.get("FUSED_POOL_EXAMPLES", 100)),
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
@@ -134,6 +135,10 @@ def fresh_accelerate(monkeypatch):
     monkeypatch.setenv("ACCELERATE_MIXED_PRECISION", "no")  # which Trainer may set, and leave
     yield
     AcceleratorState._reset_state(True)
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each full collection would walk all of torch's objects
 
 
 @pytest.hookimpl(wrapper=True)

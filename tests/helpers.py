@@ -3,6 +3,7 @@ import sys
 import tempfile
 import textwrap
 
+import numpy as np
 import torch
 
 DTYPES = [torch.float32, torch.float64, torch.float16, torch.bfloat16]
@@ -45,6 +46,16 @@ def random_bags(lengths, rows):
 
 def split(flat, offsets):
     return [part.numpy() for part in flat.detach().split(offsets.diff().tolist())]
+
+
+def dequantised(bag):
+    """A quantised table's rows in float64, from its bytes and without our code."""
+    data, kind = bag.packed.numpy(), "<f4" if bag.bits == 8 else "<f2"
+    levels, (scale, minimum) = data[:, : -bag.bits], data[:, -bag.bits :].copy().view(kind).T
+    if bag.bits == 4:
+        levels = np.stack([levels & 15, levels >> 4], 2).reshape(len(data), -1)
+    rows = levels[:, : bag.embedding_dim] * scale[:, None].astype(float) + minimum[:, None]
+    return torch.from_numpy(rows)
 
 
 def same_bits(a, b):

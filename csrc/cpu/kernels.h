@@ -50,6 +50,16 @@ struct Dots {
   void* out = nullptr;
 };
 
+// out[q][r] = <queries[q], table[r]> in float32, for `count` rows of a quantised table
+struct Scores {
+  Matrix table;
+  Matrix queries;
+  Matrix out;
+  int64_t first = 0, count = 0;
+  float* panel = nullptr;  // scratch: kPanelRows numbers for each column, and for seven more
+};
+constexpr int64_t kPanelRows = 64;
+
 // An optimizer's step. `grad` is in the table's sum type, and its row i belongs to the table's row
 // rows[first + i] or, without `rows`, to row first + i.
 struct Update {
@@ -131,6 +141,7 @@ struct Kernels {
   const char* name;
   Reducer reduce;
   void (*dots)(const Dots&);
+  void (*scores)(const Scores&);
   void (*draw)(const Draw&);
   uint64_t (*hash)(const Hashing&);  // returns a fingerprint of the ids and their order
   void (*catch_up)(const Lag&, const Run*, int64_t count);

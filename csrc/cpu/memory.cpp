@@ -1,21 +1,18 @@
 #include "cpu/memory.h"
 
-#include <fcntl.h>
 #include <pthread.h>
 #include <sys/mman.h>
-#include <unistd.h>
 
 #include <algorithm>
-#include <cerrno>
 #include <list>
 #include <mutex>
 #include <new>
-#include <string>
+
+#include "cpu/pages.h"
 
 namespace fp {
 namespace {
 
-constexpr size_t kHugePage = size_t{2} << 20;
 constexpr size_t kMostBuffers = 256;
 constexpr size_t kCacheLine = 64;
 
@@ -135,34 +132,6 @@ Block map_block(size_t bytes) {
   return {data, bytes};
 }
 
-// One of the kernel's files. If it is missing, it reads as empty.
-class File {
- public:
-  explicit File(const char* path) : number_(open(path, O_RDONLY | O_CLOEXEC)) {}
-  File(const File&) = delete;
-  ~File() {
-    if (number_ >= 0) close(number_);
-  }
-  size_t read(void* to, size_t bytes, off_t from) const {
-    return std::max<ssize_t>(pread(number_, to, bytes, from), 0);
-  }
-
- private:
-  int number_;
-};
-
-// MADV_COLLAPSE itself ignores these settings, of which the first may defer to the second.
-bool allows_huge_pages() {
-  for (const char* path : {"/sys/kernel/mm/transparent_hugepage/hugepages-2048kB/enabled",
-                           "/sys/kernel/mm/transparent_hugepage/enabled"}) {
-    std::string text(64, ' ');
-    if (File(path).read(text.data(), text.size(), 0) && text.find("[inherit]") == text.npos) {
-      return text.find("[never]") == text.npos;
-    }
-  }
-  return false;
-}
-
 }  // namespace
 
 Buffer::Buffer(size_t bytes, bool is_lasting) : is_lasting_(is_lasting) {
@@ -199,35 +168,5 @@ Buffer::~Buffer() {
 void set_cache_limit(size_t bytes) { Cache::get().set_limit(bytes); }
 size_t cached_bytes() { return Cache::get().bytes(); }
 void empty_cache() { Cache::get().clear(); }
-
-void advise_huge_pages([[maybe_unused]] void* data, [[maybe_unused]] size_t bytes) {
-#if defined(MADV_HUGEPAGE)
-  if (bytes < kHugePage) return;
-  const uintptr_t page = sysconf(_SC_PAGESIZE);
-  const uintptr_t address = reinterpret_cast<uintptr_t>(data);
-  const uintptr_t begin = (address + page - 1) / page * page;
-  const uintptr_t end = (address + bytes) / page * page;
-  madvise(reinterpret_cast<void*>(begin), end - begin, MADV_HUGEPAGE);
-#endif
-}
-
-void move_to_huge_pages(void* data, size_t bytes) {
-  constexpr int kCollapse = 25;  // MADV_COLLAPSE, from Linux 6.1
-  constexpr size_t kPage = 4096;
-  if (bytes < kHugePage || sysconf(_SC_PAGESIZE) != kPage || !allows_huge_pages()) return;
-  // Present, not of a file or shared memory, and mapped once. To move any other page would take
-  // more memory: an unwritten one, or one that a fork still shares.
-  const auto is_own = [](uint64_t page) {
-    return page >> 63 && !(page >> 61 & 1) && page >> 56 & 1;
-  };
-  const File map("/proc/self/pagemap");
-  uint64_t pages[kHugePage / kPage];
-  const uintptr_t begin = reinterpret_cast<uintptr_t>(data), end = begin + bytes;
-  for (uintptr_t at = begin + -begin % kHugePage; at + kHugePage <= end; at += kHugePage) {
-    if (map.read(pages, sizeof pages, at / kPage * sizeof *pages) != sizeof pages) return;
-    if (!std::ranges::all_of(pages, is_own)) continue;
-    if (madvise(reinterpret_cast<void*>(at), kHugePage, kCollapse) && errno == ENOMEM) return;
-  }
-}
 
 }  // namespace fp

@@ -62,11 +62,4 @@ void set_cache_limit(size_t bytes);
 size_t cached_bytes();
 void empty_cache();
 
-// Asks the system to back the range with huge pages. Only a hint; it changes no contents.
-void advise_huge_pages(void* data, size_t bytes);
-
-// Moves the parts of the range that this process has written, and holds alone, onto huge pages.
-// It keeps their addresses and contents, and does nothing where the system cannot or should not.
-void move_to_huge_pages(void* data, size_t bytes);
-
 }  // namespace fp

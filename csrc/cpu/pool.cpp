@@ -92,4 +92,16 @@ void pool_dots(const Bags& bags, const Matrix& table, const Matrix& grad, void* 
   });
 }
 
+void score_rows(const Matrix& table, const Matrix& queries, const Matrix& out) {
+  constexpr int64_t kTaskProducts = int64_t{1} << 21, kFewestPanels = 8;
+  // Dequantising a row takes about as long as four queries.
+  const int64_t panels = kTaskProducts / kPanelRows / table.dim / (queries.rows + 4);
+  const auto scores = active_kernels().scores;
+  for_each_block(table.rows, std::max(panels, kFewestPanels) * kPanelRows,
+                 [&](int64_t first, int64_t count) {
+                   const Array<float> panel((table.dim + 7) * kPanelRows);
+                   scores({table, queries, out, first, count, panel.data()});
+                 });
+}
+
 }  // namespace fp

@@ -37,4 +37,7 @@ class Pooling {
 // out[p] = <grad[bag of p], table[id at p]> for each position p that takes part in a bag.
 void pool_dots(const Bags& bags, const Matrix& table, const Matrix& grad, void* out);
 
+// out = queries @ table.T, for a quantised table and float32 queries.
+void score_rows(const Matrix& table, const Matrix& queries, const Matrix& out);
+
 }  // namespace fp

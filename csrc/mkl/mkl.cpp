@@ -109,7 +109,11 @@ bool axpy_of(const Typed<T>& mkl, const Reduction& r) {
     std::fill_n(out, r.out.dim, T{0});
     for (int64_t e = segments.offsets[s]; e < segments.offsets[s + 1]; ++e) {
       const T* row = static_cast<const T*>(r.table.data) + segments.rows[e] * r.table.stride;
-      mkl.axpy(r.table.dim, weight_of<T>(r, e), row, 1, out, 1);
+      if (const T weight = weight_of<T>(r, e); weight != 0) {
+        mkl.axpy(r.table.dim, weight, row, 1, out, 1);
+      } else {  // BLAS would skip it, but 0 times infinity is NaN
+        for (int64_t d = 0; d < r.table.dim; ++d) out[d] += weight * row[d];
+      }
     }
     divide<T>(r, s);
   }

@@ -11,6 +11,7 @@ using Arguments = PyObject* const*;
 
 Owned pool(Arguments);  // pool.cpp
 Owned dots(Arguments);
+Owned scores(Arguments);
 Owned check_bounds(Arguments);
 Owned accumulate(Arguments);  // accumulate.cpp
 Owned keep(Arguments);        // keep.cpp

@@ -1,4 +1,5 @@
-// The forward product for a list of lookups, and the gradient of a lookup's per-id weights.
+// The forward product for a list of lookups, the gradient of a lookup's per-id weights, and the
+// scores of all of a quantised table's rows.
 #include "cpu/pool.h"
 
 #include "cpu/isa.h"
@@ -115,6 +116,20 @@ Owned dots(Arguments arguments) {
   const WithoutGil released;
   fill_zeros(out.data, out.rows * row_bytes(out));
   pool_dots(bags, table, grad, out.data);
+  return std::move(result);
+}
+
+Owned scores(Arguments arguments) {
+  Reader in;
+  const Matrix queries = in.matrix(arguments[0]), table = in.table(arguments[1]);
+  require(is_packed(table) && queries.dtype == Dtype::kFloat32 && queries.dim == table.dim,
+          "expected a quantised table, and float32 queries of its width");
+  require(table.rows <= kMaxElements / std::max<int64_t>(queries.rows, 1),
+          "the result is too large");
+  auto [result, out] = new_result(arguments[1], {queries.rows, table.rows},
+                                  {nullptr, queries.dtype, queries.rows, table.rows, table.rows});
+  const WithoutGil released;
+  if (queries.rows) score_rows(table, queries, out);
   return std::move(result);
 }
 

@@ -2,6 +2,7 @@
 #include <Python.h>
 
 #include "cpu/isa.h"
+#include "cpu/pages.h"
 #include "cpu/threads.h"
 #include "mkl/mkl.h"
 #include "ops/functions.h"
@@ -30,12 +31,9 @@ int64_t cache_size() { return static_cast<int64_t>(cached_bytes()); }
 
 void limit_cache(int64_t bytes) { set_cache_limit(static_cast<size_t>(bytes)); }
 
-void use_huge_pages(Tensor tensor, bool unwritten_too) {
-  require(tensor.is_cpu() && tensor.is_contiguous(), "expected a contiguous CPU tensor");
-  void* data = const_cast<void*>(tensor.const_data_ptr());
-  const size_t bytes = tensor.numel() * tensor.element_size();
-  if (unwritten_too) advise_huge_pages(data, bytes);
-  move_to_huge_pages(data, bytes);
+// The operators for pages take bare addresses. None changes contents, so a wrong one does no harm.
+void advise_pages(int64_t address, int64_t bytes) {
+  advise_huge_pages(reinterpret_cast<void*>(address), bytes);
 }
 
 Tensor empty_buffer(std::vector<int64_t> shape, ScalarType type) {
@@ -60,6 +58,7 @@ PyObject* make_module() {
   using namespace functions;
   static PyMethodDef methods[] = {method<pool, 4>("pool"),
                                   method<dots, 3>("dots"),
+                                  method<scores, 2>("scores"),
                                   method<check_bounds, 1>("check_bounds"),
                                   method<accumulate, 2>("accumulate"),
                                   method<keep, 1>("keep"),
@@ -104,7 +103,9 @@ STABLE_TORCH_LIBRARY_FRAGMENT(fused_pool, m) {
   m.def("_limit_cache(int bytes) -> ()");
   m.def("_empty_cache() -> ()");
   m.def("_cpu_empty(int[] shape, ScalarType dtype) -> Tensor");
-  m.def("_use_huge_pages(Tensor tensor, bool unwritten_too) -> ()");
+  m.def("_advise_huge_pages(int address, int bytes) -> ()");
+  m.def("_move_to_huge_pages(int address, int bytes) -> int");
+  m.def("_is_page_shared(int address) -> bool");
 }
 
 STABLE_TORCH_LIBRARY_IMPL(fused_pool, CompositeExplicitAutograd, m) {
@@ -116,7 +117,9 @@ STABLE_TORCH_LIBRARY_IMPL(fused_pool, CompositeExplicitAutograd, m) {
   m.impl("_limit_cache", TORCH_BOX(&limit_cache));
   m.impl("_empty_cache", TORCH_BOX(&empty_cache));
   m.impl("_cpu_empty", TORCH_BOX(&empty_buffer));
-  m.impl("_use_huge_pages", TORCH_BOX(&use_huge_pages));
+  m.impl("_advise_huge_pages", TORCH_BOX(&advise_pages));
+  m.impl("_move_to_huge_pages", TORCH_BOX(&move_to_huge_pages));
+  m.impl("_is_page_shared", TORCH_BOX(&is_page_shared));
 }
 
 }  // namespace fp

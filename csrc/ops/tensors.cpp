@@ -4,6 +4,7 @@
 
 #include "cpu/errors.h"
 #include "cpu/matrix.h"
+#include "cpu/pages.h"
 
 namespace fp {
 namespace {

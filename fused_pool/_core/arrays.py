@@ -9,10 +9,10 @@ from torch import Tensor
 
 from .. import _torch
 from . import errors
-from .checks import check_count
+from .checks import MAX_IDS, check_count
 from .columns import read_column
 
-Array: TypeAlias = Any  # a tensor, a NumPy array, or a column of Arrow, polars or pandas
+Array: TypeAlias = Any  # a tensor, a NumPy array, a list, or a data library's column
 
 _STRIDED, _INT64, _INT32 = torch.strided, torch.int64, torch.int32
 _WIDER = dict.fromkeys((torch.int8, torch.uint8, torch.int16, torch.uint16), _INT32)
@@ -41,6 +41,8 @@ def as_tensor(name: str, value: Any, device: torch.device) -> Tensor:
         raise errors.ValueError(f"{name} must be a dense tensor here, not a sparse or nested one")
     if value.device != device:
         raise errors.ValueError(f"{name} is on {value.device}, but the table is on {device}")
+    if not torch.compiler.is_compiling():  # an expanded view takes no memory until it is copied
+        check_count(value.numel(), f"{name} in one call", MAX_IDS + (name == "offsets"))
     return value
 
 
@@ -52,10 +54,20 @@ def as_indices(name: str, value: Any, device: torch.device) -> Tensor:
     if dtype is torch.uint64:
         return tensor.view(_INT64)
     if dtype not in _WIDER:
+        if tensor.is_floating_point() and _torch.is_eager() and not tensor.is_meta:
+            refuse_nulls_as_floats(name, int(tensor.isnan().sum()))
         raise errors.TypeError(f"{name} must have an integer dtype, not {dtype}")
-    if not torch.compiler.is_compiling():
-        check_count(tensor.numel(), name)
     return tensor.to(_WIDER[dtype])
+
+
+def refuse_nulls_as_floats(name: str, nulls: int) -> None:
+    """Raise for a float column of ids if it has nulls, which are then why it is not of integers."""
+    if nulls:
+        raise errors.TypeError(
+            f"{name} must have an integer dtype, but its {nulls} nulls have turned it into floats, "
+            "which round large ids. Read it with a nullable type, such as pandas' Int64, or fill "
+            "the nulls first"
+        )
 
 
 def from_column(name: str, values: np.ndarray, device: torch.device, if_empty: type) -> Tensor:
@@ -66,13 +78,13 @@ def from_column(name: str, values: np.ndarray, device: torch.device, if_empty: t
 
 @_torch.untraced
 def _from_flat_column(name: str, value: Any, device: torch.device) -> Tensor:
-    column = None if isinstance(value, list | tuple) else read_column(name, value)
-    if column is None or column.has_lists:
+    column = read_column(name, value)
+    if column is None or (column.has_lists and len(column.counts())):
         kind = type(value).__name__ + ("" if column is None else " of lists")
         raise errors.TypeError(f"{name} must be a tensor or an array of numbers, not {kind}")
     values = from_column(name, column.values, device, np.int64)
-    if column.lengths is not None:
-        raise errors.ValueError(f"{name} has nulls; drop or fill them")
+    if nulls := len(column.counts()) - len(values):
+        raise errors.ValueError(f"{name} has {nulls} nulls; drop or fill them")
     return values
 
 
@@ -95,4 +107,4 @@ def _from_numpy(name: str, array: np.ndarray) -> Tensor:
     _check_numpy(name, array)
     # A copy: no version counter guards the array between forward and backward.
     dtype = np.dtype(f"={array.dtype.kind}{array.dtype.itemsize}")  # torch knows no `ulonglong`
-    return torch.from_numpy(np.array(array, dtype=dtype, order="C"))
+    return torch.from_numpy(np.array(array, dtype=dtype, order="C").view(dtype))

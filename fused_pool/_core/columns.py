@@ -1,6 +1,7 @@
-"""Reads Arrow arrays, polars and pandas columns and lists of lists, as NumPy arrays.
+"""Reads Arrow arrays, polars, pandas and `datasets` columns and Python lists, as NumPy arrays.
 
-Each is converted by its own library, which the caller has then imported.
+None of those libraries is imported here: a caller who has one of their columns has done that. Ids
+are counted before they are copied, since chunks and lists may name one buffer many times.
 """
 
 import itertools
@@ -12,15 +13,19 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from . import errors
+from . import ambiguous, errors
+from .checks import check_count
+
+_LISTS = list, tuple, range
+_BAGS = *_LISTS, np.ndarray, Tensor
 
 
 @dataclass  # torch.compile would look into a tuple, and fail on a read-only array
 class Column:
-    """A column's values without its nulls. They may lie in the caller's memory."""
+    """A column's values, flat and without its nulls. They may lie in the caller's memory."""
 
     values: np.ndarray
-    lengths: np.ndarray | None  # how many each entry has; None if that is always one
+    lengths: np.ndarray | None  # the number of values in each cell; None if that is always one
     has_lists: bool
 
     def counts(self) -> np.ndarray:
@@ -28,7 +33,7 @@ class Column:
 
 
 def read_column(name: str, value: Any) -> Column | None:
-    """None for what is no column, such as a tensor or a NumPy array of numbers."""
+    """Read a column of numbers or of lists. Anything else, such as a tensor, gives None."""
     if isinstance(value, Column):
         return value
     if _is(value, "pyarrow", "Array") or _is(value, "pyarrow", "ChunkedArray"):
@@ -37,8 +42,16 @@ def read_column(name: str, value: Any) -> Column | None:
         return _from_polars(name, value)
     if _is(value, "pandas", "Series"):
         return _from_pandas(name, value)
-    is_objects = type(value) is np.ndarray and value.dtype == object and value.ndim == 1
-    return _from_lists(name, value) if is_objects or isinstance(value, list | tuple) else None
+    if _is(value, "datasets", "Column"):  # a slice has the dataset's format and transform
+        check_count(len(value), name)
+        cells = value[:]
+        return _from_lists(name, cells) if isinstance(cells, list) else _read_slice(name, cells)
+    if isinstance(value, _LISTS):
+        check_count(len(value), name)
+        ambiguous.check(name, value)
+    elif not (type(value) is np.ndarray and value.dtype == object and value.ndim == 1):
+        return None
+    return _from_lists(name, value)
 
 
 def arrow_bags(value: Any, is_kept: bool) -> tuple[Tensor, Tensor] | None:
@@ -57,6 +70,7 @@ def arrow_bags(value: Any, is_kept: bool) -> tuple[Tensor, Tensor] | None:
     offsets = value.offsets.to_numpy()
     first = offsets.item(0)
     ids = ids.slice(first, offsets.item(-1) - first)
+    check_count(len(ids), "ids")
     if ids.null_count or not (len(ids) and hasattr(ids, "__dlpack__")):
         return None
     flat = torch.from_dlpack(ids)
@@ -67,9 +81,17 @@ def _is(value: Any, library: str, kind: str) -> bool:
     return isinstance(value, getattr(sys.modules.get(library), kind, ()))
 
 
+def _read_slice(name: str, cells: Any) -> Column:
+    """Read what `datasets` gives in any format but Python's: a column, an array or a tensor."""
+    return read_column(name, cells) or _from_lists(name, cells.tolist())
+
+
 def _from_arrow(name: str, array: Any) -> Column:
-    if hasattr(array, "chunks"):
-        array = array.chunk(0) if array.num_chunks == 1 else array.combine_chunks()
+    check_count(len(array), name)
+    chunks = getattr(array, "chunks", [array])
+    if chunks and hasattr(chunks[0], "value_lengths"):
+        check_count(sum(x.value_lengths().sum().as_py() or 0 for x in chunks), name)
+    array = chunks[0] if len(chunks) == 1 else array.combine_chunks()
     if has_lists := hasattr(array, "value_lengths"):
         lengths, values = array.value_lengths(), array.flatten()
         lengths = (lengths.fill_null(0) if array.null_count else lengths).to_numpy()
@@ -83,13 +105,16 @@ def _from_arrow(name: str, array: Any) -> Column:
 
 def _from_polars(name: str, series: Any) -> Column:
     polars = sys.modules["polars"]
+    check_count(len(series), name)
     if series.dtype == polars.Array:
+        check_count(len(series) * series.dtype.size, name)
         series = series.arr.to_list()
     if series.dtype == polars.List:
         lengths = series.list.len().fill_null(0).to_numpy()
+        check_count(total := int(lengths.sum(dtype=np.int64)), name)
         values = (series if lengths.all() else series.filter(lengths > 0)).explode()
-        _refuse_nulls(name, values.null_count() if lengths.any() else 0)
-        return Column(values.to_numpy()[: lengths.sum()], lengths, True)
+        _refuse_nulls(name, values.null_count() if total else 0)
+        return Column(values.to_numpy()[:total], lengths, True)
     present = series.is_not_null().to_numpy().astype(np.int32) if series.null_count() else None
     return Column(series.drop_nulls().to_numpy(), present, False)
 
@@ -97,34 +122,49 @@ def _from_polars(name: str, series: Any) -> Column:
 def _from_pandas(name: str, series: Any) -> Column:
     if isinstance(series.dtype, sys.modules["pandas"].ArrowDtype):
         return _from_arrow(name, sys.modules["pyarrow"].array(series.array))
+    check_count(len(series), name)
     if series.dtype == object:
         return _from_lists(name, series.to_numpy(na_value=None))
     present = series.notna().to_numpy().astype(np.int32) if series.hasnans else None
     return Column((series if present is None else series.dropna()).to_numpy(), present, False)
 
 
-def _from_lists(name: str, bags: Any) -> Column:
-    kinds = {*map(type, bags)} - {type(None)}
-    for kind in kinds:
-        if not issubclass(kind, list | tuple | np.ndarray | Tensor):
-            raise errors.TypeError(
-                f"{name} must be a tensor, an array or a list of lists, not a list of "
-                f"{kind.__name__}"
-            )
-    lengths = np.array([0 if bag is None else len(bag) for bag in bags], np.int64)
-    filled = list(itertools.compress(bags, lengths))  # NumPy takes an empty list for floats
-    if kinds <= {list, tuple} or not filled:
-        values = np.array([*itertools.chain.from_iterable(filled)])
-    else:
-        values = np.concatenate(filled)
-    each = itertools.chain.from_iterable(filled)
-    if values.dtype.kind == "f" and all(isinstance(x, int | np.integer) for x in each):
-        # NumPy makes floats of a mix of int64 and uint64.
-        values = np.array([int(x) % 2**64 for bag in filled for x in bag], np.uint64)
+def _from_lists(name: str, cells: Any) -> Column:
+    """Read Python objects, which are all numbers or all lists, apart from any that are None."""
+    check_count(len(cells), name)
+    kinds = {*map(type, cells)} - {type(None)}
+    are_bags = [issubclass(kind, _BAGS) for kind in kinds]
+    if not any(are_bags) and (kinds or not len(cells)):
+        numbers = [x for x in cells if x is not None]
+        present = np.array([x is not None for x in cells], np.int32)
+        return Column(_numbers(name, numbers), None if present.all() else present, not kinds)
+    if not all(are_bags):
+        found = " and ".join(sorted(kind.__name__ for kind in kinds))
+        raise errors.TypeError(f"{name} must hold only numbers or only lists, not {found}")
+    lengths = np.array([0 if bag is None else len(bag) for bag in cells], np.int64)
+    check_count(int(lengths.sum()), name)
+    filled = list(itertools.compress(cells, lengths))  # NumPy takes an empty list for floats
+    if not kinds <= {*_LISTS}:
+        filled = [bag.cpu().numpy() if isinstance(bag, Tensor) else bag for bag in filled]
+        if any(getattr(bag, "ndim", 1) != 1 for bag in filled):
+            raise errors.ValueError(f"each list of {name} must have one axis")
+        dtypes = {getattr(bag, "dtype", np.dtype(object)) for bag in filled}
+        if len(dtypes) == 1 and np.dtype(object) not in dtypes:  # it would make floats of a mix
+            return Column(np.concatenate(filled), lengths, True)
+    return Column(_numbers(name, [*itertools.chain.from_iterable(filled)]), lengths, True)
+
+
+def _numbers(name: str, numbers: list[Any]) -> np.ndarray:
+    """An array of Python numbers. Integers keep their 64 bits, be they signed or not."""
+    values = np.array(numbers)
     if values.ndim != 1:
         raise errors.ValueError(f"each list of {name} must have one axis")
-    _refuse_nulls(name, sum(x is None for x in values) if values.dtype == object else 0)
-    return Column(values, lengths, True)
+    if values.dtype.kind in "fO" and all(isinstance(x, int | np.integer) for x in numbers):
+        if wide := [x for x in map(int, numbers) if not -(2**63) <= x < 2**64]:
+            raise errors.ValueError(f"{name} has {wide[0]}, which does not fit in 64 bits")
+        return np.array([int(x) % 2**64 for x in numbers], np.uint64)
+    _refuse_nulls(name, sum(x is None for x in numbers) if values.dtype == object else 0)
+    return values
 
 
 def _refuse_nulls(name: str, count: int) -> None:

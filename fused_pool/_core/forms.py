@@ -10,7 +10,6 @@ from .. import _torch
 from . import errors
 from .arrays import Array, as_indices, as_tensor
 from .bags import NO_PADDING, TABLE_DTYPES, Bags, Lookup, Matrix, Options, sum_dtype
-from .checks import check_count
 from .modes import MODES, UNPOOLED, Mode, mode_named
 from .packed import Packed
 from .ragged import unpack
@@ -152,7 +151,7 @@ def read_call(
     elif axes == 1:
         raise errors.ValueError(
             "1-D ids need offsets or lengths; for one id a bag, pass ids[:, None], and for a "
-            "single bag, ids[None]"
+            "single bag, ids[None] (as lists: [[x] for x in ids], and [ids])"
         )
     return Lookup(table, weights, Bags(ids, offsets, lengths, open_end, padding), options)
 
@@ -198,9 +197,4 @@ def _weights(value: Any, ids: Tensor, mode: Mode, table: Matrix) -> Tensor:
         raise errors.ValueError(
             f"per_sample_weights has shape {list(weights.shape)}, but ids has {list(ids.shape)}"
         )
-    dtype = sum_dtype(table.dtype)
-    if weights.dtype is dtype:
-        return weights
-    if not torch.compiler.is_compiling():
-        check_count(weights.numel(), "ids in one call")
-    return weights.to(dtype)
+    return weights.to(sum_dtype(table.dtype))

@@ -10,7 +10,7 @@ from typing import Literal, NamedTuple
 import torch
 from torch import Tensor
 
-from .._extension import use_huge_pages
+from .pages import use_huge_pages
 
 TRAILERS = {8: torch.float32, 4: torch.float16}
 _CHUNK = 1 << 20  # elements quantised at once

@@ -11,6 +11,7 @@ from .. import _torch
 from . import errors
 from .arrays import from_column
 from .bags import Matrix, sum_dtype
+from .checks import check_count
 from .columns import arrow_bags, read_column
 from .modes import Mode
 
@@ -36,6 +37,7 @@ def unpack(
             )
         if ids.dtype.kind == "c":
             raise errors.TypeError(f"the values of CSR ids must be real, not {ids.dtype}")
+        check_count(ids.nnz, "ids")
         # SciPy allows spare room after the last entry.
         columns, offsets = ids.indices[: ids.nnz], ids.indptr
         values = torch.from_numpy(ids.data[: ids.nnz].astype(np.float64))
@@ -53,6 +55,8 @@ def unpack(
             f"CSR ids must be [bags, at most the table's {table.shape[0]} rows], "
             f"not {list(ids.shape)}"
         )
+    if not torch.compiler.is_compiling():
+        check_count(values.numel(), "ids")
     if values.is_complex():
         raise errors.TypeError(f"the values of CSR ids must be real, not {values.dtype}")
     if not mode.is_max:
@@ -109,5 +113,6 @@ def _components(jagged: Any) -> tuple[Tensor, Tensor]:
             f"a jagged component lies outside the tensor's {len(values)} values"
         )
     packed = torch.cat([lengths.new_zeros(1), lengths.cumsum(0)])
+    check_count(int(packed[-1]), "ids")  # components may overlap
     shifts = torch.repeat_interleave(starts - packed[:-1], lengths)
     return values[shifts + torch.arange(len(shifts), device=values.device)], packed

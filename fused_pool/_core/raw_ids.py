@@ -20,24 +20,18 @@ def integer(name: str, value: Any, least: int, most: int) -> int:
     return number
 
 
-def _signed(raw_id: Any) -> Any:
-    if str(getattr(raw_id, "dtype", "")).endswith("uint64"):  # NumPy's or torch's
-        return np.uint64(raw_id.item()).view(np.int64)
-    return raw_id
-
-
 def asked_id(raw_id: Any) -> Tensor:
-    """The id that ``in`` asks about, in a list that is empty if it is no int64."""
-    number = operator.index(_signed(raw_id))
-    numbers = [number] if INT64[0] <= number <= INT64[1] else []
-    return torch.tensor(numbers, dtype=torch.int64, device="cpu")
+    """The id that ``in`` asks about, as a list of one; it is empty if the id has over 64 bits."""
+    raw_id = raw_id.item() if isinstance(raw_id, Tensor) else raw_id  # torch cannot index a uint64
+    number = operator.index(raw_id)
+    return read_raw_ids([number] if INT64[0] <= number < 2**64 else [])
 
 
 def read_raw_ids(ids: Any) -> Tensor:
     """An int64 copy on the host of one id, or of a list, set, tensor, array or column of them."""
-    ids = [ids] if isinstance(ids, int | np.generic) else ids
-    if isinstance(ids, list | tuple | set | frozenset | range):
-        numbers = [integer("an id", _signed(x), *INT64) for x in ids]
-        return torch.tensor(numbers, dtype=torch.int64, device="cpu")
+    if isinstance(ids, int | np.generic):
+        ids = [ids]
+    elif isinstance(ids, list | tuple | set | frozenset):
+        ids = [x.item() if isinstance(x, Tensor) and not x.dim() else x for x in ids]
     device = ids.device if isinstance(ids, Tensor) else torch.device("cpu")
     return as_indices("ids", ids, device).to("cpu", torch.int64, copy=True)

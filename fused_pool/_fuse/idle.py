@@ -19,7 +19,8 @@ from .._backends import default, faults, idle
 from .._backends.idle import Lag
 from .._backends.rules import Drift, Rule, Update
 from .._core.bags import HALF_DTYPES
-from .._extension import accepted, kernels, use_huge_pages
+from .._core.pages import use_huge_pages
+from .._extension import accepted, kernels
 from .._weight.behind import Behind
 from .._weight.gain import Cause
 from .._weight.guard import GuardedWeight

@@ -11,7 +11,7 @@ from .. import _torch
 from .._backends import default
 from .._backends.rules import Idle, Rule
 from .._core.bags import HALF_DTYPES, TABLE_DTYPES
-from .._extension import use_huge_pages
+from .._core.pages import use_huge_pages
 from .._grad.deferred import real, unmultiplied
 from .._tables.protocol import Table as OurTable
 from .._weight import gain, guard, record

@@ -16,6 +16,7 @@ from torch.compiler import is_dynamo_compiling
 
 from .. import _torch
 from .._backends import Backend, default
+from .._core import pages
 from .._core.bags import HALF_DTYPES, new, row_sparse, sum_dtype
 from .._core.changes import commit, setting
 from .._core.parts import Gradient, Part, Product
@@ -119,6 +120,8 @@ class FusedLookup(_torch.Function):
         # A plain pass is not differentiated, traced or batched.
         is_plain = not torch.is_grad_enabled() and _torch.is_eager()
         is_plain = is_plain and type(grads[0]) is Tensor and not _torch.is_batched(grads[0])
+        if pages.are_split and is_plain:
+            pages.restore()
         edges, backend, gradients = ctx.edges, ctx.backend, []
         for number, parts in enumerate(ctx.parts_of(ctx.saved_tensors, *grads)):
             if (edge := edges[number]).claimed is not None:

@@ -15,7 +15,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from .._core.changes import Steps, setting
-from .._extension import use_huge_pages
+from .._core.pages import use_huge_pages
 from .._weight.journal import marking
 from .._weight.writable import writable
 from . import stored

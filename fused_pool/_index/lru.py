@@ -17,8 +17,9 @@ from torch import Tensor, nn
 from .. import _torch
 from .._core.changes import Steps, commit, noting_version, setting
 from .._core.layout import Moves as Reshuffle
+from .._core.pages import use_huge_pages
 from .._core.ranks import is_in_ddp
-from .._extension import kernels, use_huge_pages
+from .._extension import kernels
 from .._grad import eviction
 from .._weight import record
 from .._weight.published import unseen

@@ -112,14 +112,14 @@ class EmbeddingBagCollection(nn.Module):
         frame that gives each feature one of these. Other keys are ignored.
 
         - ``[B]`` ids, one a sample; or ``[B, L]``, jagged, a list column or a list of lists
-        - ``(ids, offsets)`` with B+1 offsets, or ``(ids, offsets, weights)``
+        - the tuple ``(ids, offsets)`` with B+1 offsets, or ``(ids, offsets, weights)``
         - a dict of ``ids`` and any of ``offsets``, ``lengths`` and ``weights``
 
         Errors are those of `embedding_seq_pool`, and name the feature.
         """
         if torch.compiler.is_compiling():
             for table in self._tables().values():
-                if why := why_untraced(table, table.weight):
+                if why := why_untraced(table, table._stored_weight()):
                     return _untraced_forwards[why](self, inputs)
         return _forward(self, inputs)
 
@@ -133,7 +133,7 @@ class EmbeddingBagCollection(nn.Module):
         """Each table's matrix, and the dtype of the result."""
         rows, first = {}, None
         for name, table in self._tables().items():
-            weight = weight_for_call(name, table) if is_call else table.weight
+            weight = weight_for_call(name, table) if is_call else table._stored_weight()
             if not table._is_pooled:  # it has been put in since
                 _check_table(name, table)
             if type(weight) is not nn.Parameter and is_call and is_dtensor(weight):
@@ -164,7 +164,7 @@ class EmbeddingBagCollection(nn.Module):
 def weight_for_call(name: str, table: Table) -> Tensor:
     """The weight of a table that is not called. Warns if a call would have done more."""
     if type(table) is getattr(table, "_table_kind", None) and _torch.is_bare(table):
-        return table.weight
+        return table._stored_weight()
     if not isinstance(table, Table):
         check_member(name, table, Table)
     if not torch.compiler.is_compiling() and (has_own_steps(table) or has_own_forward(table)):

@@ -34,6 +34,10 @@ def convert(
     existing optimizers go on working. Subclasses may behave differently, and are left as they are
     with a warning. It also warns if it changed nothing. Returns ``model``.
 
+    It changes the modules' exact types. `isinstance` still holds, but code that tests
+    ``type(module) is nn.Embedding``, as some regularisers and initialisers do, passes over a
+    converted table in silence. `fuse` leaves the types as they are.
+
     Args:
         embeddings: also turn every `torch.nn.Embedding` into an `Embedding`.
         sparse: set ``sparse`` on those kinds of table, also on any that were ours already.

@@ -70,7 +70,7 @@ _untraced_runs = untraced(_run)
 
 
 def _stages(table: "Table", weight: Tensor | None, call: tuple[Any, ...]) -> Tensor:
-    weight = table.weight if weight is None else weight  # a load may have replaced it
+    weight = table._stored_weight() if weight is None else weight  # a load may have replaced it
     lookup = _read_one(table, Call(*call), table._pooled_rows(weight))
     (ready,) = table._commit_batch(Batch([lookup]))  # alone, it needs no check before it
     return shaped(route.cast(route.pool(ready), table._result_dtype(weight)), lookup, call[0])

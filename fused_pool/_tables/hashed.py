@@ -19,8 +19,9 @@ from .._core.checks import MAX_IDS, check_bounds
 from .._core.forms import Call, check_dtype, read_call
 from .._core.layout import Place
 from .._core.modes import UNPOOLED, mode_named
+from .._core.pages import use_huge_pages
 from .._core.raw_ids import INT64, asked_id, integer
-from .._extension import kernels, use_huge_pages
+from .._extension import kernels
 from .._grad import eviction
 from .._index import stored
 from .._index.map import BATCH, FILL, Found, Moves, Plan

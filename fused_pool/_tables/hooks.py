@@ -10,6 +10,7 @@ from torch.nn.utils.spectral_norm import SpectralNorm
 from torch.nn.utils.weight_norm import WeightNorm
 
 from .. import _torch
+from .protocol import Table
 
 _COMPUTE_WEIGHTS = BasePruningMethod, SpectralNorm, WeightNorm  # forward pre-hooks
 
@@ -19,7 +20,7 @@ def current_weight(table: Any) -> Tensor:
     for hook in _torch.hooks(table).before.values():
         if isinstance(hook, _COMPUTE_WEIGHTS):
             hook(table, ())
-    return table.weight
+    return table._stored_weight() if isinstance(table, Table) else table.weight
 
 
 def has_own_steps(table: nn.Module) -> bool:

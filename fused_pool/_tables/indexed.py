@@ -108,7 +108,8 @@ class Indexed(Table, is_base=True):
 
     def _loading(self, name: str, new: Tensor, assign: bool) -> Steps:
         """The steps that load a parameter or a buffer of the right shape, as torch would."""
-        old, new = getattr(self, name), new if assign else unseen(new)
+        old = self._stored_weight() if name == "weight" else getattr(self, name)
+        new = new if assign else unseen(new)
         if not assign:
             if would_crash(old, new):
                 raise ValueError(READ_ONLY)

@@ -8,21 +8,24 @@ import torch
 from torch import Tensor
 
 from .. import _torch
+from .._core.arrays import refuse_nulls_as_floats
+from .._core.checks import check_count
 from .._core.columns import Column, arrow_bags, read_column
 from .._core.forms import Call
 from .driver import named
 from .torchrec import split_keyed
 
 _FIELDS = Call._fields[:4]
+_CELLS = list, tuple, int, type(None)  # what a column of Python objects holds
 
 
 def read_features(inputs: Any, features: Iterable[str]) -> Mapping[str, Any]:
     if isinstance(inputs, Mapping):
         return inputs
-    if hasattr(type(inputs), "columns") and not hasattr(type(inputs), "length_per_key"):
-        # Arrow's columns are its arrays, and a data frame's are their names.
-        names = inputs.column_names if hasattr(type(inputs), "column_names") else inputs.columns
-        return {name: inputs[name] for name in {*names}.intersection(features)}
+    # Arrow's columns are its arrays, and a data frame's are their names.
+    listing = "column_names" if hasattr(type(inputs), "column_names") else "columns"
+    if hasattr(type(inputs), listing) and not hasattr(type(inputs), "length_per_key"):
+        return {name: inputs[name] for name in {*getattr(inputs, listing)}.intersection(features)}
     return split_keyed(inputs)
 
 
@@ -44,13 +47,15 @@ def read_feature(feature: str, value: Any, device: torch.device) -> Call:
 
 
 def _fields(value: Any) -> tuple[Any, ...]:
+    """A feature's ids, offsets, lengths and weights. Only a tuple or a dict has more than ids."""
     if value is None:
         raise ValueError("it is missing from the input")
-    # A DataLoader turns a tuple into a list, so only what a list holds shows that it is of bags.
-    first = value[0] if isinstance(value, list) and value else None
-    if isinstance(value, tuple) or not (first is None or isinstance(first, list | tuple)):
+    if isinstance(value, tuple) and not all(isinstance(x, _CELLS) for x in value):
         if len(value) not in (2, 3):
-            raise ValueError("expected (ids, offsets) or (ids, offsets, weights)")
+            raise ValueError(
+                "a tuple of arrays is (ids, offsets) or (ids, offsets, weights); for one bag a "
+                "sample, pass a list"
+            )
         return value[0], value[1], None, value[2] if len(value) == 3 else None
     if type(value) is Tensor or not isinstance(value, Mapping):
         return value, None, None, None
@@ -62,18 +67,27 @@ def _fields(value: Any) -> tuple[Any, ...]:
 def _one_a_sample(ids: Tensor) -> Tensor | None:
     """Lengths of 1, if the ids have a single axis."""
     is_flat = ids.dim() == 1 and ids.layout is torch.strided and not ids.is_nested
-    return ids.new_ones(ids.shape, dtype=torch.int32) if is_flat else None
+    return ids.new_ones(_counted(ids), dtype=torch.int32) if is_flat else None
+
+
+def _counted(ids: Any) -> Any:
+    """The number of single ids, checked before anything of that size is allocated."""
+    if not torch.compiler.is_compiling():
+        check_count(ids.shape[0], "ids")
+    return ids.shape[0]
 
 
 def _of_column(ids: Any) -> tuple[Any, Any]:
     if isinstance(ids, np.ndarray) and (torch.compiler.is_compiling() or ids.dtype != object):
-        return ids, np.ones(len(ids), np.int32) if ids.ndim == 1 else None
+        return ids, np.ones(_counted(ids), np.int32) if ids.ndim == 1 else None
     return _as_lists(ids), None
 
 
 @_torch.untraced
 def _as_lists(ids: Any) -> Any:
-    """In a column of single ids, too, a null is an empty bag."""
+    """Read a column as bags. If it has single ids, each is a bag and a null is an empty one."""
     if (column := read_column("ids", ids)) is None:
         return ids
+    if not column.has_lists and column.values.dtype.kind == "f" and column.values.size:
+        refuse_nulls_as_floats("ids", len(column.counts()) - len(column.values))
     return Column(column.values, column.counts(), True)

@@ -1,11 +1,15 @@
-"""A quantised table's state and calls."""
+"""A quantised table's state and calls.
+
+The packed rows are the buffer ``weight``, since state dicts and exported models have that key. As
+an attribute they are ``packed``, and ``weight`` gives their float values.
+"""
 
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from .. import _torch
 from .._core import forms
@@ -16,11 +20,13 @@ from .._core.changes import Steps, holding, reading
 from .._core.checks import check_bounds
 from .._core.forms import Call, padding_row
 from .._core.packed import TRAILERS, Packed, check_packed
+from .._core.pages import use_huge_pages
 from .._core.raw_ids import asked_id
-from .._extension import use_huge_pages
 from .._index.frozen import FrozenIndex, check_sorted
 from .._pool import route
+from .._pool.scores import dequantised
 from .indexed import Indexed
+from .quantized_weight import READ_ONLY, QuantizedWeight, packed_rows
 
 FORMAT_VERSION = 1
 _UNSORTED = (
@@ -34,14 +40,37 @@ def check_bits(bits: Any) -> None:
         raise ValueError(f"bits is {bits!r}; expected 8 or 4")
 
 
+class _Buffers(dict[str, Any]):
+    """A table's buffers, which keep ``weight`` packed.
+
+    `torch.export` and `torch.func` read it as an attribute, and later put back here what they got.
+    """
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        super().__setitem__(name, _bytes_of(value) if name == "weight" else value)
+
+
+def _bytes_of(weight: Any) -> Tensor:
+    if packed := packed_rows(weight):
+        return packed.data
+    if getattr(weight, "dtype", None) is not torch.uint8:
+        raise TypeError(READ_ONLY)
+    return weight
+
+
 class PackedTable(Indexed, is_base=True):
-    """All of a quantised table but whether it pools."""
+    """The base of both quantised tables, the one that pools and the one that does not."""
 
     ids: Tensor | None  # of a hashed table's rows
     size: Tensor | None  # how many of those are real
     _like: Tensor
     _described_as = "quantised table"
     _id_index: FrozenIndex
+    # The float table's settings, for code that reads them. Calls ignore them: `max_norm` was
+    # applied as the rows were packed, and the others concern gradients.
+    max_norm: float | None = None
+    norm_type = 2.0
+    scale_grad_by_freq = sparse = False
 
     def __init__(
         self,
@@ -57,18 +86,44 @@ class PackedTable(Indexed, is_base=True):
         self._use_backend(backend)
         check_bits(bits)
         forms.check_dtype(dtype)
-        data = as_table("packed", packed)
+        if type(data := as_table("packed", packed)) is QuantizedWeight:
+            raise TypeError("expected the uint8 rows table.packed, not the floats table.weight")
         if embedding_dim is None:
             embedding_dim = (data.shape[-1] - bits) * 8 // bits if data.dim() else 0
         check_packed(Packed(data, bits, embedding_dim))
         self.bits, self.num_embeddings, self.embedding_dim = bits, len(data), embedding_dim
         self.padding_idx = None if padding_idx is None else padding_row(padding_idx, len(data))
-        for name, buffer in {"weight": data, "ids": None, "size": None}.items():
-            self.register_buffer(name, buffer)
+        vars(self)[_torch.BUFFERS] = _Buffers(weight=data, ids=None, size=None)
         self._table_gate = self._id_index = self._new_index()
         self._prepare_table()
         # No buffer, so that it is never saved; it follows `.half()` and the like.
         self._like = torch.empty(0, embedding_dim, dtype=dtype, device="cpu")
+
+    @property
+    def packed(self) -> Tensor:
+        """The uint8 rows, each with its scale and minimum. State dicts have them as ``weight``."""
+        return _torch.buffers(self)["weight"]
+
+    @property
+    def weight(self) -> Tensor:  # type: ignore[override]
+        """The rows as a read-only float tensor, which dequantises as little as it can."""
+        # Loaders fill a model on the meta device by name, and compare this shape with the file's.
+        if (packed := self.packed).is_meta:
+            return packed
+        if not torch.compiler.is_dynamo_compiling():
+            return self._float_weight()
+        if _torch.may_break_graph() and not _torch.is_exporting():
+            return _untraced_weight(self)
+        return dequantised(self._pooled_rows(packed)).to(self._like.dtype)
+
+    def _float_weight(self) -> Tensor:
+        rows = Packed(self.packed, self.bits, self.embedding_dim)
+        return QuantizedWeight.of(rows, self._like.dtype, self._id_index)
+
+    def _stored_weight(self) -> Tensor:
+        if type(self) is self._table_kind or type(self).weight is PackedTable.weight:
+            return _torch.buffers(self)["weight"]
+        return _bytes_of(self.weight)  # a subclass computes it
 
     def extra_repr(self) -> str:
         mode = f", mode={self.mode!r}" if self._is_pooled else ""
@@ -79,8 +134,8 @@ class PackedTable(Indexed, is_base=True):
         """The ids that have a row, ``[n]``, and their vectors, ``[n, embedding_dim]``."""
 
         def read() -> tuple[Tensor, Tensor]:
-            rows = torch.arange(len(self), device=self.weight.device)
-            vectors = Packed(self.weight, self.bits, self.embedding_dim).index_select(0, rows)
+            rows = torch.arange(len(self), device=self.packed.device)
+            vectors = Packed(self.packed, self.bits, self.embedding_dim).index_select(0, rows)
             return rows if self.ids is None else self.ids[rows], vectors.to(self._like.dtype)
 
         return reading([self._id_index], read)
@@ -115,7 +170,9 @@ class PackedTable(Indexed, is_base=True):
             return None
         return self._read_directly(self._pooled_rows(weight), ids, rest, self._call_options(False))
 
-    def _pooled_rows(self, weight: Tensor) -> Matrix:
+    def _pooled_rows(self, weight: Tensor) -> Packed:
+        if type(weight) is QuantizedWeight:  # an fx graph reads the attribute
+            weight = _bytes_of(weight)
         return Packed(weight, self.bits, self.embedding_dim)
 
     def _result_dtype(self, weight: Tensor) -> torch.dtype:
@@ -124,7 +181,7 @@ class PackedTable(Indexed, is_base=True):
     def _read_call(self, call: Call, rows: Matrix) -> Lookup:
         options, is_raw = self._call_options(False), self._has_raw_ids()
         lookup = forms.read_call(call, rows, options, self.padding_idx, is_raw)
-        if is_raw and route.is_eager(self.weight, lookup.bags.ids):
+        if is_raw and route.is_eager(self.packed, lookup.bags.ids):
             check_bounds(lookup.bags, *rows.shape)
         if (weights := lookup.weights) is None:
             return lookup
@@ -136,7 +193,7 @@ class PackedTable(Indexed, is_base=True):
         lookups, padding = batch.lookups, self.padding_idx
         if (ids := self.ids) is None:
             return lookups
-        if not all(route.is_eager(self.weight, x.bags.ids) for x in lookups):
+        if not all(route.is_eager(self.packed, x.bags.ids) for x in lookups):
             if not self._id_index.is_sorted:
                 raise NotImplementedError(_UNSORTED)
             known = ids, self.size, padding
@@ -146,7 +203,7 @@ class PackedTable(Indexed, is_base=True):
         return batch.with_rows(lookups[0].table, found.rows, found.absent > 0)
 
     def _confirm_rows(self) -> None:
-        if self._id_index.map is not None and _torch.is_eager() and not self.weight.is_meta:
+        if self._id_index.map is not None and _torch.is_eager() and not self.packed.is_meta:
             self._id_index.current()
 
     def _new_index(self) -> FrozenIndex:
@@ -172,14 +229,19 @@ class PackedTable(Indexed, is_base=True):
     def __getstate__(self) -> dict[str, Any]:
         read = super().__getstate__
         state, buffers = holding([self._id_index], lambda: (read(), self._sorted_buffers()))
+        state[_torch.BUFFERS] = {**_torch.buffers(self), **buffers}
         if buffers:
-            state[_torch.BUFFERS] = _torch.buffers(self) | buffers
             del state["_loads"]  # the copy shares no memory
         return state
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state | {_torch.BUFFERS: _Buffers(state[_torch.BUFFERS])})
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "format" and isinstance(value, Tensor):  # from a tool that loads by name
             self._check_format(value)
+        if name == "weight" and isinstance(value, nn.Parameter):  # torch would drop the buffer
+            raise TypeError(READ_ONLY)
         super().__setattr__(name, value)
 
     def _format(self) -> list[int]:
@@ -194,7 +256,7 @@ class PackedTable(Indexed, is_base=True):
         if self._id_index.is_sorted:
             return {}
         own = self._own_buffers()
-        order = torch.arange(len(own["ids"]), device=self.weight.device)
+        order = torch.arange(len(own["ids"]), device=self.packed.device)
         order[: len(self)] = own["ids"][: len(self)].argsort()
         return {name: x[order] if x.dim() else x.clone() for name, x in own.items()}
 
@@ -228,3 +290,6 @@ class PackedTable(Indexed, is_base=True):
                 raise ValueError(f"{name} must be {x.dtype} of shape {list(x.shape)}")
         if self.ids is not None:
             check_sorted(state["ids"], int(state["size"]))
+
+
+_untraced_weight = _torch.untraced(PackedTable._float_weight)

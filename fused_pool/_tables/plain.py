@@ -18,7 +18,7 @@ from .._core.changes import commit, holding
 from .._core.forms import Call, check_renorm, padding_row, read_call
 from .._core.layout import Place
 from .._core.modes import mode_named
-from .._extension import use_huge_pages
+from .._core.pages import use_huge_pages
 from .._pool import route
 from .._weight import draws, record
 from .._weight.journal import write_rows

@@ -15,7 +15,7 @@ from .._core.batch import Batch
 from .._core.changes import Gate
 from .._core.forms import Call, Ids, check_table, read_options, unpooled_options
 from .._core.layout import WHOLE, Moves, Place
-from .._extension import use_huge_pages
+from .._core.pages import use_huge_pages
 from .._grad.attach import widen_gradient
 from .._weight import record, shard_tensor
 from .._weight.writable import guard_if_read_only
@@ -108,6 +108,10 @@ class Table(nn.Module):
         ``rest`` is the other fields of `Call`. The lengths, if any, are of flat ids.
         """
         return None
+
+    def _stored_weight(self) -> Tensor:
+        """The tensor that holds the rows, which for a quantised table is not ``weight``."""
+        return self.weight
 
     def _pooled_rows(self, weight: Tensor) -> Matrix:
         """The matrix that a call pools from. ``weight`` is given, since it may be computed."""

@@ -41,7 +41,7 @@ def quantize(model: nn.Module, bits: int = 8, *, embeddings: bool = False) -> nn
     new = {table: _quantized(name, table, bits) for table, name in chosen.items()}
     for first, *others in shared:
         for table in others:
-            new[table].weight = new[first].weight
+            _torch.buffers(new[table])["weight"] = new[first].packed
     for notice in notices:
         warnings.warn(notice, stacklevel=2)
     if not (new or notices):

@@ -5,7 +5,6 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
-from .. import _torch
 from .._backends import BACKENDS
 from .._core.arrays import Array
 from .._core.changes import holding
@@ -37,13 +36,16 @@ class QuantizedEmbeddingBag(PackedTable):
         backend: one of `available_backends` but ``"mkl"``, or None for the device's default.
 
     Attributes:
-        weight: the packed rows, a buffer: ``[rows, D + 8]`` at 8 bits, ``[rows, ⌈D/2⌉ + 4]`` at 4.
+        weight: the ``[rows, D]`` floats, read-only. ``weight[ids]`` dequantises only those rows,
+            and ``x @ weight.T`` and `F.linear` need no float copy of the table.
+        packed: the uint8 rows: ``[rows, D + 8]`` at 8 bits, and ``[rows, ⌈D/2⌉ + 4]`` at 4.
 
     Raises:
         ValueError, TypeError: ``packed`` is not in that layout, or an option is wrong.
 
-    >>> QuantizedEmbeddingBag.from_float(fp.EmbeddingBag(10, 64), bits=4).weight.shape
-    torch.Size([10, 36])
+    >>> table = QuantizedEmbeddingBag.from_float(fp.EmbeddingBag(10, 64), bits=4)
+    >>> table.packed.shape, (torch.ones(3, 64) @ table.weight.T).shape
+    (torch.Size([10, 36]), torch.Size([3, 10]))
     """
 
     def __init__(
@@ -91,11 +93,8 @@ class QuantizedEmbeddingBag(PackedTable):
         lengths: Array | None = None,
     ) -> Tensor:
         """Pool each bag, with the forms, results and errors of `EmbeddingBag.forward`."""
-        # A forward of its own, since torch.compile allows each only eight variants. A small call
-        # would notice nn.Module's search, which only a subclass or a parametrization redirects.
-        is_ours = type(self) is QuantizedEmbeddingBag
-        data = _torch.buffers(self)["weight"] if is_ours else self.weight
-        return _forward(self, data, input, offsets, lengths, per_sample_weights)
+        # A forward of its own, since torch.compile allows each only eight variants.
+        return _forward(self, self._stored_weight(), input, offsets, lengths, per_sample_weights)
 
 
 class QuantizedEmbedding(Unpooled, PackedTable):
@@ -111,6 +110,10 @@ class QuantizedEmbedding(Unpooled, PackedTable):
     def from_float(cls, embedding: nn.Module, bits: int = 8) -> "QuantizedEmbedding":
         """As `QuantizedEmbeddingBag.from_float`, for torch's `Embedding` or one of ours."""
         return _from_float(cls, embedding, bits, nn.Embedding)
+
+    def forward(self, input: Ids) -> Tensor:  # type: ignore[override]
+        """Each id's row, as ``[*input.shape, D]``."""
+        return _forward(self, self._stored_weight(), input, None, None, None)
 
 
 def _from_float(kind: type[_Quantized], module: Any, bits: int, theirs: type) -> _Quantized:
@@ -132,6 +135,8 @@ def _packed(kind: Any, module: Any, bits: int) -> Any:
     padding = module._padding_row() if is_ours else module.padding_idx
     rows = _packed_rows(module, table, bits, padding if kind._is_pooled else None, known)
     result = kind(rows, bits, padding_idx=padding, **settings)
+    for name in ("max_norm", "norm_type", "scale_grad_by_freq", "sparse"):
+        setattr(result, name, getattr(module, name, getattr(result, name)))
     if known is not None:
         result.ids, result.size = known.ids, torch.tensor(known.size, device=table.device)
         result.padding_idx = module.padding_idx
@@ -155,5 +160,6 @@ def _packed_rows(
 
 
 def renorm_of(table: Any) -> tuple[float, float] | None:
-    max_norm = getattr(table, "max_norm", None)
+    """The ``max_norm`` and ``norm_type`` that a table's lookups apply, if they apply any."""
+    max_norm = None if isinstance(table, PackedTable) else getattr(table, "max_norm", None)
     return None if max_norm is None else (float(max_norm), float(table.norm_type))

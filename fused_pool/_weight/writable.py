@@ -73,13 +73,17 @@ def check_writable(table: Tensor) -> None:
         raise ValueError(READ_ONLY)
 
 
+def is_in_place(name: str) -> bool:
+    """Whether the function or method of this name writes to its first argument."""
+    return (name.endswith("_") and not name.endswith("__")) or name in _ASSIGNING
+
+
 class ReadOnlyWeight(SeeingWeight):
     """A table's Parameter in read-only memory, which raises where an optimizer would write it."""
 
     def _before(self, func: Any, args: Any) -> None:
         name = func.__name__
-        is_in_place = (name.endswith("_") and not name.endswith("__")) or name in _ASSIGNING
-        is_written = is_in_place and args and any(x is self for x in _torch.leaves(args[0]))
+        is_written = is_in_place(name) and args and any(x is self for x in _torch.leaves(args[0]))
         # Some optimizers write through `.data`, which they take only if there is a gradient.
         is_stepped = func == _DATA and self.grad is not None and not torch.is_grad_enabled()
         is_copied = name == "copy_" and not would_crash(self, args[-1])

@@ -14,8 +14,9 @@ from .. import _torch
 from .._backends.rules import Rule, State
 from .._core.bags import HALF_DTYPES
 from .._core.layout import moved
+from .._core.pages import use_huge_pages
 from .._core.ranks import is_dtensor
-from .._extension import empty_cache, use_huge_pages
+from .._extension import empty_cache
 from .._grad import eviction
 from .._weight import record
 from .._weight.published import unseen

@@ -31,7 +31,7 @@ class Slot(NamedTuple):
 
     @property
     def tensor(self) -> Tensor:
-        return getattr(self.module, self.name)
+        return self.module.packed if self.bits else getattr(self.module, self.name)
 
     @property
     def is_table(self) -> bool:

@@ -10,7 +10,7 @@ from .. import _torch
 from .._core.changes import Steps
 from .._core.layout import Place
 from .._core.packed import pack_table
-from .._extension import use_huge_pages
+from .._core.pages import use_huge_pages
 from .._index.stored import state_of
 from .._tables.protocol import Table
 from .._tables.quantized import renorm_of

@@ -56,6 +56,7 @@ def valid_calls():
         "pool packed": [[Lookup(Packed(packed, 4, 3), ids.float(), bags, Options(SQRTN))], 0, 0, 0],
         "pool unpooled": [[Lookup(table, None, lines, Options(UNPOOLED))], False, False, True],
         "dots": [grad, table, bags],
+        "scores": [grad, Packed(packed, 4, 3)],
         "check_bounds": [bags],
         "accumulate": [[parts, parts._replace(parts=(winners,))], False],
         "accumulate dense": [[parts._replace(dtype=torch.float16, sparse=False)], False],

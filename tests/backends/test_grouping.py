@@ -47,7 +47,10 @@ def test_same_bits(kind, defer):
 
 @pytest.mark.cache  # no part of the sanitized build
 def test_no_task_is_much_more_than_a_threads_share(tmp_path):
-    sources = ["tests/grouping_test.cpp", "csrc/cpu/group.cpp", "csrc/cpu/memory.cpp"]
+    sources = [
+        "tests/grouping_test.cpp",
+        *(f"csrc/cpu/{x}.cpp" for x in ("group", "memory", "pages")),
+    ]
     compiler = [os.environ.get("CXX", "c++"), "-std=c++20", "-O1", "-Icsrc"]
     subprocess.run([*compiler, *sources, "-o", tmp_path / "test"], cwd=ROOT, check=True)
     result = subprocess.run([tmp_path / "test"], capture_output=True, text=True)

@@ -17,6 +17,16 @@ from fused_pool.testing import reference
 PADDLE = json.loads(Path(__file__).with_name("paddle_cases.json").read_text())
 
 
+def test_a_weight_of_zero_times_infinity_is_nan(backend):
+    table = T([[math.inf], [1.0], [1.0]], requires_grad=True)
+    out = fp.embedding_seq_pool(
+        T([[0, 1]]), table, per_sample_weights=T([[0.0, 2.0]]), backend=backend
+    )
+    out.backward(T([[math.inf]]))
+    assert out.isnan().all()
+    torch.testing.assert_close(table.grad, T([[math.nan], [math.inf], [0]]), equal_nan=True)
+
+
 @pytest.mark.parametrize("case", PADDLE)
 def test_paddle(backend, case):
     table = T(case["weight"], dtype=torch.float32, requires_grad=True)

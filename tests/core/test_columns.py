@@ -39,9 +39,9 @@ def polars_list(bags, kind=pl.Int64):
 
 FORMS = {
     "lists": list,
-    "tuples": lambda bags: tuple(bag and tuple(bag) for bag in bags),
+    "tuples": lambda bags: [bag and tuple(bag) for bag in bags],
     "arrays": lambda bags: [bag and np.array(bag, np.int32) for bag in bags],
-    "tensors": lambda bags: [bag and T(bag) for bag in bags],
+    "tensors": lambda bags: [T(bag) if bag else None for bag in [*bags, None]],
     "arrow": lambda bags: pa.array(bags, LIST),
     "arrow, sliced": sliced,
     "arrow, large": lambda bags: sliced(bags, pa.large_list(pa.uint8())),
@@ -66,6 +66,7 @@ def test_every_form_gives_the_sums_of_its_lists(form, bags, is_training):
     table = powers()
     with torch.set_grad_enabled(is_training):
         out = fp.embedding_seq_pool(FORMS[form](bags), table)
+    bags = [*bags, None] if form == "tensors" else bags  # so that they are no collated positions
     assert column(out) == [sum(10**i for i in bag or []) for bag in bags]
     if is_training:
         out.sum().backward()
@@ -127,12 +128,12 @@ def test_a_columns_memory_may_be_reused_before_backward():
     assert column(table.grad) == [1, 0, 0, 1]
 
 
-@pytest.mark.parametrize("make", [pa.array, pl.Series, pd.Series])
+@pytest.mark.parametrize("make", [list, pa.array, pl.Series, pd.Series])
 def test_flat_columns(make):
     assert column(fp.embedding(make([3, 0]), powers())) == [1000, 1]
     out = fp.embedding_seq_pool(make([3, 0, 1]), powers(), lengths=make([1, 2]))
     assert column(out) == [1000, 11]
-    with pytest.raises((TypeError, ValueError), match=r"has nulls|integer dtype"):
+    with pytest.raises(ValueError, match="has 1 nulls"):
         fp.embedding(make([3, None]), powers())
 
 
@@ -162,8 +163,27 @@ def test_lists_of_several_dtypes_keep_every_bit():
     expected = table(T([[big], [-1]]))
     for ids in [[big], [2**64 - 1]], [np.array([big], np.uint64), np.array([-1])]:
         assert torch.equal(table(ids), expected)
-    with pytest.raises((TypeError, ValueError)):
+    with pytest.raises(ValueError, match="does not fit in 64 bits"):
         table([[2**64]])
+
+
+def test_a_python_integer_above_int64_is_a_raw_id_everywhere():
+    table, big = fp.HashedEmbeddingBag(8, 1), 2**63 + 5
+    assert torch.equal(table([[big]]), table(T([[big - 2**64]])))
+    assert big in table and big in fp.quantize(table) and big + 2**64 not in table
+    table.assign([big, -1], T([[7.0], [8.0]]))
+    assert column(table([[big], [2**64 - 1]])) == [7, 8]
+    assert table.remove({big}) == 1 and big not in table
+
+
+@pytest.mark.parametrize(
+    "ids", [pd.Series([3, None]), np.array([3, np.nan]), pa.array([3.0, None]), T([3, torch.nan])]
+)
+def test_nulls_that_have_made_floats_are_named(ids):
+    with pytest.raises(TypeError, match=r"'one': .*1 nulls have turned it into floats"):
+        collection()({"one": ids, "many": [[0], [0]]})
+    with pytest.raises(TypeError, match="1 nulls have turned it into floats"):
+        fp.embedding_seq_pool(pa.array([[3, None]]).to_pandas(), powers())
 
 
 def collection():
@@ -180,7 +200,8 @@ def collection():
         (pa.array([3, 0]), {"ids": [[1], [2]], "weights": [[1.0], [2.0]]}),
         ({"ids": T([2, 0]), "weights": T([10.0, 1.0])}, [[1], [2, 2]]),
         (pa.array([[3], [0]]), sliced([[1], [2, 2]])),
-        (pl.Series([3, 0]), [T([1, 2, 2]), T([0, 1, 3])]),
+        (pl.Series([3, 0]), (T([1, 2, 2]), T([0, 1, 3]))),
+        ([3, 0], ((1,), (2, 2))),
     ],
 )
 def test_a_collection_takes_single_ids_and_lengths(one, many):
@@ -189,7 +210,8 @@ def test_a_collection_takes_single_ids_and_lengths(one, many):
 
 def test_a_collection_takes_a_data_frame():
     data = pa.table({"label": ["a", "b"], "many": [None, [2, 2]], "one": [3, None]})
-    frames = data, data.to_batches()[0], pl.from_arrow(data)
+    objects = pd.DataFrame(data.to_pydict(), dtype=object)
+    frames = data, data.to_batches()[0], pl.from_arrow(data), data.to_pydict(), objects
     for frame in *frames, data.to_pandas(types_mapper=pd.ArrowDtype):
         assert collection()(frame).tolist() == [[1000, 0], [0, 200]]
     with pytest.raises(ValueError, match="feature 'one': it is missing"):

@@ -1,6 +1,13 @@
 """Input past a limit, memory that runs out, and memory that cannot be written."""
 
+import re
+from functools import partial
+from pathlib import Path
+
 import numpy as np
+import pandas as pd
+import polars as pl
+import pyarrow as pa
 import pytest
 import torch
 from helpers import T, column, run_python
@@ -51,6 +58,32 @@ def test_limits_come_before_copies_and_the_cache_gives_way():
     run_python(code=code)
 
 
+def test_too_many_ids_are_refused_in_every_form_before_they_are_copied():
+    bag, hashed, rows = fp.EmbeddingBag(4, 2), fp.HashedEmbeddingBag(4, 2), torch.ones(1, 2)
+    collection = fp.EmbeddingBagCollection({"a": bag})
+    lists, chunk = [[0] * 10**5] * 25_000, pa.array(np.zeros(10**6, np.int64))
+    chunks = pa.chunked_array([pa.ListArray.from_arrays([0, 10**6], chunk)] * 2500)
+    starts, sizes = torch.zeros(25_001).long(), torch.full((25_000,), 10**5)
+    overlapping = torch.nested.nested_tensor_from_jagged(torch.zeros(10**5).long(), starts, sizes)
+    bags = [lists, [np.zeros(10**5, int)] * 25_000, pd.Series(lists), overlapping, chunks]
+    bags.append(pl.from_arrow(chunks, rechunk=False))
+    singles = [pa.chunked_array([chunk] * 2500), np.broadcast_to(0, 2**31), range(2**31)]
+    singles.append(T(0).expand(2**31))
+    calls = [partial(bag, x) for x in bags] + [partial(fp.embedding, x, rows) for x in singles]
+    calls += [partial(collection, {"a": x}) for x in bags + singles]
+    calls += [partial(hashed.assign, x, rows.expand(len(x), -1)) for x in singles]
+    Path("/proc/self/clear_refs").write_text("5")  # the peak starts afresh
+    before = peak_mib()
+    for call in calls:
+        with pytest.raises(ValueError, match="more than the limit"):
+            call()
+    assert peak_mib() < before + 500
+
+
+def peak_mib():
+    return int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1]) >> 10
+
+
 def test_a_read_only_map_is_refused_to_every_writer(tmp_path):
     """In a process of its own, which a write would kill."""
     code = f"""
@@ -64,7 +97,7 @@ def test_a_read_only_map_is_refused_to_every_writer(tmp_path):
         ids = torch.tensor([[1]])
         bag.requires_grad_()(ids).sum().backward()
         assert bag.weight.grad.sum() == 2
-        packed = fp.QuantizedEmbeddingBag(mapped(fp.quantize(bag).weight.numpy()))
+        packed = fp.QuantizedEmbeddingBag(mapped(fp.quantize(bag).packed.numpy()))
         bag.max_norm = 0.5
         fp.distributed.save("saved", packed)
         for write in (

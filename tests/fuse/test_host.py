@@ -209,7 +209,7 @@ def test_our_other_tools_take_it():
     fusion = fp.fuse(model, optimizer := adam(model.parameters()))
     expected = fp.quantize(copy.deepcopy(model), embeddings=True).state_dict()
     assert leave_behind(model.table.weight)
-    assert_close(fp.quantize(model, embeddings=True).table.weight, expected["table.weight"])
+    assert_close(fp.quantize(model, embeddings=True).table.packed, expected["table.weight"])
     fusion.remove()
     assert type(optimizer.param_groups[0]["params"][0]) is nn.Parameter
 

@@ -103,8 +103,15 @@ def test_our_modules(home, device):
     twins.check()
 
 
-@pytest.mark.parametrize("oldest", long_run.OLDEST)
-@pytest.mark.parametrize("name", long_run.RULES)
+def long_runs():
+    """By default one rule of each closed form, the series and the matrix; in full, all of them."""
+    sample = ("AdamW", long_run.OLDEST[1]), ("SGD", long_run.OLDEST[0])
+    for case in itertools.product(long_run.RULES, long_run.OLDEST):
+        yield pytest.param(*case, marks=[pytest.mark.exhaustive] * (case not in sample))
+
+
+@pytest.mark.usefixtures("one_thread")
+@pytest.mark.parametrize(("name", "oldest"), list(long_runs()))
 def test_ten_thousand_steps_err_at_most_twice_as_much_as_float32_torch(name, oldest):
     ratios, way = long_run.error_ratios(name, oldest)
     assert LAZY in way and (" but in " not in way or " but in 1 of " in way)

@@ -32,7 +32,7 @@ def test_served_from_the_file(tmp_path, kind, bits):
 
     bag, path, ids = make(), tmp_path / "table.npy", torch.randint(500, (9, 4))
     if kind == "numpy":
-        np.save(path, bag.weight.detach().numpy())
+        np.save(path, bag.state_dict()["weight"].numpy())
         array = np.load(path, mmap_mode="r")
         served = (
             fp.QuantizedEmbeddingBag(array, bits)
@@ -48,7 +48,7 @@ def test_served_from_the_file(tmp_path, kind, bits):
         served = make(device="meta")
         served.load_state_dict(state, assign=True)
     assert torch.equal(served(ids), bag(ids))
-    assert mapped_from(served.weight, path)
+    assert mapped_from(served.state_dict()["weight"], path)
 
 
 @pytest.mark.parametrize("options", [{"freeze": False}, {"max_norm": 1.0}])
@@ -116,7 +116,8 @@ def test_exported_model_in_a_fresh_process(tmp_path, compiled):
     with torch.fx.experimental._config.patch(backed_size_oblivious=True):  # for a batch of one
         program = torch.export.export(model, inputs(EXAMPLE), dynamic_shapes=SHAPES)
     if compiled:
-        torch._inductor.aoti_compile_and_package(program, package_path=path)
+        quick = {"aot_inductor.compile_wrapper_opt_level": "O0"}
+        torch._inductor.aoti_compile_and_package(program, package_path=path, inductor_configs=quick)
     else:
         torch.export.save(program, path)
     batches = [inputs(lengths, 7) for lengths in BATCHES]

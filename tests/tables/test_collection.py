@@ -164,7 +164,7 @@ def test_compile_and_export(sparse):
         (T([[3]]), ValueError, "has 1 bags, but 'seen' has 2"),
         ((T([0, 1]), T([0, 1])), ValueError, r"B\+1 offsets"),
         ((T([0, 1]), T([0, 3, 2])), ValueError, r"offsets\[2\] = 2"),
-        ((T([0, 1]),), ValueError, "expected"),
+        ((T([0, 1]),), ValueError, "a tuple of arrays is"),
         (T(0), ValueError, "at least one axis"),
         (T([[[0]], [[1]]]), ValueError, r"\[B, L\]"),
         (T([[0.0], [1.0]]), TypeError, "an integer dtype"),

@@ -95,7 +95,7 @@ def test_tied_tables_share_their_packed_rows():
     loaded = fp.quantize(tied(), embeddings=True)
     loaded.load_state_dict(small.state_dict())
     for both in small, loaded, copy.deepcopy(small):
-        assert both["bag"].weight.data_ptr() == both["words"].weight.data_ptr()
+        assert both["bag"].packed is both["words"].packed
         for name, table in both.items():
             assert_close(table(IDS), floats[name](IDS), rtol=0, atol=0.02)
 

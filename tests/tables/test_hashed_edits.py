@@ -51,9 +51,9 @@ def test_forms_of_ids(ids):
 @pytest.mark.parametrize(
     ("call", "error", "message"),
     [
-        (lambda t: t.remove([1.0]), TypeError, "must be an integer"),
+        (lambda t: t.remove([1.0]), TypeError, "must have an integer dtype"),
         (lambda t: t.remove(T([True])), TypeError, "integer dtype"),
-        (lambda t: t.remove([1, 2**63]), ValueError, "expected"),
+        (lambda t: t.remove([1, 2**64]), ValueError, "does not fit in 64 bits"),
         (lambda t: t.remove("1"), TypeError, "str"),
         (lambda t: t.expire(-1), ValueError, "older_than"),
         (lambda t: t.expire(1.5), TypeError, "older_than"),

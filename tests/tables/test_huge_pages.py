@@ -13,8 +13,10 @@ import numpy as np
 import pytest
 import torch
 from torch import nn
+from torch.utils.data import DataLoader
 
 import fused_pool as fp
+from fused_pool._core import pages
 
 SMAPS, HUGE_PAGE = Path("/proc/self/smaps"), 2 << 20
 SHAPE = 36 * 1024, 256  # 36 MiB, which malloc maps afresh
@@ -70,7 +72,7 @@ needs_huge_pages = pytest.mark.skipif("not can_move()", reason="the system has n
 @pytest.mark.parametrize("way", WAYS)
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_written_table_moves(kind, way):
-    weight = WAYS[way](KINDS[kind]()).weight
+    weight = WAYS[way](KINDS[kind]()).state_dict()["weight"]
     assert size("AnonHugePages", weight) >= weight.nbytes // 2
 
 
@@ -110,3 +112,57 @@ def test_files_and_shared_memory_are_left_alone(tmp_path, mode):
     assert not re.search(r"VmFlags:.* hg", mappings(table.weight))
     assert size("AnonHugePages", table.weight) == 0
     assert size("ShmemPmdMapped", table.weight) == before
+
+
+def trainer(how):
+    """A step, and the tensors that it writes."""
+    table = nn.Embedding(*SHAPE) if how == "fused" else fp.Embedding(*SHAPE, sparse=True)
+    optimizer = (fp.optim if how == "ours" else torch.optim).Adagrad(table.parameters())
+    if how == "fused":
+        fp.fuse(table, optimizer)
+
+    def step(ids):
+        optimizer.zero_grad()
+        table(ids).sum().backward()
+        with torch.sparse.check_sparse_tensor_invariants(False):
+            optimizer.step()
+
+    step(torch.zeros(1).long())
+    return step, [table.weight, *[optimizer.state[table.weight]["sum"]] * (how == "ours")]
+
+
+def loader(batches, size, **options):
+    ids = torch.randint(SHAPE[0], (batches, size))
+    return DataLoader(ids, None, num_workers=1, multiprocessing_context="fork", **options)
+
+
+def huge_share(tensors):
+    return min(size("AnonHugePages", x) / x.nbytes for x in tensors)
+
+
+@needs_huge_pages
+@pytest.mark.parametrize("how", ["fused", "ours", "torch's"])
+def test_huge_pages_come_back_when_the_workers_have_gone(how):
+    step, tensors = trainer(how)
+    for ids in loader(5, 100):
+        step(ids)
+    assert huge_share(tensors) < 0.5  # and the rows that nobody wrote have not been copied
+    step(ids)
+    assert huge_share(tensors) > 0.8
+
+
+@needs_huge_pages
+def test_huge_pages_come_back_beside_a_worker_once_most_rows_are_copied():
+    step, tensors = trainer("ours")
+    batches = loader(9, 2000, persistent_workers=True)
+    for ids in batches:
+        step(ids)
+    assert huge_share(tensors) > 0.8
+
+
+def test_without_a_fork_no_step_looks_at_pages(monkeypatch):
+    step, _ = trainer("fused")
+    monkeypatch.setattr(pages, "are_split", False)
+    monkeypatch.setattr(pages, "ops", None)
+    step(torch.arange(9))
+    assert not pages.are_split

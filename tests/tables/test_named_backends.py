@@ -22,7 +22,7 @@ PACKED = [fp.QuantizedEmbeddingBag, fp.QuantizedEmbedding]
 def made(kind, **options):
     torch.manual_seed(0)
     if kind in PACKED:
-        return kind(fp.quantize(nn.EmbeddingBag(9, 4)).weight, **options)
+        return kind(fp.quantize(nn.EmbeddingBag(9, 4)).packed, **options)
     return kind(9, 4, **options)
 
 

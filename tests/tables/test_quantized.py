@@ -5,7 +5,7 @@ import copy
 import numpy as np
 import pytest
 import torch
-from helpers import MODES, T, column, powers, random_bags, split
+from helpers import MODES, T, column, dequantised, powers, random_bags, split
 from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
@@ -21,15 +21,6 @@ TORCH = {8: "embedding_bag_byte_", 4: "embedding_bag_4bit_"}
 
 def torch_op(bits, name):
     return getattr(torch.ops.quantized, TORCH[bits] + name)
-
-
-def dequantised(bag):
-    data, kind = bag.weight.numpy(), "<f4" if bag.bits == 8 else "<f2"
-    levels, (scale, minimum) = data[:, : -bag.bits], data[:, -bag.bits :].copy().view(kind).T
-    if bag.bits == 4:
-        levels = np.stack([levels & 15, levels >> 4], 2).reshape(len(data), -1)
-    rows = levels[:, : bag.embedding_dim] * scale[:, None].astype(float) + minimum[:, None]
-    return torch.from_numpy(rows)
 
 
 def quantised(table, bits, **options):
@@ -69,9 +60,9 @@ def test_packed_tables_move_to_and_from_torch(bits):
     table, (ids, offsets) = torch.randn(50, 12), random_bags([3, 0, 7], 50)
     table[7] = 0.25
     ours, theirs = quantised(table, bits, mode="sum"), torch_op(bits, "prepack")(table)
-    assert_close(torch_op(bits, "unpack")(ours.weight), dequantised(ours).float())
+    assert_close(torch_op(bits, "unpack")(ours.packed), dequantised(ours).float())
     for bag in (ours, Quantized(theirs, bits, mode="sum")):
-        expected = torch_op(bits, "rowwise_offsets")(bag.weight, ids, offsets[:-1])
+        expected = torch_op(bits, "rowwise_offsets")(bag.packed, ids, offsets[:-1])
         assert_close(bag(ids, offsets[:-1]), expected)
 
 
@@ -101,9 +92,9 @@ def test_bad_rows_are_refused_by_number(bits, value):
         (lambda bag: bag(T([[0, 4]])), IndexError, r"ids\[0, 1\] = 4 is outside"),
         (lambda bag: bag(T([0]), T([2])), ValueError, "offsets"),
         (lambda bag: bag(T([[0]]), None, torch.ones(1, 1).requires_grad_()), ValueError, "no_grad"),
-        (lambda bag: Quantized(bag.weight, 2), ValueError, "bits is 2"),
-        (lambda bag: Quantized(bag.weight[:, :8]), ValueError, "not that of"),
-        (lambda bag: Quantized(bag.weight.float()), TypeError, "uint8"),
+        (lambda bag: Quantized(bag.packed, 2), ValueError, "bits is 2"),
+        (lambda bag: Quantized(bag.packed[:, :8]), ValueError, "not that of"),
+        (lambda bag: Quantized(bag.packed.float()), TypeError, "uint8"),
         (lambda bag: Quantized.from_float(nn.Linear(1, 1)), TypeError, "Linear"),
     ],
 )

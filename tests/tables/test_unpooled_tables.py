@@ -145,7 +145,7 @@ def test_quantised_rows_are_torchs(default_backend, bits):
     ours = fp.QuantizedEmbedding.from_float(theirs, bits)
     packed = getattr(torch.ops.quantized, f"embedding_bag_{name}_prepack")(theirs.weight.detach())
     rows = getattr(torch.ops.quantized, f"embedding_bag_{name}_unpack")(packed)
-    assert torch.equal(ours.weight, packed)
+    assert torch.equal(ours.packed, packed)
     for table in ours, fp.QuantizedEmbedding(packed, bits), pickle.loads(pickle.dumps(ours)):
         assert_close(table(IDS), rows[IDS])
     with pytest.raises(IndexError):

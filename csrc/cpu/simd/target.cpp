@@ -4,6 +4,7 @@
 #include "cpu/simd/hashes.h"
 #include "cpu/simd/idle.h"
 #include "cpu/simd/reduce.h"
+#include "cpu/simd/scores.h"
 #include "cpu/simd/update.h"
 
 #define FP_QUOTE(name) #name
@@ -12,6 +13,6 @@
 namespace fp::FP_TARGET {
 
 extern const Kernels kKernels;
-const Kernels kKernels = {FP_NAME(FP_TARGET), reduce, dots, draw, hash, catch_up, kRules};
+const Kernels kKernels = {FP_NAME(FP_TARGET), reduce, dots, scores, draw, hash, catch_up, kRules};
 
 }  // namespace fp::FP_TARGET
