@@ -60,8 +60,9 @@ void advise_huge_pages([[maybe_unused]] void* data, [[maybe_unused]] size_t byte
 #endif
 }
 
-int64_t move_to_huge_pages(int64_t address, int64_t bytes) {
-  constexpr int kCollapse = 25;  // MADV_COLLAPSE, from Linux 6.1
+int64_t move_to_huge_pages(int64_t address, int64_t bytes, bool shared_too) {
+  constexpr int kPopulateWrite = 23;  // MADV_POPULATE_WRITE
+  constexpr int kCollapse = 25;       // MADV_COLLAPSE, from Linux 6.1
   if (bytes < int64_t{kHugePage} || sysconf(_SC_PAGESIZE) != kPage || !allows_huge_pages())
     return 0;
   const File map(kPageMap);
@@ -73,11 +74,14 @@ int64_t move_to_huge_pages(int64_t address, int64_t bytes) {
     // An unwritten page would take memory, and so does the copy of a shared one. With half of them
     // at most, moving takes no more memory than writes after the fork have taken already.
     if (!std::ranges::all_of(pages, is_anonymous)) continue;
-    if (2 * std::ranges::count_if(pages, is_shared) > std::ssize(pages)) {
+    const auto shared = std::ranges::count_if(pages, is_shared);
+    if (2 * shared > std::ssize(pages) && !shared_too) {
       left = at + (std::ranges::find_if(pages, is_shared) - pages) * kPage;
-    } else if (madvise(reinterpret_cast<void*>(at), kHugePage, kCollapse) && errno == ENOMEM) {
-      break;
+      continue;
     }
+    // A huge page that is still whole would stay shared, so it is split as a write would split it.
+    if (shared == std::ssize(pages)) madvise(reinterpret_cast<void*>(at), kPage, kPopulateWrite);
+    if (madvise(reinterpret_cast<void*>(at), kHugePage, kCollapse) && errno == ENOMEM) break;
   }
   return left;
 }

@@ -104,7 +104,7 @@ STABLE_TORCH_LIBRARY_FRAGMENT(fused_pool, m) {
   m.def("_empty_cache() -> ()");
   m.def("_cpu_empty(int[] shape, ScalarType dtype) -> Tensor");
   m.def("_advise_huge_pages(int address, int bytes) -> ()");
-  m.def("_move_to_huge_pages(int address, int bytes) -> int");
+  m.def("_move_to_huge_pages(int address, int bytes, bool shared_too) -> int");
   m.def("_is_page_shared(int address) -> bool");
 }
 

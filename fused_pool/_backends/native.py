@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.autograd.graph import increment_version
 
 from .. import _torch
+from .._core import pages
 from .._core.bags import Bags, Lookup, row_sparse, sum_dtype
 from .._core.checks import checked_entries
 from .._core.modes import Mode
@@ -70,6 +71,8 @@ class Native(Backend):
         accepted(kernels.catch_up(lag, ids, rows.start, rows.stop))
 
     def update_at_once(self, updates: Sequence[Update]) -> bool:
+        if pages.are_split:
+            pages.before_sweep(x for u in updates if u.sweeps for x in (u.parameter, *u.states))
         parameters = list(map(_parameter, updates))
         refusals: list[str | None] = []
         try:

@@ -2,11 +2,12 @@
 
 After a fork, such as a `DataLoader` makes in each epoch, a write splits the huge page that the
 child shares. Backward passes then put the pages together again, as soon as that costs little
-memory: when the child has exited, or when training has copied half of a huge page anyway.
+memory: when the child has exited, or when training copies most of a huge page anyway.
 """
 
 import os
 import weakref
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -23,6 +24,7 @@ _ranges: "weakref.WeakKeyDictionary[Any, tuple[int, int]]" = weakref.WeakKeyDict
 are_split = False  # there has been a fork, and some pages may still have to be moved
 _passes = 0  # backward passes since that fork
 _shared_page = 0  # the address of a page that the child still shared at the last attempt
+_swept = set[tuple[int, int]]()  # the ranges that have been written whole since that fork
 
 
 def use_huge_pages(table: Tensor) -> None:
@@ -35,7 +37,7 @@ def use_huge_pages(table: Tensor) -> None:
         # Other memory may be a mapped file, of which every lookup would then read 2 MiB.
         if storage.resizable() and not storage.is_shared():
             ops._advise_huge_pages(*place)
-        ops._move_to_huge_pages(*place)
+        ops._move_to_huge_pages(*place, False)
         _ranges[storage] = place
 
 
@@ -49,13 +51,28 @@ def restore() -> None:
     _passes += 1
     if _passes & (_passes - 1) and ops._is_page_shared(_shared_page):
         return
-    _shared_page = max([ops._move_to_huge_pages(*x) for x in _ranges.copy().values()], default=0)
+    left = [ops._move_to_huge_pages(*x, False) for x in _ranges.copy().values()]
+    _shared_page = max(left, default=0)
     are_split = bool(_shared_page)
+
+
+def before_sweep(tensors: Iterable[Tensor | None]) -> None:
+    """Give tensors that are about to be written whole huge pages of their own, once after a fork.
+
+    The writes would copy every page, so this takes no more memory, and spares a second copy.
+    """
+    with _torch.without_subclasses():
+        storages = [x.untyped_storage() for x in tensors if x is not None]
+    for place in filter(None, map(_ranges.get, storages)):
+        if place not in _swept:
+            _swept.add(place)
+            ops._move_to_huge_pages(*place, True)
 
 
 def _after_fork() -> None:
     global are_split, _passes
     are_split, _passes = True, 0
+    _swept.clear()
 
 
 # Idle buffers are dropped, since their successors get fresh huge pages.

@@ -4,6 +4,7 @@ import copy
 import ctypes
 import functools
 import io
+import itertools
 import mmap
 import pickle
 import re
@@ -166,3 +167,14 @@ def test_without_a_fork_no_step_looks_at_pages(monkeypatch):
     monkeypatch.setattr(pages, "ops", None)
     step(torch.arange(9))
     assert not pages.are_split
+
+
+@needs_huge_pages
+def test_a_sweep_beside_a_worker_splits_no_page():
+    table = nn.Embedding(*SHAPE)
+    fp.fuse(table, optimizer := torch.optim.Adam(table.parameters(), weight_decay=0.1))
+    for ids in itertools.chain(torch.zeros(1, 1).long(), loader(1, 1, persistent_workers=True)):
+        optimizer.zero_grad()
+        table(ids).sum().backward()
+        optimizer.step()
+        assert huge_share([table.weight, optimizer.state[table.weight]["exp_avg"]]) > 0.8
