@@ -63,7 +63,7 @@ _OVERVIEW = {
             "8-bit, against the faster peer",
             "a forward sum of 8-bit rows",
             "torch or FBGEMM, whichever is faster",
-        )
+        ),
     ],
 }
 
@@ -86,8 +86,12 @@ def _overview(all_results: dict[str, report.Results]) -> str:
 
 def _tables() -> dict[str, str]:
     results = {x.stem: json.loads(x.read_text()) for x in chart.RESULTS.glob("*.json")}
-    tables = {name: report.summary(SUITES[name], own) for name, own in results.items()}
-    return dict.fromkeys(SUITES, "Not measured yet.") | tables | {"overview": _overview(results)}
+    machine = report.machine(results["sizes"])  # any suite from another one names its own
+    tables = {
+        name: report.summary(SUITES[name], own, said=machine) for name, own in results.items()
+    }
+    tables |= {"overview": _overview(results), "machine": machine}
+    return dict.fromkeys(SUITES, "Not measured yet.") | tables
 
 
 def files() -> dict[Path, str]:

@@ -175,9 +175,13 @@ def memory(results: Results, with_times: bool) -> str:
     return "\n\n".join(tables)
 
 
-def summary(suite: Suite, results: Results, with_times: bool = False) -> str:
-    """Speed-ups and memory, as the manual has them."""
-    machine = ", ".join(f"{key} {value}" for key, value in results["machine"].items())
+def machine(results: Results) -> str:
+    facts = ", ".join(f"{key} {value}" for key, value in results["machine"].items())
+    return f"Measured with: {facts}."
+
+
+def summary(suite: Suite, results: Results, with_times: bool = False, said: str = "") -> str:
+    """Speed-ups and memory, as the manual has them. The machine is left out if it is ``said``."""
     more = [ratios(results)] if suite.as_ratios else times(results) if with_times else []
     tables = [targets(suite, results), *more, memory(results, with_times)]
-    return "\n\n".join(filter(None, [f"Measured with: {machine}.", *tables]))
+    return "\n\n".join(filter(None, [machine(results) * (machine(results) != said), *tables]))

@@ -1,10 +1,11 @@
-"""The code in the manual and in the docstrings runs."""
+"""The code in the manual and in the docstrings runs, and the manual's links lead somewhere."""
 
 import doctest
 import os
 import re
 from pathlib import Path
 
+import pytest
 import torch
 from helpers import run_python
 from ranks import on_ranks
@@ -13,13 +14,35 @@ from release.programs import public_values
 import fused_pool as fp
 
 ROOT = Path(__file__).parent.parent
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
+TUTORIAL = ROOT / "docs/tutorial.md"
+
+
+def blocks(page, kind="python"):
+    return "".join(re.findall(rf"```{kind}\n(.*?)```", page.read_text(), re.DOTALL))
 
 
 def test_code_in_the_manual_runs():
-    pages = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-    samples = [re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL) for page in pages]
-    assert samples[0]
-    run_python(code="\n".join(f"exec({''.join(page)!r}, {{}})" for page in samples))
+    assert blocks(PAGES[0])
+    run_python(code="\n".join(f"exec({blocks(x)!r}, {{}})" for x in PAGES if x != TUTORIAL))
+
+
+def test_the_tutorial_runs_without_a_warning_and_prints_what_it_shows(tmp_path, capsys, recwarn):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.chdir(tmp_path)
+        exec(blocks(TUTORIAL), {})
+    assert capsys.readouterr().out == blocks(TUTORIAL, "text") and not recwarn.list
+
+
+def test_links_lead_somewhere():
+    for page in PAGES:
+        prose = re.sub(r"```.*?```", "", page.read_text(), flags=re.DOTALL)
+        for path, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", prose):
+            target = page.parent / path if path else page
+            assert target.exists(), (page.name, path)
+            titles = re.findall(r"^#+ (.*)", target.read_text(), re.M) if anchor else [""]
+            anchors = [re.sub(r"[^\w -]", "", x.lower()).replace(" ", "-") for x in titles]
+            assert anchor in anchors, (page.name, path, anchor)
 
 
 def _run_docstrings(rank, world, folder):

@@ -23,9 +23,7 @@ def run_example(name, *options):
     return figures(run_python(ROOT / "examples" / name, *options).stdout)
 
 
-@pytest.mark.parametrize(
-    "more", [(), ("--weight-column", "plays"), *[("--backend", "mkl")] * HAS_MKL]
-)
+@pytest.mark.parametrize("more", [(), ("--weight-column", "plays", *["--backend=mkl"] * HAS_MKL)])
 def test_recommender_beats_popularity_and_matches_torch(tmp_path, more):
     pairs = interactions.make_up(users=600, items=2000, tastes=20)
     rows = "".join(f"u{u},i{i},{(u + i) % 7 * 20_000}\n" for u, i in pairs)

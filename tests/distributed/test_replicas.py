@@ -11,6 +11,7 @@ import sys
 from pathlib import Path
 
 import pytest
+import sharded as example
 import torch
 from devices import DEVICE
 from helpers import T, own, same_bits
@@ -115,14 +116,26 @@ def test_any_gradient():
     assert on_ranks(2, _any_gradient) == [expected] * 2
 
 
-def torchrun(folder, kill):
-    example = Path(__file__).parents[2] / "examples/sharded.py"
+def _train_example(rank, world, folder):
+    example.train(folder, 120)
+
+
+def torchrun(folder):
+    """Runs the example, and kills one of its ranks once."""
     watcher = Path(__file__).with_name("clean_exit.py")
     options = "--nproc-per-node=2", "--max-restarts=1", "--standalone", "--local-addr=127.0.0.1"
-    command = [sys.executable, "-m", "torch.distributed.run", *options, watcher, example, folder]
+    command = [
+        sys.executable,
+        "-m",
+        "torch.distributed.run",
+        *options,
+        watcher,
+        example.__file__,
+        folder,
+    ]
     env = {**os.environ, "GLOO_SOCKET_IFNAME": "lo", "PYTHONUNBUFFERED": "1"}
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
-    lines = []
+    lines, kill = [], True
     with subprocess.Popen([*command, "--steps=120"], env=env, cwd=folder.parent, **pipes) as run:
         for line in run.stdout:
             lines.append(line)
@@ -135,10 +148,11 @@ def torchrun(folder, kill):
 
 
 def test_restart_resumes_and_reaches_the_same_weights(tmp_path):
-    outputs = [torchrun(tmp_path / name, name == "killed") for name in ("whole", "killed")]
-    assert "Resuming" not in outputs[0]  # a restart would hide a crash
-    assert re.search(r"Resuming after step [48]0", outputs[1])
-    losses = [float(x) for x in re.findall(r"loss (\S+)", outputs[0])]
+    on_ranks(2, _train_example, tmp_path / "whole")
+    output = torchrun(tmp_path / "killed")
+    assert re.search(r"Resuming after step [48]0", output)
+    assert output.count("Resuming") == 1  # another restart would hide a crash
+    losses = [float(x) for x in re.findall(r"step \d+: loss (\S+)", output)]
     assert losses[-1] < losses[0]
     states = []
     for name in ("whole", "killed"):

@@ -19,7 +19,7 @@ from torch.utils.data import DataLoader
 
 import fused_pool as fp
 
-PAGE = (Path(__file__).parents[2] / "docs/trainers-and-data.md").read_text()
+PAGE = (Path(__file__).parents[2] / "docs/trainers.md").read_text()
 SECTION = PAGE.partition("## Several ranks")[2].partition("\n## ")[0]
 RECIPES = {"fp": fp, "torch": torch}
 exec("".join(re.findall(r"```py\n(.*?)```", SECTION, re.DOTALL)), RECIPES)

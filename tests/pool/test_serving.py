@@ -116,7 +116,7 @@ def test_exported_model_in_a_fresh_process(tmp_path, compiled):
     with torch.fx.experimental._config.patch(backed_size_oblivious=True):  # for a batch of one
         program = torch.export.export(model, inputs(EXAMPLE), dynamic_shapes=SHAPES)
     if compiled:
-        quick = {"aot_inductor.compile_wrapper_opt_level": "O0"}
+        quick = {"aot_inductor.compile_wrapper_opt_level": "O0", "cpp.vec_isa_ok": True}
         torch._inductor.aoti_compile_and_package(program, package_path=path, inductor_configs=quick)
     else:
         torch.export.save(program, path)

@@ -69,7 +69,8 @@ def test_a_whole_model(bits, packs, start):
             assert torch.equal(served(everything), fresh_copy(model, bits)(everything))
     assert len(changes["words.weight"]) <= 6 and "pooled.weight" not in changes
     assert served.output.weight is served.theirs.weight
-    assert served.pooled._stored_weight() is served.words._stored_weight()
+    stored = served.state_dict(keep_vars=True)
+    assert stored["pooled.weight"] is stored["words.weight"]
 
 
 @pytest.mark.filterwarnings("ignore:.*are tied")
