@@ -1,6 +1,7 @@
 // The kernels without torch, against plain loops, so that they can run under an emulator.
 #include <bit>
 #include <cstdio>
+#include <cstring>
 #include <random>
 #include <thread>
 
@@ -155,7 +156,7 @@ bool update_agrees(Dtype dtype, int64_t dim) {
 // Two idle steps of Adam at once, against the same two in double precision.
 template <class T>
 bool catching_up_agrees(Dtype dtype, int64_t dim) {
-  const Table table(dtype, 3, dim), means(dtype, 3, dim), squares(dtype, 3, dim);
+  Table table(dtype, 3, dim), means(dtype, 3, dim), squares(dtype, 3, dim);
   const Drift drift{{0.9, 0.99, 1}, 0.95, 0, 0, Quotient{0.1, 1.5, 0.5}};
   std::vector<double> expected(3 * dim);
   for (int64_t i = 0; i < 3 * dim; ++i) {
@@ -180,6 +181,30 @@ bool catching_up_agrees(Dtype dtype, int64_t dim) {
   return true;
 }
 
+// Levels with a scale of 2 and a minimum of -3, so that every product is exact.
+bool scores_agree(Dtype dtype, int64_t dim) {
+  constexpr int64_t kRows = 37, kCount = 9;
+  const bool has_bytes = dtype == Dtype::kUInt8;
+  const int64_t bytes = has_bytes ? dim : (dim + 1) / 2, stride = bytes + (has_bytes ? 8 : 4);
+  const float wide[] = {2, -3};
+  const Half narrow[] = {2, -3};
+  const Table queries(Dtype::kFloat32, kCount, dim), out(Dtype::kFloat32, kCount, kRows);
+  std::vector<uint8_t> data(kRows * stride);
+  std::vector<double> expected(kCount * kRows);
+  for (int64_t r = 0; r < kRows; ++r) {
+    uint8_t* row = &data[r * stride];
+    for (int64_t i = 0; i < bytes; ++i) row[i] = pick(0, 255);
+    has_bytes ? std::memcpy(row + bytes, wide, 8) : std::memcpy(row + bytes, narrow, 4);
+    for (int64_t d = 0; d < dim; ++d) {
+      const int level = has_bytes ? row[d] : row[d / 2] >> d % 2 * 4 & 15;
+      for (int q = 0; q < kCount; ++q)
+        expected[q * kRows + r] += (2 * level - 3) * queries[q * dim + d];
+    }
+  }
+  score_rows({data.data(), dtype, kRows, dim, stride}, queries.m, out.m);
+  return out.equals(expected);
+}
+
 }  // namespace
 
 int main() {
@@ -189,13 +214,14 @@ int main() {
     std::printf("%s\n", kernels->name);
     for (Dtype dtype : {Dtype::kFloat32, Dtype::kFloat64, Dtype::kFloat16, Dtype::kBFloat16}) {
       for (int dim = 1; dim < 140; ++dim) {
-        const bool ok = products_agree(dtype, dim, Mode::kSum, false) &&
-                        products_agree(dtype, dim, Mode::kSum, true) &&
-                        products_agree(dtype, dim, Mode::kMean, false) &&
-                        products_agree(dtype, dim, Mode::kMax, false) &&
-                        update_agrees(dtype, dim) &&
-                        (dtype != Dtype::kFloat32 || catching_up_agrees<float>(dtype, dim)) &&
-                        (dtype != Dtype::kFloat64 || catching_up_agrees<double>(dtype, dim));
+        const bool ok =
+            products_agree(dtype, dim, Mode::kSum, false) &&
+            products_agree(dtype, dim, Mode::kSum, true) &&
+            products_agree(dtype, dim, Mode::kMean, false) &&
+            products_agree(dtype, dim, Mode::kMax, false) && update_agrees(dtype, dim) &&
+            scores_agree(dtype == Dtype::kFloat32 ? Dtype::kUInt8 : Dtype::kUInt4, dim) &&
+            (dtype != Dtype::kFloat32 || catching_up_agrees<float>(dtype, dim)) &&
+            (dtype != Dtype::kFloat64 || catching_up_agrees<double>(dtype, dim));
         if (!ok) std::printf("  wrong for dtype %d, dim %d\n", static_cast<int>(dtype), dim);
         ++(ok ? passed : failed);
       }

@@ -196,7 +196,8 @@ const IdMap::Plan& IdMap::plan(const Buffers& buffers, const Request& request, S
   Distinct fresh(kind == Kind::kEdit ? count : summary.absent);
   int64_t misses = 0;
   const int threads = count > kBlock ? std::min(thread_count(), 2) : 1;
-  on_threads(threads, [&](int thread) {
+  // Clang before 16 cannot capture a structured binding by its own name.
+  on_threads(threads, [&, &ids = ids, &padding = padding](int thread) {
     if (thread == threads - 1) {
       uint64_t* const held = held_.data();  // `hold` would read the members again for each id
       for (const uint32_t row : std::span(rows, count)) held[row / 64] |= uint64_t{1} << row % 64;

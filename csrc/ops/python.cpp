@@ -109,15 +109,16 @@ Owned tuple_of(const std::vector<Owned>& objects) {
 }
 
 PyObject* find_field(PyObject* record, PyObject* name, Places& places) {
-  const Owned value = owned(PyObject_GetAttr(record, name));
-  require(Py_REFCNT(value.get()) > 1, "expected a record");
+  PyObject* const value = PyObject_GetAttr(record, name);
+  const Owned reference = owned(value);
+  require(Py_REFCNT(value) > 1, "expected a record");  // which keeps the value alive
   if (PyTuple_Check(record) && places.size() < kMostPlaces) {
     const Owned names(PyObject_GetAttr(record, interned<"_fields">()));
     const Py_ssize_t index = names ? PySequence_Index(names.get(), name) : -1;
     if (index < 0) PyErr_Clear();
     if (index >= 0) Py_INCREF(places.emplace_back(Py_TYPE(record), index).first);
   }
-  return value.get();
+  return value;
 }
 
 std::string_view class_name(PyObject* object) {

@@ -17,7 +17,7 @@ from . import ambiguous, errors
 from .checks import check_count
 
 _LISTS = list, tuple, range
-_BAGS = *_LISTS, np.ndarray, Tensor
+_BAGS = *_LISTS, np.ndarray
 
 
 @dataclass  # torch.compile would look into a tuple, and fail on a read-only array
@@ -133,6 +133,8 @@ def _from_lists(name: str, cells: Any) -> Column:
     """Read Python objects, which are all numbers or all lists, apart from any that are None."""
     check_count(len(cells), name)
     kinds = {*map(type, cells)} - {type(None)}
+    if any(issubclass(kind, Tensor) for kind in kinds):
+        return _from_lists(name, [_from_tensor(name, x) for x in cells])
     are_bags = [issubclass(kind, _BAGS) for kind in kinds]
     if not any(are_bags) and (kinds or not len(cells)):
         numbers = [x for x in cells if x is not None]
@@ -145,13 +147,26 @@ def _from_lists(name: str, cells: Any) -> Column:
     check_count(int(lengths.sum()), name)
     filled = list(itertools.compress(cells, lengths))  # NumPy takes an empty list for floats
     if not kinds <= {*_LISTS}:
-        filled = [bag.cpu().numpy() if isinstance(bag, Tensor) else bag for bag in filled]
         if any(getattr(bag, "ndim", 1) != 1 for bag in filled):
             raise errors.ValueError(f"each list of {name} must have one axis")
         dtypes = {getattr(bag, "dtype", np.dtype(object)) for bag in filled}
         if len(dtypes) == 1 and np.dtype(object) not in dtypes:  # it would make floats of a mix
             return Column(np.concatenate(filled), lengths, True)
     return Column(_numbers(name, [*itertools.chain.from_iterable(filled)]), lengths, True)
+
+
+def _from_tensor(name: str, cell: Any) -> Any:
+    """A cell that is a tensor, as an array or a number."""
+    if not isinstance(cell, Tensor):
+        return cell
+    if cell.requires_grad and torch.is_grad_enabled():
+        raise errors.ValueError(
+            f"{name} needs a gradient, which a list cannot pass on; give it and the ids as jagged "
+            "tensors, by torch.nested.as_nested_tensor(..., layout=torch.jagged)"
+        )
+    check_count(cell.numel(), name)
+    cell = cell.float() if cell.dtype is torch.bfloat16 else cell
+    return cell.numpy(force=True) if cell.dim() else cell.item()
 
 
 def _numbers(name: str, numbers: list[Any]) -> np.ndarray:

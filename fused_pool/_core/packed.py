@@ -82,8 +82,9 @@ def pack_table(
     unread: Tensor | None,
     name: Callable[[int], str],
 ) -> Tensor:
-    """The listed rows of a float table, or all, packed. Those marked ``unread`` become zeros.
+    """The listed rows of a float table, or all, packed.
 
+    ``unread`` marks rows that no call reads. If one cannot be quantised, it becomes zeros.
     ``renorm`` is ``max_norm`` and ``norm_type``, which every lookup would have applied. ``name``
     says what an error calls a row of the result.
     """
@@ -96,9 +97,9 @@ def pack_table(
         chunk = chunk.to(torch.float32, copy=rows is None, memory_format=torch.contiguous_format)
         if renorm is not None:
             torch.embedding_renorm_(chunk, torch.arange(len(chunk), device=table.device), *renorm)
-        if unread is not None:
-            chunk[unread[part].to(table.device)] = 0
         packed[part], is_bad = _pack(chunk, bits)
+        if unread is not None and (is_spared := is_bad & unread[part].to(table.device)).any():
+            packed[part][is_spared], is_bad = 0, is_bad & ~is_spared
         if is_bad.any():
             row, limit = start + int(is_bad.nonzero()[0]), "float16" if bits == 4 else "float32"
             raise ValueError(f"{name(row)} has NaN or infinity, or lies outside {limit}'s range")

@@ -6,6 +6,7 @@ memory: when the child has exited, or when training copies most of a huge page a
 """
 
 import os
+import time
 import weakref
 from collections.abc import Iterable
 from typing import Any
@@ -17,13 +18,15 @@ from .. import _torch
 from .._extension import empty_cache, ops
 
 _HUGE_PAGE = 2 << 20
+_LOOK_EVERY = 0.005  # seconds. A look at one page takes about a two-hundredth of that
 # The address and size of each tensor, by its storage. Asking a storage for its address later would
-# copy it if it has a lazy clone.
-_ranges: "weakref.WeakKeyDictionary[Any, tuple[int, int]]" = weakref.WeakKeyDictionary()
+# copy it if it has a lazy clone. A WeakKeyDictionary could not be listed beside other threads.
+_ranges = dict[weakref.ref[Any], tuple[int, int]]()
 
 are_split = False  # there has been a fork, and some pages may still have to be moved
 _passes = 0  # backward passes since that fork
 _shared_page = 0  # the address of a page that the child still shared at the last attempt
+_looked_at = 0.0  # when that page was last looked at
 _swept = set[tuple[int, int]]()  # the ranges that have been written whole since that fork
 
 
@@ -38,7 +41,7 @@ def use_huge_pages(table: Tensor) -> None:
         if storage.resizable() and not storage.is_shared():
             ops._advise_huge_pages(*place)
         ops._move_to_huge_pages(*place, False)
-        _ranges[storage] = place
+        _ranges[weakref.ref(storage, _ranges.pop)] = place
 
 
 def restore() -> None:
@@ -47,11 +50,15 @@ def restore() -> None:
     An attempt reads all the page tables. So one is made only when the number of passes has
     doubled, or when a page that was shared no longer is, as happens when the child exits.
     """
-    global are_split, _passes, _shared_page
+    global are_split, _passes, _shared_page, _looked_at
     _passes += 1
-    if _passes & (_passes - 1) and ops._is_page_shared(_shared_page):
-        return
-    left = [ops._move_to_huge_pages(*x, False) for x in _ranges.copy().values()]
+    if _passes & (_passes - 1):
+        if (now := time.monotonic()) < _looked_at + _LOOK_EVERY:
+            return
+        _looked_at = now
+        if ops._is_page_shared(_shared_page):
+            return
+    left = [ops._move_to_huge_pages(*x, False) for x in list(_ranges.values())]
     _shared_page = max(left, default=0)
     are_split = bool(_shared_page)
 
@@ -62,7 +69,7 @@ def before_sweep(tensors: Iterable[Tensor | None]) -> None:
     The writes would copy every page, so this takes no more memory, and spares a second copy.
     """
     with _torch.without_subclasses():
-        storages = [x.untyped_storage() for x in tensors if x is not None]
+        storages = [weakref.ref(x.untyped_storage()) for x in tensors if x is not None]
     for place in filter(None, map(_ranges.get, storages)):
         if place not in _swept:
             _swept.add(place)

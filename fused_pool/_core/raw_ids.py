@@ -31,7 +31,7 @@ def read_raw_ids(ids: Any) -> Tensor:
     """An int64 copy on the host of one id, or of a list, set, tensor, array or column of them."""
     if isinstance(ids, int | np.generic):
         ids = [ids]
-    elif isinstance(ids, list | tuple | set | frozenset):
-        ids = [x.item() if isinstance(x, Tensor) and not x.dim() else x for x in ids]
+    elif isinstance(ids, set | frozenset):
+        ids = list(ids)
     device = ids.device if isinstance(ids, Tensor) else torch.device("cpu")
     return as_indices("ids", ids, device).to("cpu", torch.int64, copy=True)

@@ -242,6 +242,13 @@ class PackedTable(Indexed, is_base=True):
             self._check_format(value)
         if name == "weight" and isinstance(value, nn.Parameter):  # torch would drop the buffer
             raise TypeError(READ_ONLY)
+        if name == "weight" and (new := packed_rows(value)):
+            theirs, ours = (
+                (new.shape, new.bits),
+                ((self.num_embeddings, self.embedding_dim), self.bits),
+            )
+            if theirs != ours:
+                raise ValueError(f"the new weight's shape and bits are {theirs}, not {ours}")
         super().__setattr__(name, value)
 
     def _format(self) -> list[int]:

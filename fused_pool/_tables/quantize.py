@@ -68,7 +68,7 @@ def choose_tables(
         if all(map(is_pooled, tables)):
             notices.append(f"{names} are tied, and quantising unties them, so the model grows")
         elif len(tables) == len(users) and len({*map(_what_is_packed, users)}) == 1:
-            shared.append(sorted(users, key=is_pooled))  # a bag's padding row is packed as zeros
+            shared.append(users)
         else:
             notices.append(f"{names} are tied, and were not quantised so that they stay so")
             chosen = {table: name for table, name in chosen.items() if table not in tables}

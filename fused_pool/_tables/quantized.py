@@ -150,11 +150,13 @@ def _packed(kind: Any, module: Any, bits: int) -> Any:
 def _packed_rows(
     module: Any, table: Tensor, bits: int, padding: int | None, known: SortedIds | None
 ) -> Tensor:
-    """The module's rows, in the order of its raw ids if it has any. Unused ones are zeros."""
+    """The module's rows, in the order of its raw ids if it has any. Free ones are zeros."""
     numbers, renorm = torch.arange(len(table), device=table.device), renorm_of(module)
     if known is not None:
         rows, unread = known.rows, numbers >= known.size
-        return pack_table(table, bits, renorm, rows, unread, lambda i: f"row {rows[i]}")
+        packed = pack_table(table, bits, renorm, rows, unread, lambda i: f"row {rows[i]}")
+        packed[known.size :] = 0
+        return packed
     is_padding = None if padding is None else numbers == padding % len(table)
     return pack_table(table, bits, renorm, None, is_padding, lambda i: f"row {i}")
 

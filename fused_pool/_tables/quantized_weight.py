@@ -97,7 +97,9 @@ class QuantizedWeight(Tensor):
             if name in _FACTS or (is_alone and name not in _READERS):
                 return func(*args, **kwargs)
             args, kwargs = _floats((args, kwargs))
-        return func(*args, **kwargs)
+        if isinstance(result := func(*args, **kwargs), np.ndarray):
+            result.flags.writeable = False
+        return result
 
     @classmethod
     @_torch.untraced
@@ -156,7 +158,7 @@ def _like(function: Any, input: Any, *arguments: Any, **options: Any) -> Tensor:
 
 def _item(weight: Any, index: Any) -> Tensor | None:
     first, *rest = index if isinstance(index, tuple) and index else (index,)
-    is_simple = all(isinstance(x, slice | int) or x is None for x in rest)
+    is_simple = all(type(x) in (slice, int, type(None)) for x in rest)
     if not is_simple or (packed := packed_rows(weight)) is None:
         return None
     if isinstance(first, np.ndarray) or (type(first) is list and {*map(type, first)} == {int}):
@@ -170,6 +172,8 @@ def _item(weight: Any, index: Any) -> Tensor | None:
     elif _are_ids(first):
         ids = first.to(weight.device)
         result = weight._float(torch.where((ids < 0) & (ids >= -rows), ids + rows, ids))
+        if not ids.dim() and _torch.is_eager():  # in torch it is a view
+            result = weight._view(result)
     else:
         return None
     if rest in ([], [slice(None)]):

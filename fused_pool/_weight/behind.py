@@ -31,6 +31,10 @@ _C = TypeVar("_C", bound=CatchUp)
 COMPILED = Cause("a graph from torch.compile reads it or its state")
 _CAPTURED = Cause("a CUDA graph reads it or its state")
 _USED = Cause("all of it or its state is used between steps")
+_FORKED = Cause(
+    "the process forks, as a DataLoader with workers does in each epoch",
+    "For short epochs, give the loader persistent_workers=True",
+)
 _MOST_NOTED = 1 << 22  # with this many more ids than rows, catching up all rows costs less
 _lagging: "weakref.WeakSet[Behind]" = weakref.WeakSet()
 
@@ -144,6 +148,7 @@ def _before_fork() -> None:
     for own in list(_lagging):
         if own.catch_up and own.weight.is_cpu:
             own.use()
+            own.used_by = _FORKED
 
 
 os.register_at_fork(before=_before_fork)

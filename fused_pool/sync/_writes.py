@@ -124,10 +124,10 @@ def _joined(key: str, slot: Slot, pieces: list[Changes]) -> _Rows:
 
 def _packed(key: str, users: list[Slot], entry: Entry, rows: Tensor, ids: Tensor | None) -> Tensor:
     """The rows as `quantize` packs them."""
+    if entry.bits is not None:
+        return rows
     numbers = torch.arange(len(rows), device="cpu") if ids is None else ids
     unread = None if (row := unread_row(users)) is None else numbers == row
-    if entry.bits is not None:
-        return rows if unread is None else rows.masked_fill(unread[:, None], 0)
     bits = users[0].module.bits
     return pack_table(rows, bits, entry.renorm, None, unread, lambda i: f"{key}: id {numbers[i]}")
 

@@ -41,7 +41,7 @@ FORMS = {
     "lists": list,
     "tuples": lambda bags: [bag and tuple(bag) for bag in bags],
     "arrays": lambda bags: [bag and np.array(bag, np.int32) for bag in bags],
-    "tensors": lambda bags: [T(bag) if bag else None for bag in [*bags, None]],
+    "tensors": lambda bags: [T(bag) if bag else None for bag in [*bags, *[None] * 4]],
     "arrow": lambda bags: pa.array(bags, LIST),
     "arrow, sliced": sliced,
     "arrow, large": lambda bags: sliced(bags, pa.large_list(pa.uint8())),
@@ -66,7 +66,7 @@ def test_every_form_gives_the_sums_of_its_lists(form, bags, is_training):
     table = powers()
     with torch.set_grad_enabled(is_training):
         out = fp.embedding_seq_pool(FORMS[form](bags), table)
-    bags = [*bags, None] if form == "tensors" else bags  # so that they are no collated positions
+    bags = bags + [None] * 4 * (form == "tensors")  # which leave such a list only one reading
     assert column(out) == [sum(10**i for i in bag or []) for bag in bags]
     if is_training:
         out.sum().backward()

@@ -48,9 +48,12 @@ def test_collated_weights_are_refused_and_a_hashed_table_admits_nothing():
 
 
 @every_caller
-def test_a_pair_that_a_loader_has_made_a_list_is_refused(call):
-    (batch,) = DataLoader([(T([1, 2, 2, 3]), T([0, 1, 4]))], batch_size=None)
-    with pytest.raises(ValueError, match=r"'offsets': \.\.\..*nested_tensor\(ids"):
+@pytest.mark.parametrize(
+    "rest", [[T([0, 1, 4])], [T([0, 1, 4]), None], [T([0, 1, 4]), torch.ones(4)], [[0, 1, 4]]]
+)
+def test_a_pair_that_a_loader_has_made_a_list_is_refused(call, rest):
+    (batch,) = DataLoader([(T([1, 2, 2, 3]), *rest)], batch_size=None)
+    with pytest.raises(ValueError, match=r"'offsets': \.\.\..*one sample's bag, pass"):
         call(batch)
 
 
@@ -73,3 +76,11 @@ def test_no_input_has_two_results(bags, outer, inner):
         except (TypeError, ValueError):
             assert outer is tuple or inner is T
     assert len(results) <= 1
+
+
+def test_lists_of_tensors_as_single_ids_and_as_weights():
+    assert column(CALLERS["collection"]([T(3), T(0)])) == [1000, 1]
+    ids, weights = [[0, 1], [2]], [T([1.0, 2.0]).bfloat16(), T([3.0]).bfloat16()]
+    assert column(table()(ids, per_sample_weights=weights)) == [21, 300]
+    with pytest.raises(ValueError, match="needs a gradient"):
+        table()(ids, per_sample_weights=[x.requires_grad_() for x in weights])

@@ -172,12 +172,6 @@ def test_accelerate_loads_a_checkpoint_by_name(tmp_path, device, quantised):
 
     source, model = make("cpu", 0), make(device, 1)
     torch.save(source.state_dict(), file := tmp_path / "model.bin")
-    if quantised and device == "cpu":  # it compares the file's bytes with the float `weight`
-        before = model(IDS)
-        with pytest.raises(ValueError, match="Trying to set a tensor of shape"):
-            accelerate.load_checkpoint_in_model(model, str(file))
-        assert torch.equal(model(IDS), before)
-        model, device = model.to("meta"), "meta"
     accelerate.load_checkpoint_in_model(model, str(file), {"": "cpu"} if device == "meta" else None)
     assert_close(model.state_dict(), source.state_dict())
     assert torch.equal(model(IDS), source(IDS))

@@ -8,6 +8,7 @@ import itertools
 import mmap
 import pickle
 import re
+import time
 from pathlib import Path
 
 import numpy as np
@@ -148,6 +149,7 @@ def test_huge_pages_come_back_when_the_workers_have_gone(how):
     for ids in loader(5, 100):
         step(ids)
     assert huge_share(tensors) < 0.5  # and the rows that nobody wrote have not been copied
+    time.sleep(pages._LOOK_EVERY)
     step(ids)
     assert huge_share(tensors) > 0.8
 
@@ -178,3 +180,14 @@ def test_a_sweep_beside_a_worker_splits_no_page():
         table(ids).sum().backward()
         optimizer.step()
         assert huge_share([table.weight, optimizer.state[table.weight]["exp_avg"]]) > 0.8
+
+
+def test_a_fusion_blames_the_loader_for_the_sweep_after_its_fork():
+    table = nn.Embedding(*SHAPE)
+    fusion = fp.fuse(table, optimizer := torch.optim.Adam(table.parameters()))
+    for batches in torch.zeros(4, 1).long(), loader(1, 1):
+        for ids in batches:
+            optimizer.zero_grad()
+            table(ids).sum().backward()
+            optimizer.step()
+    assert "as a DataLoader with workers does" in str(fusion)

@@ -66,10 +66,11 @@ WHOLE = {
     "einsum": lambda w: torch.einsum("bd,nd->bn", X, w),
     "x @ w": lambda w: torch.ones(2, ROWS) @ w,
     "a mask": lambda w: w[torch.arange(ROWS) % 2 == 0],
+    "a flag": lambda w: w[IDS, True],
     "pairs": lambda w: w[IDS, IDS % DIM],
     "a scaled addmm": lambda w: torch.addmm(torch.ones(ROWS), X, w.T, beta=2),
-    "numpy": lambda w: torch.from_numpy(w.detach().cpu().numpy()),
-    "asarray": lambda w: torch.from_numpy(np.asarray(w)),
+    "numpy": lambda w: T(w.detach().cpu().numpy()),
+    "asarray": lambda w: T(np.asarray(w)),
     "tolist": lambda w: T(w.tolist()),
     "iteration": lambda w: torch.stack(list(w)),
     "copy_": lambda w: torch.empty(ROWS, DIM).copy_(w),
@@ -148,6 +149,7 @@ def test_dtypes_follow_torch():
         lambda table: table.weight.zero_(),
         lambda table: table.weight.data.mul_(2),
         lambda table: table.weight.data[3].fill_(0),
+        lambda table: table.weight[T(3)].zero_(),
         lambda table: table.weight[:3].T.copy_(torch.ones(())),
         lambda table: table.weight.__setitem__(IDS, 0),
         lambda table: table.weight.__setitem__((3, 1), 0),
@@ -180,6 +182,31 @@ def test_bad_uses_raise_as_for_a_float_table():
         X[:, 1:] @ weight.T
     with pytest.raises(TypeError, match=r"table\.packed"):
         fp.QuantizedEmbedding(weight)
+    with pytest.raises(ValueError, match="read-only"):
+        weight.numpy()[:] = 0
+
+
+def test_only_a_weight_of_the_same_format_can_be_assigned():
+    table, other = quantised(), quantised()
+    for bad in quantised(4, dim=2 * DIM + 8).weight, other.weight[:9]:
+        with pytest.raises(ValueError, match="shape and bits"):
+            table.weight = bad
+    table.weight = other.weight
+    assert table.packed is other.packed
+
+
+@pytest.mark.parametrize(("value", "stored"), [(3.0, 3), (torch.nan, 0)])
+def test_a_bags_padding_row_is_kept_if_it_can_be(value, stored):
+    bag = nn.EmbeddingBag.from_pretrained(T([[value], [1.0]]), padding_idx=0)
+    assert fp.quantize(bag).weight.tolist() == [[stored], [1]]
+
+
+def test_a_hashed_table_ranks_by_its_own_ids():
+    table = fp.HashedEmbedding(6, 3)
+    table.assign([900, 5, 77], torch.eye(3))
+    table = fp.quantize(table, embeddings=True)
+    best = (torch.eye(3) @ table.weight[: len(table)].T).argmax(1)
+    assert table.ids[best].tolist() == [900, 5, 77] and not table.packed[3:].any()
 
 
 class Ranker(nn.Module):
