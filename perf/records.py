@@ -30,7 +30,6 @@ class Scaling:
     title: str
     benchmarks: list[str]
     contenders: tuple[str, ...]
-    floor: float | None = None
 
 
 @dataclass

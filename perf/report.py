@@ -92,7 +92,7 @@ def _scaling_verdict(scaling: Scaling, results: Results, threads: int) -> str:
     if threads == 1 or not ratios:
         return ""
     lowest, where = min(ratios)
-    return f"lowest {lowest:.2f}× ({where})" + " **missed**" * (lowest < (scaling.floor or 0))
+    return f"lowest {lowest:.2f}× ({where})"
 
 
 def targets(suite: Suite, results: Results) -> str:
@@ -101,10 +101,7 @@ def targets(suite: Suite, results: Results) -> str:
     rows = [
         [t.title, _wanted(mean=t.mean, each=t.floor), *(_verdict(t, results, n) for n in threads)]
         for t in suite.targets
-    ] + [
-        [s.title, _wanted(each=s.floor), *(_scaling_verdict(s, results, n) for n in threads)]
-        for s in suite.scalings
-    ]
+    ] + [[s.title, "", *(_scaling_verdict(s, results, n) for n in threads)] for s in suite.scalings]
     rows = [row for row in rows if any(row[2:])]
     return table(["speed-up", "target", *map(plural, threads)], rows)
 

@@ -322,7 +322,7 @@ void IdMap::apply(const Buffers& buffers, int64_t number, std::span<const int32_
     if (thread == threads - 1) move_ids(buffers, clock);
   });
   buffers.candidates.exchange(p.candidates);
-  buffers.counts->hits += p.hits;
+  buffers.counts->hits += static_cast<uint64_t>(p.hits);  // a loaded count may be any number
   buffers.counts->batches = p.first_stamp >> 32;
   if (!is_claimed) return;
   buffers.counts->checksum = checksum_;
