@@ -285,8 +285,9 @@ def test_it_can_be_compiled_and_exported(rank):
             wrapped(T([[1 + rank]])).sum().backward()
             assert unmultiplied(model[0].weight.grad).listed().indices.tolist() == [[1, 2]]
             optimizer.step()
-    with pytest.raises(AttributeError, match="load it into a new one"):
-        torch.jit.script(model)
+    if hasattr(torch.jit, "script"):  # which torch 2.16 has dropped
+        with pytest.raises(AttributeError, match="load it into a new one"):
+            torch.jit.script(model)
     ids = T([[1]])
     assert torch.equal(torch.export.export(model, (ids,)).module()(ids), model(ids))
 
