@@ -9,6 +9,7 @@ import long_run
 import pytest
 import torch
 import torch.nn.functional as F
+from conftest import NATIVE
 from devices import DEVICE
 from faults import at_each_place, cut_short
 from helpers import T, same_bits
@@ -104,15 +105,19 @@ def test_our_modules(home, device):
 
 
 def long_runs():
-    """By default one rule of each closed form, the series and the matrix; in full, all of them."""
-    sample = ("AdamW", long_run.OLDEST[1]), ("SGD", long_run.OLDEST[0])
-    for case in itertools.product(long_run.RULES, long_run.OLDEST):
+    """By default one rule of each closed form, the series and the matrix; in full, all of them.
+
+    The baseline kernels have no fused multiply-add, and so round more often.
+    """
+    best, baseline = NATIVE[0], NATIVE[-1]
+    sample = ("AdamW", long_run.OLDEST[1], best), ("SGD", long_run.OLDEST[0], baseline)
+    for case in itertools.product(long_run.RULES, long_run.OLDEST, (best, baseline)):
         yield pytest.param(*case, marks=[pytest.mark.exhaustive] * (case not in sample))
 
 
 @pytest.mark.usefixtures("one_thread")
-@pytest.mark.parametrize(("name", "oldest"), list(long_runs()))
-def test_ten_thousand_steps_err_at_most_twice_as_much_as_float32_torch(name, oldest):
+@pytest.mark.parametrize(("name", "oldest", "isa"), list(long_runs()), indirect=["isa"])
+def test_ten_thousand_steps_err_at_most_twice_as_much_as_float32_torch(name, oldest, isa):
     ratios, way = long_run.error_ratios(name, oldest)
     assert LAZY in way and (" but in " not in way or " but in 1 of " in way)
     for key, own in ratios.items():

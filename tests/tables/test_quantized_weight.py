@@ -88,7 +88,7 @@ WHOLE = {
 @pytest.mark.parametrize("use", LIGHT | WHOLE)
 def test_every_use_gets_the_floats(use, mode, bits, monkeypatch):
     table, sizes, read = quantised(bits), [], quantized_weight.dequantised
-    expected = (LIGHT | WHOLE)[use](dequantised(table).float())
+    floats = dequantised(table).float()
 
     def spy(*arguments, **options):
         sizes.append((rows := read(*arguments, **options)).numel())
@@ -96,7 +96,7 @@ def test_every_use_gets_the_floats(use, mode, bits, monkeypatch):
 
     monkeypatch.setattr(quantized_weight, "dequantised", spy)
     with mode():
-        result = (LIGHT | WHOLE)[use](table.weight)
+        result, expected = map((LIGHT | WHOLE)[use], (table.weight, floats))
     assert_close(result, expected, rtol=1e-5, atol=1e-4)
     assert use in WHOLE or sum(sizes) < ROWS * DIM / 4
 

@@ -50,7 +50,9 @@ void catch_up_runs(const Lag& task, const Run* runs, int64_t count) {
       if constexpr (kIsSeries) {
         moved -= m * sum_series(line, square_root(load<L>(states[1] + at)));
       } else {
-        moved += line.push * m;
+        // Two small changes are added up first, as in torch. Rounding each into w would err more.
+        const bool is_slight = line.keep > T{0.5} && line.keep < 1;
+        moved = is_slight ? w + ((line.keep - 1) * w + line.push * m) : moved + line.push * m;
         if (line.pull != 0) shrunk += line.pull * w;  // an infinite weight must not spread
       }
       store<L>(weights + at, moved);
