@@ -42,7 +42,7 @@ _OVERVIEW = {
         ("forward sum with `padding_idx`", "a forward sum with `padding_idx`", "torch"),
     ],
     "mkl": [("forward, against `native`", 'a forward sum with `backend="mkl"`', "our default")],
-    "sweep": [("the lowest sum", "a forward sum over a few hot rows", "torch")],
+    "sweep": [("the lowest sum", "a forward sum, in the worst of many shapes", "torch")],
     "training": [
         ("SGD, against FBGEMM", "a sparse SGD step", "FBGEMM"),
         ("`many` SGD, against FBGEMM", "a sparse SGD step of 260 small tables", "FBGEMM"),
@@ -63,6 +63,11 @@ _OVERVIEW = {
             "8-bit, against the faster peer",
             "a forward sum of 8-bit rows",
             "torch or FBGEMM, whichever is faster",
+        ),
+        (
+            "8-bit scores for 256 users, against float32",
+            "256 users' scores for 1M items of 8 bits",
+            "torch's float32 product",
         ),
     ],
 }
